@@ -1,0 +1,409 @@
+/* Fovea: fused attention for NVIDIA GPUs and any CPU.
+ *
+ *     fovea_attention_args args = FOVEA_ATTENTION_ARGS(
+ *         .q = fovea_contiguous(q, FOVEA_BF16, batch, queries, heads, dim),
+ *         .k = fovea_contiguous(k, FOVEA_BF16, batch, keys, kv_heads, dim),
+ *         .v = fovea_contiguous(v, FOVEA_BF16, batch, keys, kv_heads, dim),
+ *         .out = fovea_contiguous(out, FOVEA_BF16, batch, queries, heads, dim));
+ *     if (fovea_attention(&args) != FOVEA_OK) puts(fovea_last_error());
+ *
+ * Defaults. Zero is the default of every field. A tensor whose `dtype` is zero is absent.
+ *
+ * Memory. Every array is in the memory of the device that the call names. Argument structs are in
+ * host memory and may be reused as soon as the call returns. A GPU call only enqueues work on its
+ * stream: it never synchronises or reads device memory, so it can be captured in a CUDA graph.
+ *
+ * Errors. What the host can see is checked before anything is written. Lengths, offsets and page
+ * numbers are always checked on the CPU, and on a GPU under FOVEA_CHECK; otherwise kernels bound
+ * them, so a wrong one gives a wrong result but no access outside the given tensors. The library
+ * never prints, exits or aborts, and may be called from any number of threads.
+ *
+ * Compatibility. Structs that start with `size` grow only at the end. A shorter one, from an older
+ * header, is read as if zeros followed; a longer one is accepted if its unknown tail is zero. Other
+ * structs never change size, and their `reserved` fields must be zero. Constants keep their values.
+ */
+#ifndef FOVEA_H
+#define FOVEA_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FOVEA_VERSION_MAJOR 0
+#define FOVEA_VERSION_MINOR 1
+#define FOVEA_VERSION_PATCH 0
+
+#if defined(__GNUC__)
+#define FOVEA_API __attribute__((visibility("default")))
+#else
+#define FOVEA_API
+#endif
+
+/* The linked library's version, as "major.minor.patch". */
+FOVEA_API const char *fovea_version(void);
+
+/* ---- Status ---- */
+
+typedef enum fovea_status {
+    FOVEA_OK = 0,
+    FOVEA_INVALID_ARGUMENT = 1, /* the caller's mistake */
+    FOVEA_UNSUPPORTED = 2,      /* a meaningful call that this device or build cannot serve */
+    FOVEA_NO_DEVICE = 3,        /* no such GPU, no usable driver, or a build without GPU kernels */
+    FOVEA_DRIVER_ERROR = 4,
+    FOVEA_OUT_OF_MEMORY = 5
+} fovea_status;
+
+/* A few words for a status, such as "invalid argument". */
+FOVEA_API const char *fovea_status_name(fovea_status status);
+
+/* Why this thread's latest failed call failed: the argument, its value and the rule. Never null;
+ * valid until the thread's next call into the library. */
+FOVEA_API const char *fovea_last_error(void);
+
+/* ---- Tensors ---- */
+
+typedef enum fovea_dtype {
+    FOVEA_F32 = 1,
+    FOVEA_F16 = 2,
+    FOVEA_BF16 = 3,
+    FOVEA_E4M3 = 4, /* FP8 without infinities; the largest value is 448 */
+    FOVEA_E5M2 = 5, /* FP8; the largest finite value is 57344 */
+    FOVEA_I8 = 6,
+    FOVEA_I32 = 7,
+    FOVEA_BOOL = 8, /* one byte; anything but zero is true */
+    FOVEA_BIT = 9   /* element e is bit e % 8 of byte e / 8; strides count bits, and the last is 1 */
+} fovea_dtype;
+
+/* "f32", "bf16", "e4m3" and so on; null for a value that is not a type. */
+FOVEA_API const char *fovea_dtype_name(fovea_dtype dtype);
+
+typedef enum fovea_layout {
+    FOVEA_STRIDED = 0,   /* channel c is at c * stride[3] */
+    FOVEA_BLOCKED_32 = 1 /* channel c is at c / 32 * stride[3] + c % 32; 8-bit types only */
+} fovea_layout;
+
+/* A factor for each token of a tensor: `value` times an optional entry of `data`. Token t of
+ * sequence b, counted from the sequence's first token, takes in head h the entry
+ * [b, t / block, h / (heads / shape[2])]. Factors are finite and not negative. */
+typedef struct fovea_scale {
+    float *data;
+    float value;       /* 0 means 1 */
+    int32_t block;     /* tokens that share an entry; 0 means all. For K and V, a multiple of 32 */
+    int64_t shape[3];  /* [sequences, blocks, heads]; an axis of size 0 or 1 is broadcast */
+    int64_t stride[3]; /* in elements */
+} fovea_scale;
+
+/* A view of memory. Every tensor has the axes [batch, token, head, channel], whatever their order
+ * in memory: heads-first, sequence-major and fused QKV layouts differ only in their strides. */
+typedef struct fovea_tensor {
+    void *data;     /* aligned to one element; may be null when there are no elements */
+    int32_t dtype;  /* a fovea_dtype */
+    int32_t layout; /* a fovea_layout */
+    int64_t shape[4];
+    int64_t stride[4]; /* in elements; may be negative, or zero in an input */
+    fovea_scale scale; /* 8-bit types only: the real value is the stored one times this */
+    uint64_t reserved[2];
+} fovea_tensor;
+
+/* A tensor stored in the order of its axes, without gaps. */
+FOVEA_API fovea_tensor fovea_contiguous(const void *data, fovea_dtype dtype, int64_t batch, int64_t tokens,
+                                        int64_t heads, int64_t channels);
+
+/* Makes K and V pools of pages, [pages, tokens per page, heads, channels], of any page size.
+ * Row r of a sequence is row r % size of page k[sequence * stride + r / size]. Entries that no
+ * query can reach are not used and may hold anything. */
+typedef struct fovea_page_table {
+    const int32_t *k;
+    const int32_t *v; /* V's own table, of the same shape; null means that `k` serves both */
+    int64_t rows, columns;
+    int64_t stride; /* in elements; 0 means `columns` */
+} fovea_page_table;
+
+/* Where each sequence of a batch lies in a tensor. By default sequence b is all of batch entry b.
+ * Queries and new tokens take only `offsets`, `lengths` and `max_length`. */
+typedef struct fovea_sequences {
+    /* [batch + 1]. The tensor is packed, [1, tokens, heads, channels], and sequence b owns its rows
+     * offsets[b] to offsets[b + 1]. Excludes `slots` and `pages`. */
+    const int32_t *offsets;
+    const int32_t *lengths; /* [batch]. How many of its rows a sequence uses, left padding included */
+    const int32_t *starts;  /* [batch]. Left padding: rows before the sequence's first token */
+    const int32_t *slots;   /* [batch]. Which batch entry, or row of the page table, it owns */
+    fovea_page_table pages;
+    int64_t max_length; /* a hint for planning; a wrong one can cost speed, never correctness */
+    uint64_t reserved[2];
+} fovea_sequences;
+
+/* ---- Devices ---- */
+
+#define FOVEA_CPU 0
+#define FOVEA_CUDA(ordinal) (1 + (ordinal))
+
+/* A thread pool's entry: calls task(closure, i) once for each i in [0, count), in any order and on
+ * any threads, and returns when all have finished. */
+typedef void (*fovea_parallel_for)(void *pool, void (*task)(void *closure, int64_t index), void *closure,
+                                   int64_t count);
+
+/* Where a call runs, and with what. */
+typedef struct fovea_executor {
+    int32_t device;    /* FOVEA_CPU or FOVEA_CUDA(ordinal) */
+    int32_t sm_margin; /* GPU: multiprocessors that attention leaves free for other streams */
+    /* GPU: a CUstream or cudaStream_t. The call uses the stream's context, or with a default stream
+     * the device's primary one, and leaves the thread's current context as it was. */
+    void *stream;
+    /* Scratch memory aligned to 16 bytes, with any contents, that no concurrent call uses. If it is
+     * null the library allocates: on a GPU, in stream order. */
+    void *workspace;
+    uint64_t workspace_bytes;
+    fovea_parallel_for parallel_for; /* CPU: the caller's thread pool; the default is OpenMP */
+    void *pool;                      /* its first argument */
+    int64_t threads;                 /* CPU: how many threads to use; 0 means all */
+    uint64_t reserved[2];
+} fovea_executor;
+
+typedef struct fovea_device_info {
+    uint64_t size; /* set by the caller to sizeof(fovea_device_info) */
+    char name[128];
+    char architecture[32]; /* such as "sm_90" or "avx512" */
+    int64_t processors;    /* multiprocessors, or threads */
+    uint64_t memory_bytes;
+} fovea_device_info;
+
+/* Devices are numbered from 0, the CPU, so the count is at least 1. */
+FOVEA_API int32_t fovea_device_count(void);
+
+/* Describes a device. For a GPU that cannot be used it fails, and the message says why. */
+FOVEA_API fovea_status fovea_device_describe(int32_t device, fovea_device_info *info);
+
+/* The name of the index-th kernel in this build, or null past the last. */
+FOVEA_API const char *fovea_kernel_name(int32_t index);
+
+/* Enough to use a GPU without a CUDA header. Memory is aligned to 256 bytes. fovea_copy moves bytes
+ * in any direction between the host and `device` on the default stream, and waits for them. */
+FOVEA_API fovea_status fovea_allocate(int32_t device, uint64_t bytes, void **memory);
+FOVEA_API fovea_status fovea_free(int32_t device, void *memory);
+FOVEA_API fovea_status fovea_copy(int32_t device, void *to, const void *from, uint64_t bytes);
+FOVEA_API fovea_status fovea_synchronize(int32_t device, void *stream);
+
+/* ---- Flags ---- */
+
+enum fovea_flags {
+    /* Any operation: synchronise, read lengths, offsets and page numbers, and name a wrong one. */
+    FOVEA_CHECK = 1 << 0,
+
+    /* Attention. */
+    FOVEA_CAUSAL = 1 << 1,
+    FOVEA_TOP_LEFT = 1 << 2,         /* query i stands at position i, not at i + keys - queries */
+    FOVEA_HAS_SCALE = 1 << 3,        /* `scale` is given, even if it is zero */
+    FOVEA_HAS_WINDOW_LEFT = 1 << 4,  /* likewise `window_left` */
+    FOVEA_HAS_WINDOW_RIGHT = 1 << 5, /* likewise `window_right` */
+    FOVEA_TREE_MASK = 1 << 6,        /* `mask` covers only the last `queries` keys; earlier ones are visible */
+    FOVEA_KEEP_PADDING = 1 << 7,     /* leave output rows outside every sequence as they are */
+    FOVEA_BATCH_INVARIANT = 1 << 8,  /* a sequence's bits do not depend on the rest of the batch */
+    FOVEA_PORTABLE = 1 << 9,         /* GPU: use the kernels that serve every architecture */
+
+    /* Append. */
+    FOVEA_ROTARY_INTERLEAVED = 1 << 10, /* rotate channels (2c, 2c + 1), not (c, c + pairs) */
+    FOVEA_ROTARY_FIXED_QUERY = 1 << 11  /* every query takes the position of the first new token */
+};
+
+/* Fills an argument struct from designated initialisers and sets its size. */
+#ifdef __cplusplus
+#define FOVEA_ARGS(type, ...) (type{.size = sizeof(type), __VA_ARGS__})
+#else
+#define FOVEA_ARGS(type, ...) ((type){.size = sizeof(type), __VA_ARGS__})
+#endif
+
+/* ---- Append: write new keys and values into a cache ---- */
+
+typedef struct fovea_append_args {
+    uint32_t size;
+    uint32_t flags;
+    fovea_executor on;
+
+    fovea_tensor k, v; /* the new tokens */
+    /* Of the new tokens' type, or 8-bit: values are then divided by the cache's scale, rounded to
+     * nearest even and saturated. Omit `v` and `v_cache` when V is a view of K. */
+    fovea_tensor k_cache, v_cache;
+
+    int64_t batch; /* the number of sequences; needed only when the new tokens are packed */
+    fovea_sequences new_seqs;
+    /* New token t of sequence b goes to that sequence's row cache_seqs.lengths[b] + t. A token that
+     * does not fit is an error where contents are checked, and is dropped elsewhere. */
+    fovea_sequences cache_seqs;
+    /* Instead of `cache_seqs`: one destination for each of k's shape[0] * shape[1] rows, as
+     * entry * k_cache.shape[1] + row. A negative one skips its token. */
+    const int64_t *destinations;
+    int32_t *new_lengths; /* [batch], optional: the lengths afterwards. May be cache_seqs.lengths */
+
+    /* Rotary embedding, [1, positions, 1, pairs], of the first 2 * pairs channels of `k` and `q`.
+     * Token t of sequence b has position positions[b] + t; the default is cache_seqs.lengths. */
+    fovea_tensor cos, sin;
+    const int32_t *positions;
+    fovea_tensor q, q_out; /* optional; `q_out` may be `q` */
+    fovea_sequences q_seqs;
+} fovea_append_args;
+
+#define FOVEA_APPEND_ARGS(...) FOVEA_ARGS(fovea_append_args, __VA_ARGS__)
+
+/* Needs no workspace. */
+FOVEA_API fovea_status fovea_append(const fovea_append_args *args);
+
+/* ---- Attention ----
+ *
+ * In a sequence of Lq queries and Lk keys, query i stands at position p = i + Lk - Lq. Query head h
+ * reads KV head h / (heads / kv_heads). Key j is visible if every rule in use allows it, and scores
+ *
+ *     x = scale * (q . k + q_v . v)
+ *     x = softcap * tanh(x / softcap)
+ *     x = x - alibi_slope * |p - j| + bias
+ *
+ *     sum = exp(sink) + sum of exp(x)    out = out_scale * (sum of exp(x) * v) / sum    lse = ln(sum)
+ *
+ * A row with no visible key has out = 0, lse = its sink or -inf, and row_max = -inf. Padding rows
+ * get 0, -inf and -inf. Rows of K and V that length, causality, window or chunk hide from the whole
+ * sequence may hold anything, NaN included. The same call gives the same bits.
+ */
+
+typedef struct fovea_attention_args {
+    uint32_t size;
+    uint32_t flags;
+    fovea_executor on;
+
+    /* Q, K and V share a floating-point type; or Q and K are i8 and V any 8-bit type; or Q has 16
+     * bits and K and V share an FP8 type. `out` is f32, f16, bf16 or 8-bit, whatever the inputs. */
+    fovea_tensor q;   /* [batch, queries, heads, dim] */
+    fovea_tensor k;   /* [batch, keys, kv_heads, dim] */
+    fovea_tensor v;   /* [batch, keys, kv_heads, dim_v] */
+    fovea_tensor out; /* [batch, queries, heads, dim_v] */
+
+    fovea_tensor lse;     /* f32 [batch, queries, heads, 1], optional: natural logarithm of the sum */
+    fovea_tensor row_max; /* f32 [batch, queries, heads, 1], optional: the largest visible score */
+
+    int64_t batch; /* the number of sequences; needed only when the queries are packed */
+    fovea_sequences q_seqs, kv_seqs;
+
+    /* Visibility. Tensors here and under "Scores" have a row for each row of `q`, so they are packed
+     * when `q` is. Any axis of size 1 is broadcast. Keys past the last column are hidden. */
+    int64_t window_left, window_right; /* p - window_left <= j <= p + window_right */
+    int64_t chunk;                     /* floor(j / chunk) == floor(p / chunk) */
+    fovea_tensor row_starts, row_ends; /* i32 [batch, queries, 1, 1]: row_starts <= j < row_ends */
+    fovea_tensor mask;                 /* bool or bit [batch, queries, heads, keys]: true is visible */
+
+    /* Scores. */
+    float scale; /* the default is 1 / sqrt(dim), or 1 / sqrt(dim + dim_v) with `q_v` */
+    float softcap;
+    fovea_tensor alibi_slopes; /* f32 [batch, 1, heads, 1]; its first axis counts sequences */
+    fovea_tensor bias;         /* f32, f16 or bf16 [batch, queries, heads, keys]; -inf hides a key */
+    const float *sinks;        /* [heads]: the score of an extra key whose value is zero */
+    /* [batch, queries, heads, dim_v]: multi-head latent attention with the latent kept apart from
+     * the rotary channels. Not for 8-bit queries. A `v` that is a view of `k` is as fast. */
+    fovea_tensor q_v;
+
+    fovea_scale out_scale; /* multiplies the result before it is rounded and saturated */
+    int64_t splits;        /* parts that each sequence's keys are cut into, up to 256; 0 chooses */
+
+    /* An append to run first, on this call's executor; its own `on` must be zero. Both are validated
+     * before either writes. Give its `new_lengths` as kv_seqs.lengths, and its `q_out` as `q`. */
+    const fovea_append_args *append;
+} fovea_attention_args;
+
+#define FOVEA_ATTENTION_ARGS(...) FOVEA_ARGS(fovea_attention_args, __VA_ARGS__)
+
+FOVEA_API fovea_status fovea_attention(const fovea_attention_args *args);
+
+enum fovea_operands {
+    FOVEA_OPERAND_Q = 1 << 0,
+    FOVEA_OPERAND_K = 1 << 1,
+    FOVEA_OPERAND_V = 1 << 2,
+    FOVEA_OPERAND_Q_V = 1 << 3
+};
+
+typedef struct fovea_plan {
+    uint32_t size; /* set by the caller to sizeof(fovea_plan) */
+    /* The fovea_operands that would be copied into the workspace first, because the hardware cannot
+     * address them as they are. A KV cache is never copied. */
+    uint32_t repacked;
+    const char *kernel; /* a static string */
+    /* Enough for this call, and for any call that differs only in having fewer sequences, queries or
+     * keys, other hints, or other contents. */
+    uint64_t workspace_bytes;
+} fovea_plan;
+
+/* What fovea_attention would do with `args`, or why it would refuse them. It reads no array and runs
+ * nothing. A tensor's `data` may be null, which counts as aligned; of the other pointers it only
+ * notes which are given. */
+FOVEA_API fovea_status fovea_attention_plan(const fovea_attention_args *args, fovea_plan *plan);
+
+/* Writes the standard ALiBi slopes for `heads` heads to host memory. */
+FOVEA_API fovea_status fovea_alibi_slopes(int64_t heads, float *slopes);
+
+/* ---- Merge: join results over disjoint sets of keys ----
+ *
+ *     lse = ln(exp(sink) + sum of exp(part lse))      out = sum of exp(part lse - lse) * part out
+ *
+ * Where a part's lse is -inf its out is not read. A sink must count once: give it to one part, or here.
+ */
+
+/* `count` parts of the same layout, a fixed distance apart. */
+typedef struct fovea_parts {
+    fovea_tensor out;               /* f32, f16 or bf16 [batch, queries, heads, dim_v] */
+    fovea_tensor lse;               /* f32 [batch, queries, heads, 1] */
+    int64_t count;                  /* 0 means 1 */
+    int64_t out_stride, lse_stride; /* in elements, from one part to the next */
+} fovea_parts;
+
+#define FOVEA_MAX_PART_GROUPS 16
+
+typedef struct fovea_merge_args {
+    uint32_t size;
+    uint32_t flags;
+    fovea_executor on;
+
+    const fovea_parts *parts; /* in host memory */
+    int64_t part_groups;      /* its length, up to FOVEA_MAX_PART_GROUPS */
+    fovea_tensor out;         /* f32, f16 or bf16; may be one part's `out` */
+    fovea_tensor lse;         /* optional; may be one part's `lse` */
+    const float *sinks;       /* [heads] */
+} fovea_merge_args;
+
+#define FOVEA_MERGE_ARGS(...) FOVEA_ARGS(fovea_merge_args, __VA_ARGS__)
+
+/* Needs no workspace. */
+FOVEA_API fovea_status fovea_merge(const fovea_merge_args *args);
+
+/* ---- Quantize: from floating point to 8-bit values and their scales ---- */
+
+typedef struct fovea_quantize_args {
+    uint32_t size;
+    uint32_t flags;
+    fovea_executor on;
+
+    fovea_tensor q, k, v; /* f32, f16 or bf16; each is optional */
+    /* 8-bit tensors of the same shapes, ready to be passed to fovea_attention. With scale.data, each
+     * entry is computed, as the largest magnitude that it covers over the type's largest value;
+     * without, values are divided by scale.value. Rows outside every sequence are left as they are. */
+    fovea_tensor q_out, k_out, v_out;
+
+    int64_t batch; /* the number of sequences; needed only when a tensor is packed */
+    fovea_sequences q_seqs, kv_seqs; /* without `slots` or `pages` */
+
+    /* f32 [sequences, 1, kv_heads, dim], optional: receives each sequence's mean key, which is then
+     * subtracted from K. That lowers all scores of a row by scale * (q . mean), which changes lse,
+     * row_max and the effect of a sink or a softcap, and nothing else. */
+    fovea_tensor k_mean;
+    fovea_tensor q_dot_mean; /* f32 [batch, queries, heads, 1], optional: receives q . mean */
+} fovea_quantize_args;
+
+#define FOVEA_QUANTIZE_ARGS(...) FOVEA_ARGS(fovea_quantize_args, __VA_ARGS__)
+
+/* Needs no workspace. */
+FOVEA_API fovea_status fovea_quantize(const fovea_quantize_args *args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* FOVEA_H */

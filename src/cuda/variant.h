@@ -1,0 +1,40 @@
+/* The table of kernels, as the host sees it. */
+#ifndef FOVEA_CUDA_VARIANT_H
+#define FOVEA_CUDA_VARIANT_H
+
+#include "core/common.h"
+#include "fovea.h"
+
+typedef enum {
+#define VARIANT(name, ...) KERNEL_##name,
+#include "cuda/kernels/variants.def"
+#undef VARIANT
+    KERNEL_COUNT
+} fv_kernel;
+
+/* Which parameters an attention kernel takes and how it is launched. Macros, so that #if sees them. */
+#define FAMILY_NONE 0 /* not an attention kernel */
+#define FAMILY_HOPPER 1
+#define FAMILY_PORTABLE 2
+#define FAMILY_PLAIN 3
+
+/* A row of kernels/variants.def. A field that a row omits is 0. */
+typedef struct {
+    const char *name;
+    int32_t family;
+    /* The compute capabilities that run it, as 10 * major + minor; 0 leaves a side open. A row for
+     * exactly 90 is built for sm_90a. */
+    int32_t min_arch, max_arch;
+    int32_t threads;   /* per block */
+    int32_t shared_kb; /* dynamic shared memory per block */
+    int32_t resident;  /* blocks that fit one multiprocessor, for a persistent grid */
+
+    int32_t q_type, k_type, v_type;
+    int32_t dim, dim_v; /* the widest heads that it takes */
+    int32_t rows, keys; /* a tile's query rows, and keys per step */
+    int32_t scored;     /* it can modify scores: softcap, ALiBi, bias, a scale <= 0; and give row maxima */
+} fv_variant;
+
+extern const fv_variant fv_variants[];
+
+#endif
