@@ -1,0 +1,41 @@
+/* The special-function unit, and operations on bits. Subnormal numbers count as zero. */
+#ifndef FOVEA_PTX_MATH_H
+#define FOVEA_PTX_MATH_H
+
+#include "core/common.h"
+
+INLINE float fast_exp2(float x) {
+    __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float fast_log2(float x) {
+    __asm__("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Only good to a relative error of 2^-11. */
+INLINE float fast_tanh(float x) {
+    __asm__("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float fast_reciprocal(float x) {
+    __asm__("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE uint32_t float_bits(float x) {
+    return __float_as_uint(x);
+}
+
+INLINE float bits_float(uint32_t bits) {
+    return __uint_as_float(bits);
+}
+
+/* Nibble i of `selector` picks byte i of the result: 0 to 3 from `low`, 4 to 7 from `high`. */
+INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
+    return __byte_perm(low, high, selector);
+}
+
+#endif
