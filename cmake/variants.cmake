@@ -1,0 +1,50 @@
+# Reads src/cuda/kernels/variants.def, for nvcc's build and the simulator's.
+#
+#   FOVEA_ALL_VARIANTS                the name of every row, in order
+#   FOVEA_VARIANTS                    those that match FOVEA_KERNELS
+#   FOVEA_VARIANT_<name>_SOURCE       the path of a row's kernel
+#   FOVEA_VARIANT_<name>_DEFINITIONS  V_NAME=<name>, and V_<FIELD>=<value> for each field it gives
+#   FOVEA_VARIANT_<name>_<FIELD>      that value; MIN_ARCH and MAX_ARCH are 0 when omitted
+
+function(fovea_read_variants table)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+    cmake_path(GET table PARENT_PATH directory)
+    file(READ ${table} text)
+    string(REGEX REPLACE "/\\*[^*]*\\*+([^/*][^*]*\\*+)*/|//[^\n]*" "" text "${text}")
+    string(REGEX REPLACE "[ \t\r\n]" "" text "${text}")
+    string(REPLACE "VARIANT(" ";" rows "${text}")
+
+    set(all "")
+    set(chosen "")
+    foreach(row ${rows})
+        if(NOT row MATCHES "^([A-Za-z0-9_]+),([A-Za-z0-9_/]+),(.*)\\)$")
+            message(FATAL_ERROR "${table}: expected VARIANT(name, source, fields), not VARIANT(${row}")
+        endif()
+        set(name ${CMAKE_MATCH_1})
+        set(prefix FOVEA_VARIANT_${name})
+        set(${prefix}_SOURCE ${directory}/${CMAKE_MATCH_2}.c PARENT_SCOPE)
+        set(${prefix}_MIN_ARCH 0 PARENT_SCOPE)
+        set(${prefix}_MAX_ARCH 0 PARENT_SCOPE)
+
+        string(REPLACE "," ";" fields "${CMAKE_MATCH_3}")
+        set(definitions V_NAME=${name})
+        foreach(field ${fields})
+            if(NOT field MATCHES "^\\.([a-z0-9_]+)=(.+)$")
+                message(FATAL_ERROR "${table}: ${name}: expected .field = value, not ${field}")
+            endif()
+            string(TOUPPER ${CMAKE_MATCH_1} key)
+            list(APPEND definitions V_${key}=${CMAKE_MATCH_2})
+            set(${prefix}_${key} ${CMAKE_MATCH_2} PARENT_SCOPE)
+        endforeach()
+        set(${prefix}_DEFINITIONS ${definitions} PARENT_SCOPE)
+
+        list(APPEND all ${name})
+        if(FOVEA_KERNELS STREQUAL "" OR name MATCHES "${FOVEA_KERNELS}")
+            list(APPEND chosen ${name})
+        endif()
+    endforeach()
+    set(FOVEA_ALL_VARIANTS "${all}" PARENT_SCOPE)
+    set(FOVEA_VARIANTS "${chosen}" PARENT_SCOPE)
+endfunction()
+
+fovea_read_variants(${PROJECT_SOURCE_DIR}/src/cuda/kernels/variants.def)
