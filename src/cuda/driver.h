@@ -137,6 +137,9 @@ typedef struct {
 /* Fills the table, from libcuda or from the simulator. It is called once, before cuInit. */
 fovea_status fv_open_driver(fv_driver *driver);
 
+/* The started driver, or the reason why this process cannot use GPUs. */
+fovea_status fv_find_driver(const fv_driver **driver);
+
 /* Fails with the driver's words for `result`, which came from `call`. */
 __attribute__((cold)) fovea_status fv_driver_failure(const fv_driver *driver, const char *call,
                                                      CUresult result);
@@ -147,5 +150,18 @@ INLINE fovea_status driver_status(const fv_driver *driver, const char *call, CUr
 
 /* Calls a function of the table and gives a fovea_status: TRY(DRIVER_CALL(driver, cuInit, 0)). */
 #define DRIVER_CALL(driver, function, ...) driver_status(driver, #function, (driver)->function(__VA_ARGS__))
+
+/* While any thread captures a graph, the driver by default refuses calls that a replay would not
+ * repeat, such as loading a module, and spoils the capture. Fovea's need no repeating, so it makes
+ * them between these two. */
+INLINE unsigned relax_capture_mode(const fv_driver *driver) {
+    unsigned mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver->cuThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+}
+
+INLINE void restore_capture_mode(const fv_driver *driver, unsigned mode) {
+    driver->cuThreadExchangeStreamCaptureMode(&mode);
+}
 
 #endif
