@@ -1,0 +1,87 @@
+/* The GPU back end's table, and its entries that launch no kernel. */
+#include "core/backend.h"
+
+#include <stdio.h>
+
+#include "core/status.h"
+#if __has_include("cuda/attention.h")
+#include "cuda/attention.h"
+#endif
+#include "cuda/device_state.h"
+#include "cuda/images.h"
+#if __has_include("cuda/operations.h")
+#include "cuda/operations.h"
+#endif
+
+static fovea_status describe(int32_t number, fovea_device_info *info) {
+    fv_device *device = NULL;
+    size_t memory_bytes = 0;
+    TRY(fv_find_device(number, &device));
+    TRY(DRIVER_CALL(device->driver, cuDeviceTotalMem, &memory_bytes, device->handle));
+
+    (void)snprintf(info->name, sizeof info->name, "%s%s", device->name,
+                   device->gpu.arch < device->real_arch ? " posing as an older GPU" : "");
+    (void)snprintf(info->architecture, sizeof info->architecture, "sm_%d", device->gpu.arch);
+    info->processors = device->gpu.multiprocessors;
+    info->memory_bytes = memory_bytes;
+    return FOVEA_OK;
+}
+
+static const char *kernel_name(int32_t index) {
+    for (int32_t kernel = 0; fv_variants[kernel].name; kernel++)
+        if (fv_kernel_images[kernel] && index-- == 0) return fv_variants[kernel].name;
+    return NULL;
+}
+
+static fovea_status allocate(int32_t device, uint64_t bytes, void **memory) {
+    fv_queue queue;
+    CUdeviceptr address = 0;
+    TRY(fv_queue_open(&(fovea_executor){.device = device}, &queue));
+    fovea_status status = bytes ? DRIVER_CALL(queue.driver, cuMemAlloc, &address, bytes) : FOVEA_OK;
+    fv_queue_close(&queue);
+    *memory = (void *)(uintptr_t)address;
+    return status;
+}
+
+static fovea_status release(int32_t device, void *memory) {
+    fv_queue queue;
+    TRY(fv_queue_open(&(fovea_executor){.device = device}, &queue));
+    fovea_status status = memory ? DRIVER_CALL(queue.driver, cuMemFree, (uintptr_t)memory) : FOVEA_OK;
+    fv_queue_close(&queue);
+    return status;
+}
+
+static fovea_status copy(int32_t device, void *stream, void *to, const void *from, uint64_t bytes) {
+    fv_queue queue;
+    TRY(fv_queue_open(&(fovea_executor){.device = device, .stream = stream}, &queue));
+    /* Host and GPU share one address space, from which the driver tells the direction. */
+    fovea_status status = FOVEA_OK;
+    if (bytes)
+        status =
+            DRIVER_CALL(queue.driver, cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, bytes, queue.stream);
+    if (status == FOVEA_OK) status = DRIVER_CALL(queue.driver, cuStreamSynchronize, queue.stream);
+    fv_queue_close(&queue);
+    return status;
+}
+
+static fovea_status synchronize(int32_t device, void *stream) {
+    return copy(device, stream, NULL, NULL, 0);
+}
+
+const fv_backend fv_cuda_backend = {
+    .describe = describe,
+    .kernel_name = kernel_name,
+    .allocate = allocate,
+    .release = release,
+    .copy = copy,
+    .synchronize = synchronize,
+#if __has_include("cuda/attention.h")
+    .plan = fv_cuda_plan,
+    .attention = fv_cuda_attention,
+#endif
+#if __has_include("cuda/operations.h")
+    .append = fv_cuda_append,
+    .merge = fv_cuda_merge,
+    .quantize = fv_cuda_quantize,
+#endif
+};
