@@ -30,4 +30,8 @@ extern const fv_backend fv_cpu_backend;
 extern const fv_backend fv_cuda_backend;
 int32_t fv_cuda_device_count(void);
 
+static inline const fv_backend *backend_of(int32_t device) {
+    return device == FOVEA_CPU ? &fv_cpu_backend : &fv_cuda_backend;
+}
+
 #endif
