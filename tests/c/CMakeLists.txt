@@ -1,0 +1,52 @@
+# One program, written against fovea.h alone, for the CPU, the simulator and a real GPU.
+
+if(NOT TARGET fovea_cpu)
+    return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS harness/*.c cases/*.c)
+list(FILTER sources EXCLUDE REGEX "/runner\\.c$")
+
+add_library(fovea_test_options INTERFACE)
+target_include_directories(fovea_test_options INTERFACE .)
+target_compile_definitions(fovea_test_options INTERFACE _GNU_SOURCE)
+target_compile_options(fovea_test_options INTERFACE -fno-math-errno)
+target_link_libraries(fovea_test_options INTERFACE fovea_options)
+
+add_library(fovea_test_cases OBJECT ${sources})
+target_link_libraries(fovea_test_cases PRIVATE fovea_test_options)
+
+function(add_test_program target library default_device)
+    add_executable(${target} harness/runner.c $<TARGET_OBJECTS:fovea_test_cases>)
+    target_compile_definitions(${target} PRIVATE "DEFAULT_DEVICE=${default_device}")
+    target_link_libraries(${target} PRIVATE ${library} fovea_test_options)
+    set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endfunction()
+
+function(add_cases name label environment)
+    add_test(NAME ${name} COMMAND ${ARGN})
+    set_tests_properties(${name} PROPERTIES LABELS ${label} ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77)
+endfunction()
+
+# A build with only some kernels refuses the problems of the others.
+if(FOVEA_KERNELS)
+    set(partial --allow-unsupported)
+endif()
+
+add_test_program(fovea_tests fovea FOVEA_CPU)
+add_cases(cpu cpu "" fovea_tests --device cpu)
+add_cases(gpu gpu "" fovea_tests --device gpu ${partial})
+add_cases(gpu_portable gpu "" fovea_tests --device gpu --portable ${partial})
+
+if(TARGET fovea_sim)
+    add_test_program(fovea_tests_sim fovea_sim "FOVEA_CUDA(0)")
+    foreach(shard 0 1)
+        add_cases(sim_90_${shard} sim FOVEA_SIM_ARCH=90 fovea_tests_sim --shard ${shard}/2 ${partial})
+    endforeach()
+    # The older architectures share one family of kernels, so each takes a different sample.
+    set(shard 0)
+    foreach(arch 75 80 89)
+        add_cases(sim_${arch} sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --shard ${shard}/7 ${partial})
+        math(EXPR shard "${shard} + 1")
+    endforeach()
+endif()

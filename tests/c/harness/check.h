@@ -1,0 +1,26 @@
+/* Running attention and holding its result to the accuracy rule. Arguments have host pointers. */
+#ifndef TESTS_CHECK_H
+#define TESTS_CHECK_H
+
+#include "harness/problem.h"
+#include "harness/random.h"
+#include "harness/reference.h"
+#include "harness/runner.h"
+
+/* With device pointers, the device under test, and the command line's flags. */
+fovea_attention_args attention_on_device(const fovea_attention_args *args);
+fovea_append_args append_on_device(const fovea_append_args *args);
+
+/* Uploads, plans, runs and downloads. False if the case was decided on the way. */
+bool run_attention(const fovea_attention_args *args);
+
+/* Compares a downloaded result with the reference, and accepts the rows that should be written. */
+void compare_attention(const fovea_attention_args *args);
+
+/* Both, and that nothing else was written. Afterwards the host's outputs hold the result. */
+void check_attention(const fovea_attention_args *args);
+void check_problem(const problem *description);
+
+#define CHECK_PROBLEM(...) check_problem(&(problem){__VA_ARGS__})
+
+#endif

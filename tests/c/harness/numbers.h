@@ -1,0 +1,24 @@
+/* Element types, converted from their definitions and not as the library converts them. */
+#ifndef TESTS_NUMBERS_H
+#define TESTS_NUMBERS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+int type_bits(int dtype);
+bool is_8_bit(int dtype); /* e4m3, e5m2 or i8 */
+double largest_finite(int dtype);
+
+/* For numeric types. Encoding rounds to nearest even, and saturates when the type has 8 bits. */
+double decode(int dtype, uint32_t code);
+uint32_t encode(int dtype, double value);
+double rounded(int dtype, double value);
+
+/* For every type. */
+double load(const void *data, int dtype, int64_t index);
+void store(void *data, int dtype, int64_t index, double value);
+
+/* The relative error that the accuracy rule allows to inputs of this type. */
+double accuracy_bound(int dtype);
+
+#endif
