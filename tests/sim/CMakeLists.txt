@@ -1,0 +1,38 @@
+# Completes fovea_sim with the simulated driver, and with every kernel compiled for the host.
+
+include(CheckCSourceRuns)
+
+add_library(fovea_sim_options INTERFACE)
+target_link_libraries(fovea_sim_options INTERFACE fovea_options)
+target_include_directories(fovea_sim_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+# As nvcc does, fuse multiplications with additions and let kernels view memory under several types.
+target_compile_options(fovea_sim_options INTERFACE -O2 -ffp-contract=fast -fno-strict-aliasing -fno-math-errno)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND NOT CMAKE_CROSSCOMPILING)
+    check_c_source_runs("int main(void) { return !__builtin_cpu_supports(\"avx2\"); }" FOVEA_HOST_HAS_AVX2)
+    if(FOVEA_HOST_HAS_AVX2)
+        target_compile_options(fovea_sim_options INTERFACE -mavx2 -mfma)
+    endif()
+    # Fibers return on stacks that a shadow stack knows nothing of.
+    target_compile_options(fovea_sim_options INTERFACE -fcf-protection=none)
+endif()
+
+set(kernels "")
+set(declarations "")
+set(entries "")
+foreach(name ${FOVEA_VARIANTS})
+    # CMake compiles a source once per target, so each row gets a file that includes its kernel.
+    set(source ${CMAKE_CURRENT_BINARY_DIR}/kernels/${name}.c)
+    file(CONFIGURE OUTPUT ${source} CONTENT "#include \"${FOVEA_VARIANT_${name}_SOURCE}\"\n")
+    set_source_files_properties(${source} PROPERTIES COMPILE_DEFINITIONS "${FOVEA_VARIANT_${name}_DEFINITIONS}")
+    list(APPEND kernels ${source})
+    string(APPEND declarations "extern const sim_kernel sim_kernel_${name};\n")
+    string(APPEND entries "    [KERNEL_${name}] = &sim_kernel_${name},\n")
+endforeach()
+configure_file(images.c.in images.c @ONLY)
+
+add_library(fovea_sim_machine OBJECT barrier.c block.c copy.c device_memory.c driver.c fiber.c matrix.c tma.c warp.c
+            ${CMAKE_CURRENT_BINARY_DIR}/images.c ${kernels})
+target_link_libraries(fovea_sim_machine PRIVATE fovea_sim_options)
+# Most of the time goes here, and its accesses to shared memory are checked by hand.
+set_source_files_properties(matrix.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-sanitize=all")
+target_sources(fovea_sim PRIVATE $<TARGET_OBJECTS:fovea_sim_machine>)

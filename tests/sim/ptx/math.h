@@ -1,0 +1,44 @@
+/* Simulated twin of src/cuda/ptx/math.h. */
+#ifndef FOVEA_SIM_PTX_MATH_H
+#define FOVEA_SIM_PTX_MATH_H
+
+#include <float.h>
+
+#include "core/element.h"
+
+INLINE float flush_subnormal(float x) {
+    return fabsf(x) < FLT_MIN ? copysignf(0.0f, x) : x;
+}
+
+INLINE float fast_exp2(float x) {
+    return x < -126.0f ? 0.0f : exp2f(x);
+}
+
+INLINE float fast_log2(float x) {
+    return log2f(flush_subnormal(x));
+}
+
+INLINE float fast_tanh(float x) {
+    return tanhf(x);
+}
+
+INLINE float fast_reciprocal(float x) {
+    return flush_subnormal(1.0f / flush_subnormal(x));
+}
+
+INLINE uint32_t float_bits(float x) {
+    return float_to_bits(x);
+}
+
+INLINE float bits_float(uint32_t bits) {
+    return bits_to_float(bits);
+}
+
+INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
+    uint64_t bytes = (uint64_t)high << 32 | low;
+    uint32_t word = 0;
+    for (int i = 0; i < 4; i++) word |= (uint32_t)(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    return word;
+}
+
+#endif

@@ -1,0 +1,76 @@
+/* Simulated twin of src/cuda/ptx/memory.h. */
+#ifndef FOVEA_SIM_PTX_MEMORY_H
+#define FOVEA_SIM_PTX_MEMORY_H
+
+#include <string.h>
+
+#include "instructions.h"
+
+INLINE void store_bytes_if(bool wanted, void *to, const uint32_t *words, size_t bytes) {
+    if (wanted) memcpy(sim_global(to, bytes, bytes), words, bytes);
+}
+
+INLINE void store_if_8(bool wanted, void *to, uint32_t x) {
+    store_bytes_if(wanted, to, &x, 1);
+}
+
+INLINE void store_if_16(bool wanted, void *to, uint32_t x) {
+    store_bytes_if(wanted, to, &x, 2);
+}
+
+INLINE void store_if_32(bool wanted, void *to, uint32_t x) {
+    store_bytes_if(wanted, to, &x, 4);
+}
+
+INLINE void store_if_64(bool wanted, void *to, uint32_t x, uint32_t y) {
+    store_bytes_if(wanted, to, (uint32_t[]){x, y}, 8);
+}
+
+INLINE void store_if_128(bool wanted, void *to, uint32_t x, uint32_t y, uint32_t z, uint32_t w) {
+    store_bytes_if(wanted, to, (uint32_t[]){x, y, z, w}, 16);
+}
+
+INLINE void load_global_128(uint32_t *r, const void *from) {
+    memcpy(r, sim_global(from, 16, 16), 16);
+}
+
+INLINE uint32_t load_shared_32(uint32_t address) {
+    return *(const uint32_t *)sim_shared(address, 4, 4);
+}
+
+INLINE void load_shared_128(uint32_t *r, uint32_t address) {
+    memcpy(r, sim_shared(address, 16, 16), 16);
+}
+
+INLINE void store_shared_32(uint32_t address, uint32_t x) {
+    *(uint32_t *)sim_shared(address, 4, 4) = x;
+}
+
+INLINE void store_shared_128(uint32_t address, uint32_t x, uint32_t y, uint32_t z, uint32_t w) {
+    uint32_t words[] = {x, y, z, w};
+    memcpy(sim_shared(address, 16, 16), words, 16);
+}
+
+INLINE void load_matrix_x4(uint32_t *r, uint32_t address) {
+    sim_load_matrices(r, address, false);
+}
+
+INLINE void load_matrix_x4_transposed(uint32_t *r, uint32_t address) {
+    sim_load_matrices(r, address, true);
+}
+
+INLINE void store_matrix_x4(uint32_t address, const uint32_t *r) {
+    sim_store_matrices(r, address);
+}
+
+INLINE void copy_async_16(uint32_t to, const void *from, bool wanted) {
+    sim_copy_async(to, from, wanted);
+}
+
+INLINE void copy_commit(void) {
+    sim_copy_commit();
+}
+
+#define COPY_WAIT(n) sim_copy_wait(n)
+
+#endif
