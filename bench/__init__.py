@@ -1,0 +1,1 @@
+"""Fovea's benchmarks. Run them from the repository's root, as in `python -m bench.suite`."""

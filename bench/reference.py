@@ -1,0 +1,72 @@
+"""The check that precedes every timing: sampled rows of a result against float64."""
+
+from collections.abc import Callable
+
+import torch
+
+from bench.problems import Inputs
+
+BOUNDS = {"fp32": 1e-5, "fp16": 4e-4, "bf16": 3e-3, "e4m3": 4e-2}
+ROW_FACTOR = 4  # a single row may be this many bounds away
+PEER_SLACK = 4  # a peer's result need only show that it was given the same problem
+SAMPLED_SEQUENCES, SAMPLED_ROWS = 4, 24
+
+# Maps scores [heads, rows, keys], query positions [rows, 1] and key indices [keys] to new scores.
+ScoreRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def _spread(length: int, count: int) -> list[int]:
+    """Up to `count` evenly spaced indices below `length`, the first and the last among them."""
+    return sorted({i * (length - 1) // (count - 1) for i in range(count)})
+
+
+def _attend(inputs: Inputs, sequence: int, rows: list[int], rule: ScoreRule | None) -> torch.Tensor:
+    problem = inputs.problem
+    queries, keys = problem.lengths[sequence]
+    index = torch.tensor(rows, device=inputs.device)
+    q = inputs.q.flatten(0, -3).narrow(0, sum(problem.q_lengths[:sequence]), queries).double()[index]
+    k, v = (inputs.keys_of(sequence, tensor).double() for tensor in (inputs.k, inputs.v))
+
+    grouped = q.view(len(rows), problem.kv_heads, -1, problem.dim)
+    scores = torch.einsum("rhgd,khd->hgrk", grouped, k).flatten(0, 1) * problem.dim**-0.5
+    p, j = index[:, None] + keys - queries, torch.arange(keys, device=inputs.device)
+    if rule:
+        scores = rule(scores, p, j)
+    starts, ends = problem.key_range(p, keys)
+    weights = scores.masked_fill((j < starts) | (j >= ends), -torch.inf).softmax(-1).nan_to_num()
+    weights = weights.view(problem.kv_heads, -1, len(rows), keys)
+    return torch.einsum("hgrk,khd->rhgd", weights, v).flatten(1, 2)
+
+
+class Reference:
+    """Some rows of the right result, in every head."""
+
+    def __init__(self, inputs: Inputs, rule: ScoreRule | None = None) -> None:
+        lengths = inputs.problem.q_lengths
+        self.bound = BOUNDS[inputs.problem.dtype]
+        self.tokens: list[int] = []
+        parts = []
+        for sequence in _spread(len(lengths), SAMPLED_SEQUENCES):
+            rows = _spread(lengths[sequence], SAMPLED_ROWS)
+            self.tokens += [sum(lengths[:sequence]) + row for row in rows]
+            parts.append(_attend(inputs, sequence, rows, rule))
+        self.expected = torch.cat(parts)
+
+    def check(self, out: torch.Tensor, slack: float = 1) -> float:
+        """Returns the relative error of `out`, or raises if it is not within `slack` bounds."""
+        if unwritten := int((~out.isfinite()).any(-1).sum()):
+            raise WrongResultError(f"{unwritten} rows are not finite")
+        misses = (out.flatten(0, -3)[self.tokens].double() - self.expected).norm(dim=-1)
+        sizes = self.expected.norm(dim=-1)
+        error, by_row = float(misses.norm() / sizes.norm()), misses / sizes.clamp(min=1e-30)
+        if error > slack * self.bound or by_row.max() > slack * ROW_FACTOR * self.bound:
+            sample, head = divmod(int(by_row.argmax()), by_row.shape[1])
+            raise WrongResultError(
+                f"error {error:.1e} against a bound of {self.bound:.0e}; "
+                f"the worst row is token {self.tokens[sample]}, head {head}, at {by_row.max():.1e}"
+            )
+        return error

@@ -1,0 +1,89 @@
+"""Side-by-side timing: bursts of calls, contenders taking turns, the median round.
+
+On a GPU a burst is a CUDA graph, so that host time stays out of the figures.
+"""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+ROUNDS = 5
+BURST_US = 5000
+MAX_BURST_CALLS = 48
+REST_S = 0.02  # keeps the power limit out of a burst
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+class Burst:
+    """`count` calls, taken from `calls` in rotation."""
+
+    def __init__(self, calls: Sequence[Call], count: int, device: torch.device) -> None:
+        self.calls = [calls[i % len(calls)] for i in range(count)]
+        self.graph = torch.cuda.CUDAGraph() if device.type == "cuda" else None
+        if self.graph is None:
+            return
+        # Not torch.cuda.graph, which empties the allocator's cache and takes longer than the timing.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):
+            self.graph.capture_begin()
+            try:
+                for call in self.calls:
+                    call()
+            finally:
+                self.graph.capture_end()
+        self.graph.replay()  # the first replay also uploads the graph
+        torch.cuda.synchronize()
+
+    def us_per_call(self, replays: int = 1) -> float:
+        if self.graph is None:
+            begun = time.perf_counter()
+            for call in self.calls * replays:
+                call()
+            return (time.perf_counter() - begun) * 1e6 / (replays * len(self.calls))
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(replays):
+            self.graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / (replays * len(self.calls))
+
+    def sustained_us_per_call(self, seconds: float) -> float:
+        replays = max(1, int(seconds * 1e6 / (self.us_per_call() * len(self.calls))))
+        self.us_per_call(replays)  # a run-up, to reach the power limit
+        return self.us_per_call(replays)
+
+
+def race(
+    contenders: Mapping[str, Sequence[Call]], device: torch.device, sustain_s: float = 0
+) -> dict[str, float]:
+    """Microseconds per call for each contender, whose calls do the same work on different copies of
+    the inputs. With `sustain_s`, each runs flat out for that long instead of in bursts."""
+    bursts = {}
+    for name, calls in contenders.items():
+        calls[0]()
+        count = int(BURST_US / Burst(calls, 1, device).us_per_call())
+        bursts[name] = Burst(calls, max(1, min(count, MAX_BURST_CALLS)), device)
+    if sustain_s:
+        return {name: burst.sustained_us_per_call(sustain_s) for name, burst in bursts.items()}
+
+    samples: dict[str, list[float]] = {name: [] for name in bursts}
+    for _ in range(ROUNDS):
+        for name, burst in bursts.items():
+            time.sleep(REST_S)
+            samples[name].append(burst.us_per_call())
+    return {name: statistics.median(us) for name, us in samples.items()}

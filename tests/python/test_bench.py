@@ -1,0 +1,103 @@
+"""The benchmarks, on tiny problems: they count work rightly, check results and report failures."""
+
+import csv
+from xml.etree import ElementTree
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import fovea  # noqa: E402
+from bench import chart, features, suite  # noqa: E402
+from bench.peers import recorded_times  # noqa: E402
+from bench.problems import HERE, Inputs, read_problems  # noqa: E402
+from bench.reference import Reference, WrongResultError  # noqa: E402
+
+TINY = """group,name,sequences,heads,kv_heads,dim,dim_v,causal,window_left,dtype,page,q_spread
+prefill,dense,2x40:40,4,2,64,64,1,-1,bf16,0,4
+prefill,chunk,1x9:50,4,4,96,64,1,-1,fp16,0,1
+prefill,ragged,1x3:3 2x33:33,2,1,64,64,1,7,bf16,0,1
+decode,page16,3x2:37,4,1,64,64,1,-1,bf16,16,1
+decode,mixed,1x20:45 2x1:30,4,2,64,64,1,-1,bf16,1,1
+decode,latent,2x1:70,4,1,576,512,1,-1,bf16,64,1
+fp8,narrow,1x40:40,2,2,128,128,0,-1,e4m3,0,1
+"""
+
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.timing.REST_S", 0)
+    monkeypatch.setattr("bench.timing.MAX_BURST_CALLS", 2)
+    (tmp_path / "tiny.csv").write_text(TINY)
+    return tmp_path / "tiny.csv"
+
+
+def run_suite(tiny, *flags):
+    status = suite.main(["--device=cpu", f"--problems={tiny}", f"--out={tiny.parent}", *flags])
+    rows = csv.DictReader((tiny.parent / "results.csv").read_text().splitlines())
+    return status, {row["name"]: row for row in rows}
+
+
+def test_work_is_counted_as_in_the_record():
+    problems = {problem.name: problem for problem in read_problems()}
+    for row in csv.DictReader((HERE / "peers.csv").read_text().splitlines()):
+        assert problems[row["name"]].flop / 1e9 == pytest.approx(float(row["gflop"]), abs=0.006)
+        assert problems[row["name"]].bytes_moved / 1e6 == pytest.approx(float(row["megabytes"]), abs=0.06)
+    assert recorded_times("NVIDIA H200")["ragged"] == {"fa2": 1191.8, "fa3": 576.7}
+
+
+def test_suite_writes_every_problem_and_a_chart(tiny):
+    status, rows = run_suite(tiny)
+    assert status == 0
+    assert list(rows) == [problem.name for problem in read_problems([tiny])]
+    assert (rows["dense"]["rival"], rows["dense"]["rival_source"]) == ("sdpa", "live")
+    chart.main([str(tiny.parent / "results.csv"), str(tiny.parent / "again.svg")])
+    assert (tiny.parent / "again.svg").read_text() == (tiny.parent / "results.svg").read_text()
+    assert "dense" in ElementTree.parse(tiny.parent / "again.svg").getroot().itertext()
+
+
+def test_suite_options(tiny):
+    status, rows = run_suite(
+        tiny, "--only=decode", "--cache=e4m3", "--invariant", "--splits=2", "--sustained=1e-3"
+    )
+    assert status == 0
+    assert list(rows) == ["page16", "mixed", "latent"]
+    assert rows["mixed"]["mode"] == "invariant splits=2 cache=e4m3 sustained=0.001"
+
+
+def test_a_wrong_result_is_not_timed_and_the_run_goes_on(tiny, monkeypatch, capsys):
+    attention = fovea.attention
+    monkeypatch.setattr(fovea, "attention", lambda *qkv, window=None, **options: attention(*qkv, **options))
+    status, rows = run_suite(tiny, "--only=ragged|mixed")
+    assert (status, list(rows)) == (1, ["mixed"])
+    assert "failed: ragged" in capsys.readouterr().out
+
+
+def test_one_unwritten_row_fails_the_check(tiny):
+    inputs = Inputs(read_problems([tiny])[0], torch.device("cpu"))
+    out = fovea.attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+    out[1, 2, 3] = torch.nan
+    with pytest.raises(WrongResultError, match="1 rows are not finite"):
+        Reference(inputs).check(out)
+
+
+@pytest.mark.parametrize(("cudnn_us", "source"), [(102, "recorded"), (104, "unconfirmed")])
+def test_a_recorded_time_depends_on_cudnn_matching_its_own(cudnn_us, source):
+    recorded = {"cudnn": 100, "fa3": 90}
+    result = suite.Result(read_problems()[0], "kernel", 0, 60, {"cudnn": cudnn_us}, recorded, suite.PEERS)
+    assert (result.row["rival"], result.row["rival_source"], result.speedup) == ("fa3", source, 1.5)
+
+
+def test_features(tiny, capsys):
+    assert features.main(["--device=cpu", "--tokens=64", f"--problems={tiny}"]) == 0
+    printed = capsys.readouterr().out
+    for line in ("first call", "host, fovea", "bit mask", "alibi", "merge, bf16", "mode costs", "FP8 cache"):
+        assert line in printed
+
+
+def test_model(capsys):
+    pytest.importorskip("transformers")
+    from bench import model
+
+    assert model.main(["--device=cpu", "--shape=tiny", "--tokens=40", "--new-tokens=3"]) == 0
+    assert float(capsys.readouterr().out.split()[-1]) < 2e-2  # how far the logits differ
