@@ -1,0 +1,69 @@
+/* What the scheduler asks of the attention kernel, which exists once for each instruction set.
+ *
+ * The rows of a KV head are its sequence's queries times the query heads that share it: row r is query
+ * r / group in the group's head r % group. They are cut into panels, and the keys into segments, in a
+ * way that depends on the sequence alone. A panel goes through each segment from a fresh state, and
+ * the segments' results are joined in order. So the scheduler may group panels into tiles, and give
+ * segments to different threads, as it likes: no bit of the result changes. */
+#ifndef FOVEA_CPU_KERNEL_H
+#define FOVEA_CPU_KERNEL_H
+
+#include "core/sequence.h"
+
+enum {
+    CACHE_LINE = 64,    /* bytes; scratch memory and partial results are aligned to it */
+    KEY_BLOCK = 64,     /* keys in one step of the online softmax */
+    SEGMENT_KEYS = 1024 /* unless the caller sets `splits` */
+};
+
+/* The same rows of one or more neighbouring KV heads. */
+typedef struct {
+    fv_sequence spans;
+    int32_t sequence;
+    int32_t first_head, heads;
+    int32_t rows;
+    int64_t first_row; /* a multiple of panel_rows */
+} fv_tile;
+
+/* Sizes in bytes are multiples of CACHE_LINE. */
+typedef struct {
+    const char *name, *architecture;
+    int32_t panel_rows;
+
+    /* The most panels that a tile may have, over all its heads, and the scratch memory it then needs. */
+    int32_t (*tile_panels)(const fv_attention *a);
+    int64_t (*scratch_bytes)(const fv_attention *a);
+    /* The size of one segment's result for `rows` rows of one KV head. */
+    int64_t (*partial_bytes)(const fv_attention *a, int32_t rows);
+
+    /* Computes a tile's outputs. */
+    void (*attend)(const fv_attention *a, const fv_tile *tile, void *scratch);
+    /* The same in two steps. `partials` holds the results of `count` segments, one after another. */
+    void (*attend_segment)(const fv_attention *a, const fv_tile *tile, int32_t segment, void *partial,
+                           void *scratch);
+    void (*join_segments)(const fv_attention *a, const fv_tile *tile, const void *partials, int32_t count,
+                          void *scratch);
+} fv_cpu_kernel;
+
+extern const fv_cpu_kernel fv_kernel_avx512, fv_kernel_avx2, fv_kernel_neon, fv_kernel_baseline;
+
+/* The index-th kernel of this build, or null past the last. */
+const fv_cpu_kernel *fv_cpu_kernel_at(int32_t index);
+
+/* The kernel that FOVEA_CPU_ISA names, else the fastest that this processor runs. */
+fovea_status fv_choose_cpu_kernel(const fv_cpu_kernel **kernel);
+
+/* Segment n of a sequence starts at n times this key. */
+INLINE int32_t segment_keys(const fv_attention *a, fv_sequence s) {
+    if (!a->splits) return SEGMENT_KEYS;
+    return (int32_t)round_up(max_i32(ceil_div(s.kv.length, a->splits), 1), KEY_BLOCK);
+}
+
+/* The segments that hold some of `keys`. */
+INLINE fv_interval segments_of(const fv_attention *a, fv_sequence s, fv_interval keys) {
+    if (keys.end <= keys.begin) return (fv_interval){0, 0};
+    int32_t size = segment_keys(a, s);
+    return (fv_interval){keys.begin / size, ceil_div(keys.end, size)};
+}
+
+#endif

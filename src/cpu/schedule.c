@@ -1,0 +1,121 @@
+/* A tile starts as large as the cache allows, since its panels share the reading of K and V, and
+ * shrinks until it is a small part of one thread's share of the batch. */
+#include "cpu/schedule.h"
+
+enum {
+    TASKS_PER_THREAD = 8, /* the last task to finish leaves other threads idle, so tasks must be short */
+    READ_COST = 8         /* reading a key and its value takes about as long as using them for so many rows */
+};
+
+static int64_t row_count(const fv_attention *a, fv_sequence s) {
+    return (int64_t)s.q.length * a->group;
+}
+
+static fv_interval live_keys(const fv_attention *a, fv_sequence s) {
+    return s.q.length ? band_union(a, s, 0, s.q.length - 1) : (fv_interval){0, 0};
+}
+
+/* The time that one KV head takes, in arbitrary units. */
+static double cost(int64_t rows, fv_interval keys) {
+    return (double)(rows + READ_COST) * max_i32(keys.end - keys.begin, 1);
+}
+
+/* Cuts a sequence into tasks that cost at most `grain`, where it can, and appends them. */
+static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double grain, int64_t partial_limit) {
+    const fv_attention *a = schedule->problem;
+    const fv_cpu_kernel *kernel = schedule->kernel;
+    fv_cut cut = {.first_task = {schedule->tasks[ATTEND], schedule->tasks[JOIN]},
+                  .partials = schedule->partial_bytes};
+    int64_t rows = row_count(a, s);
+    if (!rows) return cut;
+
+    int32_t capacity = kernel->tile_panels(a), panel_rows = kernel->panel_rows;
+    int32_t panels = (int32_t)min_i64(ceil_div_i64(rows, panel_rows), capacity);
+    int32_t heads = min_i32(capacity / panels, a->kv_heads);
+    fv_interval keys = live_keys(a, s), segments = segments_of(a, s, keys);
+    int32_t parts = segments.end - segments.begin;
+
+    /* With few rows, cut the keys first: every task still uses what it reads for all rows. */
+    if (parts > 1 && rows <= (int64_t)panels * panel_rows && heads * cost(rows, keys) > grain) {
+        int64_t bytes = kernel->partial_bytes(a, (int32_t)rows) * parts;
+        if (bytes <= (partial_limit - cut.partials) / a->kv_heads) {
+            schedule->partial_bytes += bytes * a->kv_heads;
+            cut.first_segment = segments.begin;
+            cut.segments = parts;
+            grain *= parts;
+        }
+    }
+    while (heads * panels > 1 && heads * cost(min_i64(rows, (int64_t)panels * panel_rows), keys) > grain) {
+        if (heads > 1) {
+            heads = ceil_div(heads, 2);
+        } else {
+            panels = ceil_div(panels, 2);
+        }
+    }
+    cut.tile_heads = heads;
+    cut.tile_rows = panels * panel_rows;
+
+    int64_t tiles = ceil_div_i64(rows, cut.tile_rows) * ceil_div(a->kv_heads, heads);
+    schedule->tasks[ATTEND] += tiles * max_i32(cut.segments, 1);
+    schedule->tasks[JOIN] += cut.segments ? tiles : 0;
+    return cut;
+}
+
+fv_schedule fv_make_schedule(const fv_attention *a, const fv_cpu_kernel *kernel, int32_t threads,
+                             int64_t partial_limit, fv_cut *cuts) {
+    double total = 0;
+    for (int32_t b = 0; b < a->batch; b++) {
+        fv_sequence s = find_sequence(a, b);
+        total += a->kv_heads * cost(row_count(a, s), live_keys(a, s));
+    }
+    double grain = threads > 1 ? total / (threads * TASKS_PER_THREAD) : total;
+
+    fv_schedule schedule = {.problem = a, .kernel = kernel, .cuts = cuts};
+    for (int32_t b = 0; b < a->batch; b++)
+        cuts[b] = cut_sequence(&schedule, find_sequence(a, b), grain, partial_limit);
+    return schedule;
+}
+
+/* The last sequence whose tasks start at or before `index`. */
+static int32_t find_owner(const fv_schedule *schedule, fv_phase phase, int64_t index) {
+    int32_t low = 0, high = schedule->problem->batch;
+    while (high - low > 1) {
+        int32_t middle = low + (high - low) / 2;
+        if (schedule->cuts[middle].first_task[phase] <= index) {
+            low = middle;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
+fv_cpu_task fv_find_task(const fv_schedule *schedule, fv_phase phase, int64_t index) {
+    const fv_attention *a = schedule->problem;
+    fv_tile tile = {.sequence = find_owner(schedule, phase, index)};
+    tile.spans = find_sequence(a, tile.sequence);
+    const fv_cut *cut = &schedule->cuts[tile.sequence];
+    index -= cut->first_task[phase];
+    int32_t parts = phase == ATTEND ? max_i32(cut->segments, 1) : 1, part = (int32_t)(index % parts);
+    index /= parts;
+
+    /* A head's tiles follow each other, so that its keys stay cached, and its last rows come first,
+     * since a causal mask leaves them the most keys. */
+    int64_t rows = row_count(a, tile.spans), row_tiles = ceil_div_i64(rows, cut->tile_rows);
+    tile.first_head = (int32_t)(index / row_tiles) * cut->tile_heads;
+    tile.heads = min_i32(cut->tile_heads, a->kv_heads - tile.first_head);
+    tile.first_row = (row_tiles - 1 - index % row_tiles) * cut->tile_rows;
+    tile.rows = (int32_t)min_i64(cut->tile_rows, rows - tile.first_row);
+    if (!cut->segments) return (fv_cpu_task){.tile = tile, .whole = true};
+
+    /* Partial results lie tile after tile, and within a tile segment after segment. */
+    int64_t (*bytes)(const fv_attention *, int32_t) = schedule->kernel->partial_bytes;
+    int64_t earlier =
+        tile.first_head * bytes(a, (int32_t)rows) + tile.heads * bytes(a, (int32_t)tile.first_row);
+    return (fv_cpu_task){
+        .tile = tile,
+        .segment = cut->first_segment + part,
+        .segments = cut->segments,
+        .partial = cut->partials + earlier * cut->segments + part * (tile.heads * bytes(a, tile.rows)),
+    };
+}
