@@ -1,0 +1,140 @@
+"""Context parallelism against the one-process result. Run as a script, this file is one rank."""
+
+import datetime
+import os
+import subprocess
+import sys
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist  # noqa: E402
+
+import fovea  # noqa: E402
+from fovea import distributed  # noqa: E402
+
+TOKENS, HEADS = 152, 4  # eight pieces of 19
+# Both sides are within the accuracy rule of the exact result.
+BOUNDS = {torch.float32: 2 * 1e-5, torch.bfloat16: 2 * 3e-3}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def problem(dtype, device):
+    """The same on every rank."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, TOKENS, heads, dim) for heads, dim in ((HEADS, 96), (2, 96), (2, 64)))
+    options = {"scale": 0.2, "softcap": 5.0, "sinks": torch.randn(HEADS).to(device) + 3}
+    return *(tensor.to(device, dtype) for tensor in (q, k, v)), options
+
+
+def assert_matches(result, expected):
+    (out, lse), (expected_out, expected_lse) = result, expected
+    assert (out.dtype, out.shape) == (expected_out.dtype, expected_out.shape)
+    misses, sizes = (out.double() - expected_out).norm(dim=-1), expected_out.double().norm(dim=-1)
+    assert misses.norm() <= BOUNDS[out.dtype] * sizes.norm()
+    assert (misses <= 4 * BOUNDS[out.dtype] * sizes).all()
+    torch.testing.assert_close(lse, expected_lse, rtol=1e-3, atol=1e-3)
+
+
+def check_ring(group, dtype, device):
+    q, k, v, options = problem(dtype, device)
+    shards = [distributed.shard(tensor, group) for tensor in (q, k, v)]
+    for causal in (False, True):
+        parts = distributed.ring_attention(*shards, group=group, causal=causal, **options)
+        expected = fovea.attention(q, k, v, causal=causal, return_lse=True, **options)
+        assert_matches([distributed.unshard(part, group) for part in parts], expected)
+    assert torch.equal(distributed.unshard(shards[1], group), k)  # the ring left the caller's keys alone
+
+
+def check_decode(group, dtype, device):
+    """Three new tokens, held by the last rank. Of the short sequence the other ranks hold nothing."""
+    q, k, v, options = problem(dtype, device)
+    q, lengths = q[:, :3], torch.tensor([TOKENS, 5], dtype=torch.int32, device=device)
+    expected = fovea.attention(q, k, v, causal=True, kv_lengths=lengths, return_lse=True, **options)
+
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    share, last = TOKENS // ranks, rank == ranks - 1
+    k, v = (torch.stack((t[0, rank * share :][:share], t[1, :share])) for t in (k, v))
+    options |= {"causal": last, "kv_lengths": lengths.new_tensor([share, 5 if last else 0]), "group": group}
+    assert_matches(distributed.sharded_decode(q, k, v, **options), expected)
+
+    table = torch.arange(share, dtype=torch.int32, device=device).flip(0).view(2, -1)
+    k, v = (tensor.reshape(share, 2, *tensor.shape[2:]).flip(0) for tensor in (k, v))
+    assert_matches(distributed.sharded_decode(q, k, v, page_table=table, **options), expected)
+
+
+def run_rank(backend, store, rank, ranks):
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group(backend, f"file://{store}", timeout, world_size=ranks, rank=rank)
+    try:
+        groups = [None]
+        if ranks == 4:  # and pairs, whose ranks are not the processes' own
+            pairs = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+            groups.append(pairs[rank % 2])
+            with pytest.raises(ValueError, match="not a member"):
+                distributed.shard(torch.zeros(1, 8), pairs[1 - rank % 2])
+        for group in groups:
+            for dtype in BOUNDS:
+                check_ring(group, dtype, device)
+                check_decode(group, dtype, device)
+    finally:
+        dist.destroy_process_group()
+
+
+def run_ranks(backend, store, ranks):
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    commands = ([sys.executable, __file__, backend, store, str(rank), str(ranks)] for rank in range(ranks))
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_two_and_four_gloo_ranks(tmp_path):
+    run_ranks("gloo", tmp_path / "store", 4)
+
+
+@needs_gpu
+def test_nccl_ranks(tmp_path):
+    run_ranks("nccl", tmp_path / "store", max(n for n in (1, 2, 4) if n <= torch.cuda.device_count()))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_each_ranks_arithmetic_on_one_device(device):
+    """Everything of a ring of four but the transfers, which one GPU cannot make."""
+    q, k, v, options = problem(torch.bfloat16, device)
+    expected = fovea.attention(q, k, v, causal=True, return_lse=True, **options)
+    for rank in range(4):
+        sources = [(rank - step) % 4 for step in range(4)]
+        blocks = [(source, distributed._shard_of(torch.cat((k, v), -1), source, 4)) for source in sources]
+        result = distributed._attend_in_turn(distributed._shard_of(q, rank, 4), blocks, True, **options)
+        assert_matches(result, [distributed._shard_of(tensor, rank, 4) for tensor in expected])
+
+
+def test_causal_shards_are_balanced():
+    keys_seen = torch.arange(1, TOKENS + 1)[None]
+    assert len({int(distributed._shard_of(keys_seen, rank, 4).sum()) for rank in range(4)}) == 1
+
+
+def test_shapes_that_cannot_be_sharded_are_refused():
+    q, k, v, _ = problem(torch.float32, "cpu")
+    with pytest.raises(ValueError, match="152 tokens are not a multiple"):
+        distributed._shard_of(q, 0, 3)
+    with pytest.raises(ValueError, match="one even length"):
+        distributed.ring_attention(q[:, :5], k[:, :5], v[:, :5], causal=True)
+    with pytest.raises(ValueError, match="do not fit"):
+        distributed.ring_attention(q, v, k)
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:3], *map(int, sys.argv[3:]))

@@ -1,0 +1,201 @@
+"""fovea.transformers against Transformers' own attention, on small random models and a pretrained one."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import fovea.transformers  # noqa: E402
+from examples import real_model  # noqa: E402
+
+TOKENS, WINDOW = 24, 7
+# Weights large enough that attention is far from uniform, and that the softcap and the sinks matter.
+SMALL = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
+CONFIGS = {
+    "llama": GROUPED,
+    "gemma2": GROUPED
+    | {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
+    "gpt_oss": GROUPED | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "bert": {},
+}
+DECODERS = ["llama", "gemma2", "gpt_oss"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def small_model(kind, device):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **CONFIGS[kind])
+    family = transformers.AutoModelForCausalLM if kind in DECODERS else transformers.AutoModel
+    return (
+        family.from_config(config, attn_implementation="fovea", experts_implementation="eager")
+        .to(device)
+        .eval()
+    )
+
+
+def tokens(device, batch=3):
+    return torch.randint(1, SMALL["vocab_size"], (batch, TOKENS)).to(device)
+
+
+def padding(kind, device):
+    mask = torch.ones(3, TOKENS, dtype=torch.long, device=device)
+    mask[1, {"none": slice(0), "left": slice(9), "right": slice(13, None), "gap": slice(5, 11)}[kind]] = 0
+    return mask
+
+
+def both(model, run, baseline="eager"):
+    results = []
+    for implementation in ("fovea", baseline):
+        model.set_attn_implementation(implementation)
+        assert model.config._attn_implementation == implementation
+        results.append(run())
+    return results
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("padded", ["none", "left", "right", "gap"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_forward_matches_eager(kind, padded, device):
+    model, ids, mask = small_model(kind, device), tokens(device), padding(padded, device)
+    assert_close(*both(model, lambda: model(ids, attention_mask=mask)[0][mask.bool()]))
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_bf16_is_about_as_close_to_fp32_as_eager_is(kind, device):
+    model, ids, mask = small_model(kind, device), tokens(device), padding("left", device)
+    run = lambda: model(ids, attention_mask=mask)[0][mask.bool()].float()  # noqa: E731
+    _, exact = both(model.bfloat16().float(), run)
+    ours, theirs = both(model.bfloat16(), run)
+    assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("cache", "padded"), [(c, p) for c in ("dynamic", "static") for p in ("none", "left")]
+)
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generation_matches_eager(kind, cache, padded, device):
+    model, ids, mask = small_model(kind, device), tokens(device), padding(padded, device)
+    options = {
+        "cache_implementation": cache,
+        "disable_compile": True,
+        "max_new_tokens": 4,
+        "do_sample": False,
+    }
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    assert_close(*both(model, lambda: model.generate(ids, attention_mask=mask, **options).logits))
+
+
+@pytest.mark.parametrize("marked_by", ["positions", "offsets"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_packed_documents_do_not_see_each_other(kind, marked_by, device):
+    model, ids, lengths = small_model(kind, device), tokens(device, batch=1), [9, 1, 14]
+    options = {"position_ids": torch.cat([torch.arange(n, device=device) for n in lengths])[None]}
+    if marked_by == "positions":
+        options["use_cache"] = False  # with a cache, Transformers does not look for restarts
+    else:
+        offsets = torch.tensor([0, 9, 10, 24], dtype=torch.int32, device=device)
+        options |= {"use_cache": True, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    packed = model(ids, **options).logits
+    model.set_attn_implementation("eager")
+    assert_close(packed, torch.cat([model(part).logits for part in ids.split(lengths, dim=1)], dim=1))
+
+
+def test_a_callers_own_mask(device):
+    model, ids = small_model("llama", device), tokens(device)
+    bias = torch.randn(3, 1, TOKENS, TOKENS).to(device)
+    bias[bias < -0.5] = torch.finfo(bias.dtype).min
+    assert_close(*both(model, lambda: model(ids, attention_mask=bias).logits))
+
+
+def test_position_bias_adds_to_a_mask():
+    q, k, v = torch.randn(3, 1, 2, 5, 16)
+    mask, bias = torch.randn(1, 1, 5, 5), torch.randn(1, 2, 5, 5)
+    out, _ = fovea.transformers.attend(torch.nn.Module(), q, k, v, mask, position_bias=bias)
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, mask + bias))
+
+
+def test_a_compiled_model_is_one_graph():
+    model, ids, mask = small_model("gemma2", "cpu"), tokens("cpu"), padding("left", "cpu")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_close(*(m(ids, attention_mask=mask, use_cache=False).logits for m in (compiled, model)))
+
+
+def test_the_mask_takes_its_cheapest_form(monkeypatch):
+    def make(*padding):
+        mask = torch.tensor([padding], dtype=torch.bool)
+        return fovea.transformers.make_mask(
+            batch_size=1, q_length=3, kv_length=4, q_offset=1, attention_mask=mask
+        )
+
+    monkeypatch.setattr(fovea.transformers, "_ENTRIES_AT_A_TIME", 8)
+    assert make(1, 1, 1, 1) is None
+    assert make(0, 0, 1, 1).tolist() == [[[[0, 0], [2, 3], [2, 4]]]]
+    assert make(1, 1, 0, 1).tolist() == [[[[1, 1, 0, 0], [1, 1, 0, 0], [1, 1, 0, 1]]]]
+
+
+@pytest.mark.parametrize(
+    "option", [{"dropout": 0.1}, {"output_attentions": True}, {"cu_seq_lens_q": torch.tensor([0, 3, 6])}]
+)
+def test_what_is_missing_is_refused_by_name(option):
+    with pytest.raises(fovea.UnsupportedError, match=next(iter(option))):
+        fovea.transformers.attend(torch.nn.Module(), *torch.randn(3, 2, 1, 3, 16), None, **option)
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    """The folder of a model that is cached or can be downloaded."""
+    from huggingface_hub import snapshot_download
+
+    for name in real_model.MODELS:
+        try:
+            return snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+        except OSError:
+            continue
+    pytest.skip("offline, and no pretrained model is cached")
+
+
+def test_pretrained_generation_matches_sdpa(pretrained):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["The capital of France is", "Once upon a time, in a village at the foot of a mountain, there"]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt")
+    assert not batch["attention_mask"][0, 0]
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        pretrained, dtype=torch.float32, attn_implementation="fovea"
+    )
+    ours, theirs = both(model, lambda: model.generate(**batch, max_new_tokens=12, do_sample=False), "sdpa")
+    assert ours.tolist() == theirs.tolist()
+
+
+def test_real_model_example(pretrained, device, tmp_path, capsys):
+    saved = tmp_path / "capture.pt"
+    assert real_model.main([f"--model={pretrained}", "--tokens=200", f"--save={saved}"]) == 0
+    assert real_model.main([f"--load={saved}", f"--device={device}", "--eight-bit"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("200 tokens") == 2
+    assert "refused" not in printed
