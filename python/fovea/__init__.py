@@ -1,0 +1,34 @@
+"""Fused attention for NVIDIA GPUs and any CPU, on PyTorch, NumPy, CuPy and JAX arrays."""
+
+from fovea import _native
+from fovea._append import append
+from fovea._attention import Plan, attention, plan
+from fovea._info import Device, devices, kernels
+from fovea._masks import alibi_slopes, pack_mask
+from fovea._merge import merge
+from fovea._native import DeviceError, UnsupportedError
+from fovea._options import AttentionOptions, Scale
+from fovea._quantize import Quantized, quantize
+from fovea._sdpa import scaled_dot_product_attention
+
+__version__ = _native.version()
+
+__all__ = [
+    "AttentionOptions",
+    "Device",
+    "DeviceError",
+    "Plan",
+    "Quantized",
+    "Scale",
+    "UnsupportedError",
+    "alibi_slopes",
+    "append",
+    "attention",
+    "devices",
+    "kernels",
+    "merge",
+    "pack_mask",
+    "plan",
+    "quantize",
+    "scaled_dot_product_attention",
+]

@@ -1,0 +1,98 @@
+"""append(): writing new keys and values into a cache."""
+
+from fovea._arrays import Array, library_of, require_mutable
+from fovea._options import Scale
+
+
+def append(
+    k: Array,
+    v: Array | None,
+    k_cache: Array,
+    v_cache: Array | None,
+    *,
+    lengths: Array | None = None,
+    slots: Array | None = None,
+    starts: Array | None = None,
+    page_table: Array | None = None,
+    v_page_table: Array | None = None,
+    destinations: Array | None = None,
+    offsets: Array | None = None,
+    counts: Array | None = None,
+    new_lengths: Array | None = None,
+    k_scale: float | Array | Scale | None = None,
+    v_scale: float | Array | Scale | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    interleaved: bool = False,
+    positions: Array | None = None,
+    q: Array | None = None,
+    q_offsets: Array | None = None,
+    fixed_query: bool = False,
+    check: bool = False,
+    threads: int | None = None,
+) -> Array | None:
+    """Writes new tokens into a cache, in place, and never past its end.
+
+    Args:
+        k: [batch, tokens, kv_heads, dim], or [tokens, kv_heads, dim] with `offsets` or `destinations`.
+        v: Likewise. It and `v_cache` are None when the values are a view of the keys.
+        k_cache: [entries, rows, kv_heads, dim], of k's type or of 8 bits.
+        v_cache: Likewise.
+        lengths: int32 [batch]. New token t of sequence b goes to that sequence's row lengths[b] + t.
+        slots: As attention's kv_slots.
+        starts: As attention's kv_starts.
+        page_table: As in attention().
+        v_page_table: As in attention().
+        destinations: Instead of the five above, int64 [tokens]: entry * rows + row, or -1 to skip a token.
+        offsets: int32 [batch + 1], for packed new tokens.
+        counts: int32 [batch]: how many of its new tokens a sequence uses.
+        new_lengths: int32 [batch]: receives the lengths afterwards. May be `lengths`.
+        k_scale: For an 8-bit cache, which stores k / k_scale.
+        v_scale: Likewise.
+        cos: [positions, pairs]: rotates the first 2 * pairs channels of k and q.
+        sin: Likewise.
+        interleaved: Rotates channels (2c, 2c + 1), not (c, c + pairs).
+        positions: int32 [batch]: the position of each sequence's first new token; by default `lengths`.
+        q: Queries to rotate too. They are not changed.
+        q_offsets: int32 [batch + 1], for packed queries.
+        fixed_query: Every query takes the position of the first new token.
+        check: GPU: synchronises, and names a token that does not fit instead of dropping it.
+        threads: CPU threads to use; by default all.
+
+    Returns:
+        The rotated queries, or None without `q`.
+    """
+    library = library_of(k, "k")
+    require_mutable(library, "k_cache")
+    q_out = None if q is None else library.empty(k, q.shape, q.dtype)
+    library.run(
+        "append",
+        {
+            "k": k,
+            "v": v,
+            "k_cache": k_cache,
+            "v_cache": v_cache,
+            "lengths": lengths,
+            "slots": slots,
+            "starts": starts,
+            "page_table": page_table,
+            "v_page_table": v_page_table,
+            "destinations": destinations,
+            "offsets": offsets,
+            "counts": counts,
+            "new_lengths": new_lengths,
+            "k_scale": k_scale,
+            "v_scale": v_scale,
+            "cos": cos,
+            "sin": sin,
+            "interleaved": interleaved,
+            "positions": positions,
+            "q": q,
+            "q_out": q_out,
+            "q_offsets": q_offsets,
+            "fixed_query": fixed_query,
+            "check": check,
+            "threads": threads,
+        },
+    )
+    return q_out

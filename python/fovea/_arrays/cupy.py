@@ -1,0 +1,45 @@
+"""CuPy arrays, by DLPack. A call runs on CuPy's current stream, as CuPy's own kernels do."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+
+from fovea import _native
+from fovea._arrays import Array, DType, require_type
+from fovea._arrays.numpy import resolve
+
+MUTABLE = True
+xp: Any = cupy
+
+_SAME_STREAM = -1  # tells a DLPack producer that there is nothing to synchronise
+
+
+def empty(like: Array, shape: Sequence[int], dtype: DType) -> Array:
+    with like.device:
+        return cupy.empty(shape, resolve(dtype))
+
+
+def convert(like: Array, values: Any, dtype: DType) -> Array:
+    with like.device:
+        return cupy.asarray(values, resolve(dtype))
+
+
+def autocast(arguments: dict[str, Any]) -> None:
+    """CuPy has no such mode."""
+
+
+def export(array: Array, name: str) -> object:
+    require_type(array, name, cupy.ndarray, "CuPy")
+    with array.device:
+        return array.__dlpack__(stream=_SAME_STREAM)
+
+
+def stream(ordinal: int) -> int:
+    with cupy.cuda.Device(ordinal):
+        return int(cupy.cuda.get_current_stream().ptr)
+
+
+def run(operation: str, arguments: dict[str, Any]) -> None:
+    getattr(_native, operation)(sys.modules[__name__], arguments)

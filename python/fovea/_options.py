@@ -1,0 +1,98 @@
+"""The options that attention() and plan() share."""
+
+from typing import NamedTuple, TypedDict
+
+from fovea._arrays import Array
+
+
+class Scale(NamedTuple):
+    """Factors for blocks of tokens: token t of sequence b takes `data[b, t // block, head]`."""
+
+    data: Array
+    """float32 [batch, blocks, heads]."""
+    block: int
+    """Tokens that share a factor; 0 means all. For keys and values, a multiple of 32."""
+
+
+class AttentionOptions(TypedDict, total=False):
+    """Keyword arguments of attention(). Query i of a sequence stands at position p, and j is a key."""
+
+    # Which keys a query sees: those that every rule in use allows.
+    causal: bool
+    """j <= p."""
+    top_left: bool
+    """p is i, not i + keys - queries."""
+    window: tuple[int | None, int | None] | None
+    """(left, right): p - left <= j <= p + right. None leaves a side unbounded."""
+    chunk: int | None
+    """j // chunk == p // chunk."""
+    row_starts: Array | None
+    """int32 [batch, queries]: row_starts[i] <= j."""
+    row_ends: Array | None
+    """int32 [batch, queries]: j < row_ends[i]."""
+    mask: Array | None
+    """bool [batch, heads, queries, keys], broadcast: true is visible."""
+    mask_bits: Array | None
+    """The same, from pack_mask()."""
+    tree_mask: Array | None
+    """bool [batch, heads, queries, queries], over the last keys only; earlier ones are visible."""
+
+    # Scores, in the order they apply.
+    q_v: Array | None
+    """[batch, queries, heads, dim_v]: adds q_v . v to q . k, for latent attention."""
+    scale: float | None
+    """The default is 1 / sqrt(dim), or 1 / sqrt(dim + dim_v) with q_v."""
+    softcap: float | None
+    """x = softcap * tanh(x / softcap)."""
+    alibi_slopes: Array | None
+    """float32 [heads] or [batch, heads]: x -= slope * |p - j|."""
+    bias: Array | None
+    """[batch, heads, queries, keys], broadcast: x += bias. -inf hides a key."""
+    sinks: Array | None
+    """[heads]: the score of an extra key whose value is zero."""
+
+    # Where sequences lie. The arrays are int32.
+    q_offsets: Array | None
+    """[batch + 1]: q is packed, [tokens, heads, dim], and so is all that has a row for each query."""
+    kv_offsets: Array | None
+    """[batch + 1]: k and v are packed."""
+    q_lengths: Array | None
+    """[batch]: how many of its queries a sequence uses."""
+    kv_lengths: Array | None
+    """[batch]: how many of its rows of k and v a sequence uses, left padding included."""
+    kv_starts: Array | None
+    """[batch]: left padding, the rows before a sequence's first key."""
+    kv_slots: Array | None
+    """[batch]: which batch entry of k and v, or row of the page table, a sequence owns."""
+    page_table: Array | None
+    """[batch, pages]: k and v are pools, [pages, page size, kv_heads, dim]."""
+    v_page_table: Array | None
+    """A table of v's own."""
+    max_q_length: int | None
+    """A hint: a wrong one can cost speed, never correctness."""
+    max_kv_length: int | None
+    """Likewise."""
+
+    # Each is a number, a float32 array [], [heads] or [batch, heads], or a Scale.
+    q_scale: float | Array | Scale | None
+    """The real value of an 8-bit q is the stored one times this."""
+    k_scale: float | Array | Scale | None
+    v_scale: float | Array | Scale | None
+    out_scale: float | Array | Scale | None
+    """Multiplies the result before it is rounded."""
+
+    # How it runs.
+    splits: int | None
+    """Parts that each sequence's keys are cut into, up to 256; by default Fovea chooses."""
+    batch_invariant: bool
+    """A sequence's bits do not depend on the rest of the batch."""
+    keep_padding: bool
+    """Leaves output rows outside every sequence as they are, instead of writing zeros."""
+    portable: bool
+    """GPU: uses the kernels that serve every architecture."""
+    check: bool
+    """GPU: synchronises, and names a wrong length, offset or page. The CPU always does."""
+    sm_margin: int | None
+    """GPU: multiprocessors to leave free."""
+    threads: int | None
+    """CPU: how many threads to use; by default all."""

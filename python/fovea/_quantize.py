@@ -1,0 +1,146 @@
+"""quantize(), on its own and as the first step of attention()."""
+
+from typing import Any, NamedTuple
+
+from fovea._arrays import Array, Library, library_of
+from fovea._native import UnsupportedError
+from fovea._options import Scale
+
+_DTYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+_BLOCKS = (64, 64, 64)
+_SHARED_OPTIONS = (
+    *("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts"),
+    *("max_q_length", "max_kv_length", "check", "threads"),
+)
+
+
+class Quantized(NamedTuple):
+    """8-bit arrays and their scales, ready for attention(). What was not asked for is None."""
+
+    q: Array | None
+    k: Array | None
+    v: Array | None
+    q_scale: Scale | None
+    k_scale: Scale | None
+    v_scale: Scale | None
+    k_mean: Array | None
+    """float32 [batch, kv_heads, dim]: what was subtracted from the keys."""
+    q_dot_mean: Array | None
+    """float32 [batch, queries, heads]: the scores of a row fell by attention's scale times this."""
+
+
+def quantize(
+    q: Array | None = None,
+    k: Array | None = None,
+    v: Array | None = None,
+    *,
+    dtype: str = "int8",
+    v_dtype: str | None = None,
+    blocks: tuple[int, int, int] = _BLOCKS,
+    smooth_k: bool = False,
+    q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    kv_starts: Array | None = None,
+    max_q_length: int | None = None,
+    max_kv_length: int | None = None,
+    check: bool = False,
+    threads: int | None = None,
+) -> Quantized:
+    """Rounds any of q, k and v to 8 bits, with a scale for each block of tokens in each head.
+
+    Rows outside every sequence are not written. Arguments not listed here are as in attention().
+
+    Args:
+        dtype: "int8", "e4m3" or "e5m2", for q and k.
+        v_dtype: The same for v. By default `dtype`, but "e4m3" beside "int8".
+        blocks: Tokens that share a scale in q, k and v; 0 means a whole sequence.
+        smooth_k: Subtracts each sequence's mean key first, which leaves more bits for what differs.
+            Attention's result stays the same, unless it has a softcap or sinks.
+    """
+    given = [array for array in (q, k, v) if array is not None]
+    if not given:
+        raise TypeError("quantize() needs at least one of q, k and v")
+    library = library_of(given[0], "the first of q, k and v")
+    options = {
+        "q_offsets": q_offsets,
+        "kv_offsets": kv_offsets,
+        "q_lengths": q_lengths,
+        "kv_lengths": kv_lengths,
+        "kv_starts": kv_starts,
+        "max_q_length": max_q_length,
+        "max_kv_length": max_kv_length,
+        "check": check,
+        "threads": threads,
+    }
+    arguments = _prepare(library, {"q": q, "k": k, "v": v}, options, dtype, v_dtype, blocks, smooth_k)
+    library.run("quantize", arguments)
+    names = ("q_out", "k_out", "v_out", "q_scale", "k_scale", "v_scale", "k_mean", "q_dot_mean")
+    return Quantized(*[arguments.get(name) for name in names])
+
+
+def quantize_operands(
+    library: Library, arguments: dict[str, Any], dtype: str, run: bool = True
+) -> Array | None:
+    """Replaces attention's q, k and v by 8-bit ones. Returns what to add to its lse and row_max."""
+    for name in ("page_table", "kv_slots", "q_v", "q_scale", "k_scale", "v_scale"):
+        if arguments.get(name) is not None:
+            raise UnsupportedError(f"quantize does not combine with {name}")
+    # Moving all the scores of a row would change what a softcap or a sink does to them.
+    smooth_k = not arguments.get("softcap") and arguments.get("sinks") is None
+    operands = {name: arguments[name] for name in "qkv"}
+    options = {name: arguments.get(name) for name in _SHARED_OPTIONS}
+    step = _prepare(library, operands, options, dtype, None, _BLOCKS, smooth_k)
+    if arguments["lse"] is None and arguments["row_max"] is None:
+        step["q_dot_mean"] = None
+    if run:
+        library.run("quantize", step)
+
+    for name in "qkv":
+        arguments[name], arguments[name + "_scale"] = step[name + "_out"], step[name + "_scale"]
+    if step.get("q_dot_mean") is None:
+        return None
+    scale = arguments.get("scale")
+    return step["q_dot_mean"] * (operands["q"].shape[-1] ** -0.5 if scale is None else scale)
+
+
+def _prepare(
+    library: Library,
+    operands: dict[str, Array | None],
+    options: dict[str, Any],
+    dtype: str,
+    v_dtype: str | None,
+    blocks: tuple[int, int, int],
+    smooth_k: bool,
+) -> dict[str, Any]:
+    """The extension's arguments, outputs included."""
+    dtypes = (dtype, dtype, v_dtype or ("e4m3" if dtype == "int8" else dtype))
+    arguments = {name: array for name, array in operands.items() if array is not None}
+    for (name, array), block, kind in zip(operands.items(), blocks, dtypes, strict=True):
+        if kind not in _DTYPES:
+            raise ValueError(f'cannot quantize to {kind!r}: the types are "int8", "e4m3" and "e5m2"')
+        if array is None:
+            continue
+        side = "q" if name == "q" else "kv"
+        offsets = options[side + "_offsets"]
+        if array.ndim != (4 if offsets is None else 3):
+            raise ValueError(f"{name} must be [batch, tokens, heads, dim], or packed and have {side}_offsets")
+        batch = arguments.setdefault("batch", array.shape[0] if offsets is None else offsets.shape[0] - 1)
+        # Tokens beyond a hint that is too short share the last scale.
+        longest = (offsets is not None and options[f"max_{side}_length"]) or array.shape[-3]
+        count = max(1, (longest + block - 1) // block) if block > 0 else 1
+        arguments[name + "_out"] = library.empty(array, array.shape, _DTYPES[kind])
+        arguments[name + "_scale"] = Scale(
+            library.empty(array, (batch, count, array.shape[-2]), "float32"), block
+        )
+
+    if smooth_k:
+        q, k = operands["q"], operands["k"]
+        if k is None:
+            raise ValueError("smooth_k needs k")
+        arguments["k_mean"] = library.empty(k, (arguments["batch"], k.shape[-2], k.shape[-1]), "float32")
+        if q is not None:
+            # Padding rows are not written, and adding them to an lse of -inf must not give NaN.
+            arguments["q_dot_mean"] = library.xp.zeros_like(library.empty(q, q.shape[:-1], "float32"))
+    return {**arguments, **options}

@@ -1,0 +1,90 @@
+"""PyTorch's scaled_dot_product_attention, with its arguments and their meaning."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from fovea._attention import attention
+from fovea._native import UnsupportedError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Stands in for torch.nn.functional.scaled_dot_product_attention, without dropout or gradients.
+
+    Tensors are [..., heads, tokens, dim], with leading axes that broadcast. `is_causal` is aligned to
+    the top left. `attn_mask` is boolean, where true is visible, or is added to the scores.
+    """
+    if dropout_p != 0:
+        raise UnsupportedError(f"dropout_p is {dropout_p}, but Fovea has no dropout")
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ValueError("query, key and value must be [..., tokens, dim]")
+    if attn_mask is not None and attn_mask.ndim and attn_mask.shape[-1] not in (1, key.shape[-2]):
+        raise ValueError(f"attn_mask has {attn_mask.shape[-1]} columns for {key.shape[-2]} keys")
+
+    # The usual call, four axes that agree, is spared the cost of broadcasting.
+    usual = (
+        query.ndim == key.ndim == value.ndim == 4
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and key.shape[1] == value.shape[1]
+        and (enable_gqa or key.shape[1] == query.shape[1])
+    )
+    leading = None
+    if not usual:
+        leading, query, key, value, attn_mask = _broadcast(query, key, value, attn_mask, enable_gqa)
+
+    additive = attn_mask is not None and attn_mask.is_floating_point()
+    out: Tensor = attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        causal=is_causal,
+        top_left=is_causal,
+        scale=scale,
+        mask=None if additive else _with_keys_axis(attn_mask),
+        bias=_with_keys_axis(attn_mask) if additive else None,
+    ).transpose(1, 2)
+    return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def _with_keys_axis(mask: Tensor | None) -> Tensor | None:
+    return mask if mask is None or mask.ndim else mask[None]
+
+
+def _broadcast(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor, Tensor | None]:
+    """The result's leading axes, and each tensor as [batch, heads, rows, columns]."""
+    import torch
+
+    rank = max(query.ndim, key.ndim, value.ndim)
+    query, key, value = [tensor[(None,) * (max(rank, 4) - tensor.ndim)] for tensor in (query, key, value)]
+    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    counts = [tensor.shape[-3] for tensor in (query, key, value)]
+    heads = counts[0] if enable_gqa else max(counts)
+    if any(count not in (1, heads) and not (enable_gqa and heads % count == 0) for count in counts):
+        rule = "divide the query's" if enable_gqa else "be equal or 1, unless enable_gqa is set"
+        raise ValueError(f"query, key and value have {counts} heads, which must {rule}")
+
+    def fold(tensor: Tensor, count: int) -> Tensor:
+        if tensor.shape[-3] not in (1, count):
+            tensor = tensor.repeat_interleave(count // tensor.shape[-3], -3)
+        return tensor.expand(*batch, count, -1, -1).flatten(0, -4)
+
+    kv_heads = math.lcm(counts[1], counts[2])
+    if mask is not None and mask.ndim > 3:
+        mask = fold(mask, mask.shape[-3])
+    leading = (*batch, heads)[max(4 - rank, 0) :]
+    return leading, fold(query, heads), fold(key, kv_heads), fold(value, kv_heads), mask

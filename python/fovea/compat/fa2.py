@@ -1,0 +1,286 @@
+"""FlashAttention-2's functions for inference, with its arguments, defaults and return values.
+
+They take CPU tensors too. With `return_attn_probs` they return (out, lse, S_dmask), where the last is
+empty, as it is in FlashAttention-2 without dropout. `deterministic` concerns only a backward pass.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fovea._native import UnsupportedError
+from fovea.compat._shared import Window, attend, is_positional, unpack, update_cache
+
+__version__ = "2.8.4"  # of the interface
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def _refuse_dropout(dropout_p: float) -> None:
+    if dropout_p != 0:
+        raise UnsupportedError(f"dropout_p is {dropout_p}, but Fovea has no dropout")
+
+
+def _mark_empty_rows(lse: Tensor) -> Tensor:
+    """FlashAttention-2 gives a row without keys the lse +inf."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Returns out [batch, queries, heads, dim]; lse is [batch, heads, queries]."""
+    _refuse_dropout(dropout_p)
+    out, lse = attend(
+        q,
+        k,
+        v,
+        window_size,
+        return_attn_probs,
+        scale=softmax_scale,
+        causal=causal,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+    )
+    return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [batch, tokens, 3, heads, dim]."""
+    q, k, v = unpack(qkv, "qkv", 3, 5)
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is [batch, keys, 2, kv_heads, dim]."""
+    k, v = unpack(kv, "kv", 2, 5)
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Returns out [tokens, heads, dim]; lse is [heads, tokens]. With `block_table`, k and v are paged."""
+    _refuse_dropout(dropout_p)
+    out, lse = attend(
+        q,
+        k,
+        v,
+        window_size,
+        return_attn_probs,
+        q_offsets=cu_seqlens_q,
+        kv_offsets=cu_seqlens_k if block_table is None else None,
+        kv_lengths=None if block_table is None else cu_seqlens_k.diff(),
+        page_table=block_table,
+        max_q_length=max_seqlen_q,
+        max_kv_length=max_seqlen_k,
+        scale=softmax_scale,
+        causal=causal,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+    )
+    return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [tokens, 3, heads, dim]."""
+    q, k, v = unpack(qkv, "qkv", 3, 4)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens,
+        cu_seqlens,
+        max_seqlen,
+        max_seqlen,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is [tokens, 2, kv_heads, dim]."""
+    k, v = unpack(kv, "kv", 2, 4)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends k and v to the caches, in place, then attends. Returns out or (out, lse)."""
+    q, k_cache, v_cache, lengths = update_cache(
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        lengths=cache_seqlens,
+        slots=cache_batch_idx,
+        page_table=block_table,
+        cos=rotary_cos,
+        sin=rotary_sin,
+        interleaved=rotary_interleaved,
+        positional=is_positional(causal, window_size),
+    )
+    out, lse = attend(
+        q,
+        k_cache,
+        v_cache,
+        window_size,
+        return_softmax_lse,
+        kv_lengths=lengths,
+        kv_slots=cache_batch_idx,
+        kv_starts=cache_leftpad,
+        page_table=block_table,
+        splits=max(num_splits, 0),
+        scale=softmax_scale,
+        causal=causal,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+    )
+    return out if lse is None else (out, _mark_empty_rows(lse))

@@ -1,0 +1,115 @@
+/* A call's lifetime, its errors, and its arguments that are not arrays. */
+#include "call.h"
+
+PyObject *fv_unsupported_error, *fv_device_error;
+
+void fv_open_call(fv_call *call, const char *function, PyObject *args) {
+    memset(call, 0, offsetof(fv_call, arguments));
+    call->function = function;
+
+    PyObject *arguments = NULL, *key = NULL, *value = NULL;
+    call->failed = !PyArg_ParseTuple(args, "OO!", &call->library, &PyDict_Type, &arguments);
+    for (Py_ssize_t at = 0; !call->failed && PyDict_Next(arguments, &at, &key, &value);) {
+        const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
+        if (!name)
+            call->failed = true;
+        else if (call->count == MAX_ARGUMENTS)
+            fv_refuse(call, PyExc_TypeError, "%s() got too many arguments", function);
+        else
+            call->arguments[call->count++] = (fv_argument){name, value};
+    }
+}
+
+PyObject *fv_close_call(fv_call *call) {
+    /* A capsule's destructor may run Python code, which must not see a pending error. */
+    PyObject *type = NULL, *error = NULL, *traceback = NULL;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(call->held);
+    PyErr_Restore(type, error, traceback);
+    return call->failed ? NULL : Py_NewRef(Py_None);
+}
+
+void fv_refuse(fv_call *call, PyObject *error, const char *format, ...) {
+    if (call->failed) return;
+    call->failed = true;
+    PyErr_Clear();
+    va_list values;
+    va_start(values, format);
+    PyErr_FormatV(error, format, values);
+    va_end(values);
+}
+
+static PyObject *error_for(fovea_status status) {
+    switch (status) {
+    case FOVEA_INVALID_ARGUMENT: return PyExc_ValueError;
+    case FOVEA_UNSUPPORTED: return fv_unsupported_error;
+    case FOVEA_OUT_OF_MEMORY: return PyExc_MemoryError;
+    default: return fv_device_error;
+    }
+}
+
+bool fv_succeeded(fovea_status status) {
+    if (status != FOVEA_OK) PyErr_SetString(error_for(status), fovea_last_error());
+    return status == FOVEA_OK;
+}
+
+PyObject *fv_hold(fv_call *call, PyObject *object) {
+    if (object && !call->held) call->held = PyList_New(0);
+    if (!object || !call->held || PyList_Append(call->held, object) < 0) call->failed = true;
+    Py_XDECREF(object);
+    return call->failed ? NULL : object;
+}
+
+/* A call names a handful of the forty options, so a scan of those is quicker than hashing each name. */
+PyObject *fv_take(fv_call *call, const char *name) {
+    for (int i = 0; i < call->count && !call->failed; i++) {
+        fv_argument *argument = &call->arguments[i];
+        if (!argument->value || argument->name[0] != name[0] || strcmp(argument->name, name) != 0) continue;
+        PyObject *value = argument->value;
+        argument->value = NULL;
+        return value == Py_None ? NULL : value;
+    }
+    return NULL;
+}
+
+uint32_t fv_take_flag(fv_call *call, const char *name, uint32_t flag) {
+    PyObject *value = fv_take(call, name);
+    int truth = value ? PyObject_IsTrue(value) : 0;
+    if (truth < 0) fv_refuse(call, PyExc_TypeError, "%s must be a bool, not %R", name, Py_TYPE(value));
+    return truth > 0 ? flag : 0;
+}
+
+int64_t fv_as_integer(fv_call *call, const char *name, PyObject *value) {
+    if (!value || call->failed) return 0;
+    long long integer = PyLong_AsLongLong(value);
+    if (integer != -1 || !PyErr_Occurred()) return integer;
+    fv_refuse(call, PyExc_TypeError, "%s must be an integer of at most 64 bits, not %R", name, value);
+    return 0;
+}
+
+int64_t fv_take_integer(fv_call *call, const char *name) {
+    return fv_as_integer(call, name, fv_take(call, name));
+}
+
+float fv_as_float(fv_call *call, const char *name, PyObject *value) {
+    if (!value || call->failed) return 0;
+    double number = PyFloat_AsDouble(value);
+    if (number != -1 || !PyErr_Occurred()) return (float)number;
+    fv_refuse(call, PyExc_TypeError, "%s must be a number, not %R", name, Py_TYPE(value));
+    return 0;
+}
+
+fovea_executor fv_take_executor(fv_call *call) {
+    fovea_executor on = {.device = call->device, .threads = fv_take_integer(call, "threads")};
+    for (int i = 0; i < call->count; i++)
+        if (call->arguments[i].value)
+            fv_refuse(call, PyExc_TypeError, "%s() got an unexpected keyword argument '%s'", call->function,
+                      call->arguments[i].name);
+    if (call->failed || on.device == FOVEA_CPU) return on;
+
+    PyObject *stream = PyObject_CallMethod(call->library, "stream", "i", on.device - FOVEA_CUDA(0));
+    if (stream) on.stream = PyLong_AsVoidPtr(stream);
+    call->failed = PyErr_Occurred() != NULL;
+    Py_XDECREF(stream);
+    return on;
+}

@@ -1,0 +1,108 @@
+/* One call from Python: its named arguments, read as the values that fovea.h takes.
+ *
+ * The first failure sets the Python error and sticks. After it every reader returns zero, as it does
+ * for an argument that is absent or None, so a struct is filled without a test after each field. */
+#ifndef FOVEA_PYTHON_CALL_H
+#define FOVEA_PYTHON_CALL_H
+
+#include <Python.h>
+#include <stdbool.h>
+
+#include "dlpack.h"
+#include "fovea.h"
+
+enum { MAX_ARGUMENTS = 64, MAX_RANK = 5 };
+
+typedef struct {
+    const char *name;
+    PyObject *value; /* borrowed; null once it is taken */
+} fv_argument;
+
+typedef struct {
+    const char *function;
+    PyObject *library; /* a module of fovea._arrays */
+    PyObject *held;    /* a list of what must outlive the call, or null */
+    bool failed;
+
+    /* The first array that was read. It decides the device. */
+    PyObject *first;
+    const char *first_name;
+    int32_t device;
+    const dl_exchange *exchange; /* for arrays of its type, or null */
+
+    int count;
+    fv_argument arguments[MAX_ARGUMENTS];
+} fv_call;
+
+/* ---- call.c ---- */
+
+extern PyObject *fv_unsupported_error, *fv_device_error;
+
+/* `args` is (library, dict of arguments). */
+void fv_open_call(fv_call *call, const char *function, PyObject *args);
+/* Releases what the call holds. Returns a new reference to None, or null if the call failed. */
+PyObject *fv_close_call(fv_call *call);
+
+/* Fails the call, unless it has failed already. The format is PyErr_Format's. */
+void fv_refuse(fv_call *call, PyObject *error, const char *format, ...);
+/* Raises the exception that stands for a status other than FOVEA_OK. Returns whether it was OK. */
+bool fv_succeeded(fovea_status status);
+/* Keeps a new reference until the call is closed, and returns it. Null fails the call. */
+PyObject *fv_hold(fv_call *call, PyObject *object);
+
+/* Removes an argument from the call and returns it, borrowed. */
+PyObject *fv_take(fv_call *call, const char *name);
+uint32_t fv_take_flag(fv_call *call, const char *name, uint32_t flag);
+int64_t fv_take_integer(fv_call *call, const char *name);
+int64_t fv_as_integer(fv_call *call, const char *name, PyObject *value);
+float fv_as_float(fv_call *call, const char *name, PyObject *value);
+
+/* Comes last: refuses any argument that nothing took. */
+fovea_executor fv_take_executor(fv_call *call);
+
+/* ---- array.c ---- */
+
+/* Types that reach the library only as bare pointers or as packed bits. */
+enum { DTYPE_U8 = 64, DTYPE_I64 };
+
+typedef enum { READ, WRITE } fv_access;
+
+typedef struct {
+    void *data;
+    int32_t dtype; /* 0 when the array is absent */
+    int32_t rank;
+    int64_t shape[MAX_RANK], stride[MAX_RANK]; /* in elements */
+} fv_array;
+
+/* Describes an array of the call's library, which must be on the call's device. `object` may be null. */
+fv_array fv_read_array(fv_call *call, const char *name, PyObject *object, fv_access access);
+/* Whether the array is present and of this type. Another type fails the call. */
+bool fv_require_dtype(fv_call *call, const char *name, const fv_array *array, int32_t dtype);
+
+/* ---- view.c ----
+ *
+ * `axes` spells an array's axes in order: b(atch), t(oken), h(ead), c(hannel) or k(ey). Those before
+ * a '|' may be left out, from the left, as broadcasting allows. */
+
+fovea_tensor fv_as_tensor(fv_call *call, const char *name, fv_array array, const char *axes);
+fovea_tensor fv_take_tensor(fv_call *call, const char *name, const char *axes, fv_access access);
+/* A mask of bools, or of bits if the array is of uint8. */
+fovea_tensor fv_as_mask(fv_call *call, const char *name, fv_array array, const char *axes);
+/* A number, an array [batch, heads] or a fovea.Scale. */
+fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_access access);
+/* Exactly `count` adjacent elements, for a field that is a bare pointer. */
+void *fv_as_vector(fv_call *call, const char *name, const fv_array *array, int32_t dtype, int64_t count);
+void *fv_take_vector(fv_call *call, const char *name, int32_t dtype, int64_t count, fv_access access);
+/* Offsets whose length tells the number of sequences. Leaves `batch` alone if they are absent. */
+const int32_t *fv_take_offsets(fv_call *call, const char *name, int64_t *batch);
+fovea_page_table fv_take_page_table(fv_call *call);
+
+/* ---- operations.c ---- */
+
+PyObject *fv_py_attention(PyObject *module, PyObject *args);
+PyObject *fv_py_plan(PyObject *module, PyObject *args);
+PyObject *fv_py_append(PyObject *module, PyObject *args);
+PyObject *fv_py_merge(PyObject *module, PyObject *args);
+PyObject *fv_py_quantize(PyObject *module, PyObject *args);
+
+#endif

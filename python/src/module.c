@@ -1,0 +1,81 @@
+/* fovea._native: the module's table, its exceptions, and the queries that take no array. It uses only
+ * Python's limited API, so one binary serves every version from 3.10. _native.pyi gives the types. */
+#include "call.h"
+
+static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyUnicode_FromString(fovea_version());
+}
+
+static PyObject *device_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(fovea_device_count());
+}
+
+static PyObject *describe_device(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device = 0;
+    fovea_device_info info = {.size = sizeof info};
+    if (!PyArg_ParseTuple(args, "i", &device) || !fv_succeeded(fovea_device_describe(device, &info)))
+        return NULL;
+    return Py_BuildValue("ssLK", info.name, info.architecture, (long long)info.processors,
+                         (unsigned long long)info.memory_bytes);
+}
+
+static PyObject *kernel_name(PyObject *Py_UNUSED(module), PyObject *args) {
+    int index = 0;
+    return PyArg_ParseTuple(args, "i", &index) ? Py_BuildValue("z", fovea_kernel_name(index)) : NULL;
+}
+
+static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device = 0;
+    if (!PyArg_ParseTuple(args, "i", &device)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    fovea_status status = fovea_synchronize(device, NULL);
+    PyEval_RestoreThread(thread);
+    return fv_succeeded(status) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *alibi_slopes(PyObject *Py_UNUSED(module), PyObject *args) {
+    int heads = 0;
+    if (!PyArg_ParseTuple(args, "i", &heads)) return NULL;
+    PyObject *bytes = PyByteArray_FromStringAndSize(NULL, heads > 0 ? heads * (Py_ssize_t)sizeof(float) : 0);
+    if (bytes && !fv_succeeded(fovea_alibi_slopes(heads, (float *)(void *)PyByteArray_AsString(bytes))))
+        Py_CLEAR(bytes);
+    return bytes;
+}
+
+static PyMethodDef functions[] = {
+    {"attention", fv_py_attention, METH_VARARGS, NULL},
+    {"plan", fv_py_plan, METH_VARARGS, NULL},
+    {"append", fv_py_append, METH_VARARGS, NULL},
+    {"merge", fv_py_merge, METH_VARARGS, NULL},
+    {"quantize", fv_py_quantize, METH_VARARGS, NULL},
+    {"version", version, METH_NOARGS, NULL},
+    {"device_count", device_count, METH_NOARGS, NULL},
+    {"describe_device", describe_device, METH_VARARGS, NULL},
+    {"kernel_name", kernel_name, METH_VARARGS, NULL},
+    {"synchronize", synchronize, METH_VARARGS, NULL},
+    {"alibi_slopes", alibi_slopes, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fovea._native", .m_size = -1,
+                                 .m_methods = functions};
+
+static PyObject *add_error(PyObject *module, const char *name, PyObject *base, const char *doc) {
+    PyObject *error = PyErr_NewExceptionWithDoc(name, doc, base, NULL);
+    if (PyModule_AddObjectRef(module, strchr(name, '.') + 1, error) < 0) Py_CLEAR(error);
+    return error;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module)
+        fv_unsupported_error = add_error(module, "fovea.UnsupportedError", PyExc_NotImplementedError,
+                                         "A meaningful call that this device or build cannot serve.");
+    if (fv_unsupported_error)
+        fv_device_error = add_error(module, "fovea.DeviceError", PyExc_RuntimeError,
+                                    "The GPU is missing or unusable, or its driver failed.");
+    if (!fv_device_error) Py_CLEAR(module);
+    return module;
+}
