@@ -125,4 +125,18 @@ INLINE void store_element(void *data, int dtype, int64_t index, float value) {
     }
 }
 
+/* Keeps every bit, a NaN's included. */
+INLINE void copy_element(void *to, int64_t to_index, const void *from, int64_t from_index, int dtype) {
+    switch (dtype_bytes(dtype)) {
+    case 4: ((float *)to)[to_index] = ((const float *)from)[from_index]; break;
+    case 2: ((uint16_t *)to)[to_index] = ((const uint16_t *)from)[from_index]; break;
+    default: ((uint8_t *)to)[to_index] = ((const uint8_t *)from)[from_index]; break;
+    }
+}
+
+/* What to store for a real value. A scale of 0 can only stand for zeros. */
+INLINE float divide_by_scale(float value, float scale) {
+    return scale == 0 ? 0.0f : value / scale;
+}
+
 #endif
