@@ -1,0 +1,100 @@
+"""Attention in float64 with explicit masks, and the accuracy rule. It shares nothing with the package."""
+
+import torch
+
+BOUNDS = {torch.float32: 1e-5, torch.float16: 4e-4, torch.bfloat16: 3e-3}
+BOUND_8_BIT = 4e-2
+
+
+def randn(*shape, device="cpu", dtype=torch.bfloat16):
+    return torch.randn(shape).to(device, dtype)
+
+
+def ints(values, device="cpu"):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def operands(device, batch=2, queries=37, keys=70, heads=4, kv_heads=2, dim=64, dtype=torch.bfloat16):
+    q = randn(batch, queries, heads, dim, device=device, dtype=dtype)
+    k, v = (randn(batch, keys, kv_heads, dim, device=device, dtype=dtype) for _ in range(2))
+    return q, k, v
+
+
+def grid(queries, keys):
+    """Each query's position, as a column, and each key's, as a row."""
+    return torch.arange(queries)[:, None] + keys - queries, torch.arange(keys)[None, :]
+
+
+def exact(tensor):
+    return tensor.detach().cpu().double()
+
+
+def scores(q, k, visible=None, *, causal=False, scale=None, softcap=None, bias=None):
+    """[..., heads, queries, keys] from [..., tokens, heads, dim]."""
+    q, k = exact(q), exact(k).repeat_interleave(q.shape[-2] // k.shape[-2], -2)
+    x = torch.einsum("...ihd,...jhd->...hij", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        x = softcap * torch.tanh(x / softcap)
+    if bias is not None:
+        x = x + exact(bias)
+    if visible is not None:
+        x = x.masked_fill(~visible.cpu(), -torch.inf)
+    p, j = grid(*x.shape[-2:])
+    return x.masked_fill(j > p, -torch.inf) if causal else x
+
+
+def attend(q, k, v, visible=None, *, sinks=None, **options):
+    """Returns out [..., queries, heads, dim_v] and lse [..., queries, heads]."""
+    x = scores(q, k, visible, **options)
+    lse = x.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, exact(sinks)[:, None])
+    weights = (x - lse[..., None]).exp().nan_to_num(0)
+    v = exact(v).repeat_interleave(q.shape[-2] // v.shape[-2], -2)
+    return torch.einsum("...hij,...jhd->...ihd", weights, v), lse.transpose(-1, -2)
+
+
+def attend_each(qs, ks, vs, **options):
+    """Sequences of different lengths, with the results packed."""
+    outs, lses = zip(
+        *(attend(*sequence, **options) for sequence in zip(qs, ks, vs, strict=True)), strict=True
+    )
+    return torch.cat(outs), torch.cat(lses)
+
+
+def rotate(x, cos, sin, positions, interleaved):
+    """x is [tokens, heads, dim]; the result has its type."""
+    pairs = cos.shape[1]
+    cos, sin, y = exact(cos)[positions, None], exact(sin)[positions, None], exact(x).clone()
+    first = torch.arange(pairs) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else pairs)
+    a, b = y[..., first], y[..., second]
+    y[..., first], y[..., second] = a * cos - b * sin, a * sin + b * cos
+    return y.to(x.dtype)
+
+
+def paged(cache, page_size):
+    """A dense cache as a pool of shuffled pages, and its table. The same shape gives the same table."""
+    pages = cache.reshape(-1, page_size, *cache.shape[2:])
+    order = torch.randperm(len(pages), generator=torch.Generator().manual_seed(1)).to(cache.device)
+    return pages[order], order.argsort().int().view(len(cache), -1)
+
+
+def assert_close(out, expected, bound=None):
+    assert out.shape == expected.shape
+    error, size = (exact(out) - exact(expected)).norm(), exact(expected).norm()
+    assert error <= (bound or BOUNDS[out.dtype]) * size, f"relative error {error / size:.2e}"
+
+
+def assert_lse_close(lse, expected, tolerance=1e-3):
+    assert lse.dtype == torch.float32
+    assert lse.shape == expected.shape
+    lse, expected = exact(lse), exact(expected)
+    near = (lse - expected).abs() <= tolerance * expected.abs().clamp(min=1)
+    assert torch.where(expected.isfinite(), near, lse == expected).all()
+
+
+def assert_matches(result, expected):
+    """Both are (out, lse)."""
+    assert_close(result[0], expected[0])
+    assert_lse_close(result[1], expected[1])

@@ -1,0 +1,42 @@
+"""fovea.scaled_dot_product_attention against PyTorch's own, in float64."""
+
+import pytest
+import torch
+from reference import assert_close, exact, randn
+
+import fovea
+
+CASES = {
+    "plain": ((2, 4), (2, 4), (2, 4), None, {}),
+    "causal": ((2, 4), (2, 4), (2, 4), None, {"is_causal": True, "scale": 0.2}),
+    "gqa": ((2, 4), (2, 2), (2, 2), None, {"enable_gqa": True}),
+    "gqa_of_two_sizes": ((2, 6), (2, 2), (2, 3), None, {"enable_gqa": True}),
+    "mask": ((2, 4), (2, 4), (2, 4), (2, 1, 20, 33), {}),
+    "two_axes": ((), (), (), (20, 33), {}),
+    "three_axes": ((3,), (3,), (3,), (3, 1, 33), {}),
+    "five_axes": ((3, 2, 4), (3, 1, 4), (2, 1), (2, 1, 20, 33), {}),
+    "broadcast_query": ((1, 1), (2, 4), (2, 4), None, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_same_meaning(device, case):
+    *leading, mask_shape, options = CASES[case]
+    sizes = [(20, 64), (33, 64), (33, 32)]
+    tensors = [randn(*axes, *size, device=device) for axes, size in zip(leading, sizes, strict=True)]
+    masks = [None] if mask_shape is None else [torch.rand(mask_shape) < 0.5, torch.randn(mask_shape).double()]
+    for mask in masks:
+        expected = torch.nn.functional.scaled_dot_product_attention(*map(exact, tensors), mask, **options)
+        if mask is not None:
+            mask = mask.to(device, torch.float32 if mask.is_floating_point() else torch.bool)
+        assert_close(fovea.scaled_dot_product_attention(*tensors, mask, **options), expected)
+
+
+def test_refusals():
+    q, k = randn(1, 4, 5, 8), randn(1, 2, 5, 8)
+    with pytest.raises(fovea.UnsupportedError, match="dropout_p"):
+        fovea.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+    with pytest.raises(ValueError, match="enable_gqa"):
+        fovea.scaled_dot_product_attention(q, k, k)
+    with pytest.raises(ValueError, match="6 columns for 5 keys"):
+        fovea.scaled_dot_product_attention(q, q, q, torch.ones(5, 6, dtype=torch.bool))

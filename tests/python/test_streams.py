@@ -1,0 +1,95 @@
+"""Streams, CUDA graphs and host threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+from reference import assert_close, attend, ints, operands, paged
+
+import fovea
+
+DELAY_CYCLES = 20_000_000
+
+
+def capture(function):
+    """Records on a side stream. There is no warm-up, so a kernel may be loaded during the capture."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        result = function()
+    return graph, result
+
+
+@pytest.mark.gpu
+def test_a_call_follows_the_work_on_the_current_stream():
+    q, k, v = operands("cuda")
+    expected, late = fovea.attention(q, k, v), torch.zeros_like(v)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(DELAY_CYCLES)
+        late.copy_(v)
+        assert torch.equal(fovea.attention(q, k, late), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"causal": True}, {"splits": 4}, {"quantize": "int8"}], ids=str)
+def test_a_replayed_graph_reads_new_data(options):
+    inputs = operands("cuda", queries=300, keys=700, dim=128)
+    graph, out = capture(lambda: fovea.attention(*inputs, **options))
+    for _ in range(2):
+        for tensor in inputs:
+            tensor.normal_()
+        graph.replay()
+        assert torch.equal(out, fovea.attention(*inputs, **options))
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_reads_new_lengths():
+    q, k, v = operands("cuda", batch=4, queries=1, keys=32768, heads=4, kv_heads=1)
+    (k_pool, table), (v_pool, _) = paged(k, 16), paged(v, 16)
+    lengths = ints([1, 1, 1, 1], "cuda")
+    graph, out = capture(lambda: fovea.attention(q, k_pool, v_pool, page_table=table, kv_lengths=lengths))
+    lengths.copy_(ints([32768, 17, 0, 1]))
+    graph.replay()
+    for b, length in enumerate(lengths.tolist()):
+        assert_close(out[b], attend(q[b], k[b, :length], v[b, :length])[0], 4 * 3e-3)  # the bound for a row
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_appends_to_a_growing_cache():
+    q, k, v = operands("cuda", queries=1, keys=1)
+    _, k_cache, v_cache = operands("cuda")
+    lengths = ints([60, 60], "cuda")
+
+    def step():
+        fovea.append(k, v, k_cache, v_cache, lengths=lengths, new_lengths=lengths)
+        return fovea.attention(q, k_cache, v_cache, kv_lengths=lengths)
+
+    graph, out = capture(step)
+    for length in range(61, 64):
+        k.normal_()
+        graph.replay()
+        assert torch.equal(k_cache[:, length - 1], k[:, 0])
+        assert_close(out, attend(q, k_cache[:, :length], v_cache[:, :length])[0])
+
+
+def test_host_threads_on_their_own_streams(device):
+    problems = [operands(device, queries=queries, keys=600) for queries in (1, 4, 70, 200)]
+    expected = [fovea.attention(*problem, causal=True).cpu() for problem in problems]
+
+    def work(problem):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            return torch.stack([fovea.attention(*problem, causal=True) for _ in range(20)]).cpu()
+
+    with ThreadPoolExecutor(len(problems)) as pool:
+        for outs, out in zip(pool.map(work, problems), expected, strict=True):
+            assert (outs == out).all()
+
+
+@pytest.mark.gpu
+def test_a_call_runs_on_the_device_of_its_tensors():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    q, k, v = operands("cuda:1")
+    assert_close(fovea.attention(q, k, v), attend(q, k, v)[0])
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,166 @@
+"""Fovea inside PyTorch: autograd, autocast, the operators, the compiler and export."""
+
+import io
+
+import pytest
+import torch
+from reference import assert_close, attend, ints, operands, randn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fovea
+from fovea.compat import fa2, fa3
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    yield
+    torch.compiler.reset()
+
+
+def decode_step(q, k, v, k_cache, v_cache, lengths):
+    """Uses each of the four operations."""
+    fovea.append(k, v, k_cache, v_cache, lengths=lengths, new_lengths=lengths)
+    old = fovea.attention(
+        q, k_cache, v_cache, kv_lengths=lengths, window=(20, None), out_scale=2.0, return_lse=True
+    )
+    new = fovea.attention(q, k, v, quantize="int8", causal=True, return_lse=True)
+    return fovea.merge([old[0], new[0]], [old[1], new[1]])
+
+
+def decode_inputs(device, batch=2, tokens=3, capacity=40):
+    torch.manual_seed(batch)
+    caches = operands(device, batch, keys=capacity)[1:]
+    return *operands(device, batch, tokens, tokens), *caches, ints([9] * batch, device)
+
+
+def assert_same(results, expected):
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+CALLS = {
+    "attention": lambda q, k, v: fovea.attention(q, k, v),
+    "lse": lambda q, k, v: fovea.attention(q, k, v, return_lse=True)[1],
+    "out": lambda q, k, v: fovea.attention(q, k, v, out=torch.empty_like(q)),
+    "quantize": lambda q, k, v: fovea.attention(q, k, v, quantize="int8"),
+    "merge": lambda q, k, v: fovea.merge([k], [k.new_zeros(k.shape[:3], dtype=torch.float32)])[0],
+    "fa3": fa3.flash_attn_func,
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_forward_works_and_backward_raises(device, call):
+    q, k, v = operands(device)
+    expected = CALLS[call](q, k, v)
+    assert not expected.requires_grad
+    result = CALLS[call](q, torch.nn.Parameter(k), v)
+    assert torch.equal(result, expected)
+    with pytest.raises(fovea.UnsupportedError, match="no backward pass"):
+        result.sum().backward()
+
+
+def test_autocast(device):
+    q, k, v = operands(device, dtype=torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        out = fovea.attention(q, k, v)
+    assert torch.equal(out, fovea.attention(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+def test_inference_mode_and_meta_tensors():
+    with torch.inference_mode():
+        q, k, v = operands("cpu")
+        assert_close(fovea.attention(q, k, v), attend(q, k, v)[0])
+    assert fovea.attention(*operands("meta")).shape == q.shape
+
+
+def test_tensors_also_go_by_pointer(device, monkeypatch):
+    """As they do in releases of PyTorch without DLPack's exchange table."""
+    expected = decode_step(*decode_inputs(device))
+    monkeypatch.setattr("fovea._arrays.torch.EXCHANGE", None)
+    assert_same(decode_step(*decode_inputs(device)), expected)
+
+
+def test_the_operator_has_every_option():
+    fovea.attention(*operands("meta"), **dict.fromkeys(fovea.AttentionOptions.__annotations__))
+    fovea.attention(*operands("cpu"), **dict.fromkeys(fovea.AttentionOptions.__annotations__))
+    with pytest.raises(TypeError, match="casual"):
+        fovea.attention(*operands("meta"), casual=True)
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps one call of each of Fovea's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "fovea":
+            self.calls.setdefault(operator.__name__, (operator, args))
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.compiler
+def test_opcheck(device):
+    q, k, v, k_cache, v_cache, lengths = decode_inputs(device)
+    with Recorder() as recorder:
+        fovea.append(k, v, k_cache, v_cache, lengths=lengths)
+        out, lse = fovea.attention(q.requires_grad_(), k, v, causal=True, return_lse=True)
+        fovea.merge([out.detach()], [lse.detach()])
+        fovea.quantize(k=k, smooth_k=True)
+    del recorder.calls["no_gradient.default"]  # opcheck would run its backward pass, which raises
+    assert len(recorder.calls) == 4
+    for operator, args in recorder.calls.values():
+        torch.library.opcheck(operator, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, args))
+
+
+@pytest.mark.compiler
+def test_one_graph_serves_every_size(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(decode_step, backend=counter, fullgraph=True, dynamic=True)
+    for sizes in [(3, 5, 40), (7, 6, 50)]:
+        inputs, eager_inputs = decode_inputs(device, *sizes), decode_inputs(device, *sizes)
+        assert_same((compiled(*inputs), inputs), (decode_step(*eager_inputs), eager_inputs))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.compiler
+def test_inductor(device):
+    def layers(q, k, v):
+        return fovea.attention(fovea.attention(q, k, v, causal=True), k, v, window=(3, 3), return_lse=True)
+
+    compiled = torch.compile(layers, fullgraph=True, mode="reduce-overhead" if device == "cuda" else None)
+    for _ in range(3):  # on a GPU: a warm-up, a capture and a replay
+        inputs = operands(device)
+        assert_same(compiled(*inputs), layers(*inputs))
+
+
+@pytest.mark.compiler
+def test_compiled_wrappers_autocast_and_backward():
+    def layers(q, k, v):
+        with torch.autocast("cpu", torch.bfloat16):
+            q = fovea.scaled_dot_product_attention(q, q, q, is_causal=True)
+        q = fa2.flash_attn_func(q, k, v, window_size=(4, -1))
+        return fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=9)
+
+    inputs = randn(2, 5, 4, 64, dtype=torch.float32).requires_grad_(), *operands("cpu")[1:]
+    out = torch.compile(layers, backend="aot_eager", fullgraph=True)(*inputs)
+    assert_same(out, layers(*inputs))
+    with pytest.raises(fovea.UnsupportedError, match="no backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.compiler
+def test_export(device):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return fovea.attention(q, k, v, causal=True, softcap=9.0, return_lse=True)
+
+    queries, keys = torch.export.Dim("queries"), torch.export.Dim("keys")
+    program = torch.export.export(
+        Layer(), operands(device), dynamic_shapes=[{1: queries}, {1: keys}, {1: keys}]
+    )
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    inputs = operands(device, queries=5, keys=90)
+    assert_same(torch.export.load(file).module()(*inputs), Layer()(*inputs))
