@@ -1,0 +1,24 @@
+/* An attention problem, as flags describe it. */
+#ifndef FOVEA_CLI_OPTIONS_H
+#define FOVEA_CLI_OPTIONS_H
+
+#include "cli.h"
+
+enum { UNSET = -1 };
+
+typedef struct {
+    int32_t device; /* UNSET when no flag names one */
+    int32_t batch, queries, keys, heads, kv_heads, dim, dim_v;
+    int32_t dtype, kv_dtype, out_dtype;
+    int32_t window_left, window_right; /* UNSET when unbounded */
+    int32_t chunk, page, splits, threads;
+    float softcap;
+    bool causal, alibi, sinks, ragged, latent, invariant, portable;
+} options;
+
+/* Fills in the defaults too. Exits on a mistake. */
+options parse_options(int count, char **words);
+
+void print_flags(void);
+
+#endif
