@@ -1,7 +1,7 @@
 # Reads src/cuda/kernels/variants.def, for nvcc's build and the simulator's.
 #
 #   FOVEA_ALL_VARIANTS                the name of every row, in order
-#   FOVEA_VARIANTS                    those that match FOVEA_KERNELS
+#   FOVEA_VARIANTS                    those that FOVEA_KERNELS chooses
 #   FOVEA_VARIANT_<name>_SOURCE       the path of a row's kernel
 #   FOVEA_VARIANT_<name>_DEFINITIONS  V_NAME=<name>, and V_<FIELD>=<value> for each field it gives
 #   FOVEA_VARIANT_<name>_<FIELD>      that value; MIN_ARCH and MAX_ARCH are 0 when omitted
@@ -16,13 +16,15 @@ function(fovea_read_variants table)
 
     set(all "")
     set(chosen "")
+    set(kinds "")
     foreach(row ${rows})
         if(NOT row MATCHES "^([A-Za-z0-9_]+),([A-Za-z0-9_/]+),(.*)\\)$")
             message(FATAL_ERROR "${table}: expected VARIANT(name, source, fields), not VARIANT(${row}")
         endif()
         set(name ${CMAKE_MATCH_1})
+        set(source ${CMAKE_MATCH_2})
         set(prefix FOVEA_VARIANT_${name})
-        set(${prefix}_SOURCE ${directory}/${CMAKE_MATCH_2}.c PARENT_SCOPE)
+        set(${prefix}_SOURCE ${directory}/${source}.c PARENT_SCOPE)
         set(${prefix}_MIN_ARCH 0 PARENT_SCOPE)
         set(${prefix}_MAX_ARCH 0 PARENT_SCOPE)
 
@@ -39,7 +41,15 @@ function(fovea_read_variants table)
         set(${prefix}_DEFINITIONS ${definitions} PARENT_SCOPE)
 
         list(APPEND all ${name})
-        if(FOVEA_KERNELS STREQUAL "" OR name MATCHES "${FOVEA_KERNELS}")
+        if(FOVEA_KERNELS STREQUAL "sample")
+            # The first row of each kind: these decide which instructions a kernel uses.
+            list(FILTER definitions INCLUDE REGEX "^V_(MIN_ARCH|MAX_ARCH|K_TYPE)=")
+            string(JOIN , kind ${source} ${definitions})
+            if(NOT kind IN_LIST kinds)
+                list(APPEND kinds ${kind})
+                list(APPEND chosen ${name})
+            endif()
+        elseif(FOVEA_KERNELS STREQUAL "" OR name MATCHES "${FOVEA_KERNELS}")
             list(APPEND chosen ${name})
         endif()
     endforeach()
