@@ -286,7 +286,8 @@ typedef struct fovea_attention_args {
     fovea_sequences q_seqs, kv_seqs;
 
     /* Visibility. Tensors here and under "Scores" have a row for each row of `q`, so they are packed
-     * when `q` is. Any axis of size 1 is broadcast. Keys past the last column are hidden. */
+     * when `q` is. Any axis of size 1 is broadcast. Keys past the last column are hidden; where
+     * shapes alone give the number of keys, too few columns are an error. */
     int64_t window_left, window_right; /* p - window_left <= j <= p + window_right */
     int64_t chunk;                     /* floor(j / chunk) == floor(p / chunk) */
     fovea_tensor row_starts, row_ends; /* i32 [batch, queries, 1, 1]: row_starts <= j < row_ends */

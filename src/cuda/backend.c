@@ -9,9 +9,7 @@
 #endif
 #include "cuda/device_state.h"
 #include "cuda/images.h"
-#if __has_include("cuda/operations.h")
 #include "cuda/operations.h"
-#endif
 
 static fovea_status describe(int32_t number, fovea_device_info *info) {
     fv_device *device = NULL;
@@ -79,9 +77,7 @@ const fv_backend fv_cuda_backend = {
     .plan = fv_cuda_plan,
     .attention = fv_cuda_attention,
 #endif
-#if __has_include("cuda/operations.h")
     .append = fv_cuda_append,
     .merge = fv_cuda_merge,
     .quantize = fv_cuda_quantize,
-#endif
 };

@@ -142,6 +142,10 @@ INLINE uint32_t atomic_add(uint32_t *counter, uint32_t amount) {
     return atomicAdd(counter, amount);
 }
 
+INLINE void atomic_max(int32_t *largest, int32_t x) {
+    atomicMax(largest, x);
+}
+
 /* A kernel may start while its predecessor in the stream still runs. This waits for that one's writes. */
 INLINE void await_earlier_kernels(void) {
 #if __CUDA_ARCH__ >= 900

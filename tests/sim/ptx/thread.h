@@ -120,6 +120,10 @@ INLINE uint32_t atomic_add(uint32_t *counter, uint32_t amount) {
     return old;
 }
 
+INLINE void atomic_max(int32_t *largest, int32_t x) {
+    *largest = max_i32(*(int32_t *)sim_global(largest, 4, 4), x);
+}
+
 INLINE void await_earlier_kernels(void) {
     sim_await_earlier_kernels();
 }
