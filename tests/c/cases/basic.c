@@ -26,7 +26,7 @@ static void steps(int dtype, int dim) {
         problem p = steps[i].p;
         p.q.dtype = dtype;
         p.dim = dim;
-        CASE("basic/%s/%d/%s", fovea_dtype_name(dtype), dim, steps[i].name) check_problem(&p);
+        CASE ("basic/%s/%d/%s", fovea_dtype_name(dtype), dim, steps[i].name) check_problem(&p);
     }
 }
 

@@ -5,4 +5,15 @@ void all_cases(void) {
     basic_cases();
     edge_cases();
     random_cases();
+    hard_cases();
+    promise_cases();
+    append_cases();
+    merge_cases();
+    quantize_cases();
+    conversion_cases();
+    bound_cases();
+    refusal_cases();
+    plan_cases();
+    abi_cases();
+    fuzz_cases();
 }

@@ -2,10 +2,23 @@
 #ifndef TESTS_CASES_H
 #define TESTS_CASES_H
 
+#include "harness/append.h"
 #include "harness/check.h"
+#include "harness/draw.h"
 
 void basic_cases(void);
 void edge_cases(void);
 void random_cases(void);
+void hard_cases(void);
+void promise_cases(void);
+void append_cases(void);
+void merge_cases(void);
+void quantize_cases(void);
+void conversion_cases(void);
+void bound_cases(void);
+void refusal_cases(void);
+void plan_cases(void);
+void abi_cases(void);
+void fuzz_cases(void);
 
 #endif

@@ -11,13 +11,13 @@ static void static_edges(problem p, const char *name) {
             p.queries.length = row_edges[i] + offset;
             p.keys.length = i % 2 ? p.queries.length : 100;
             p.flags = i % 2 ? FOVEA_CAUSAL : 0;
-            CASE("edges/%s/rows/%03d", name, p.queries.length) check_problem(&p);
+            CASE ("edges/%s/rows/%03d", name, p.queries.length) check_problem(&p);
         }
         for (int i = 0; i < COUNT_OF(key_edges); i++) {
             p.queries.length = offset ? 70 : 3;
             p.keys.length = key_edges[i] + offset;
             p.flags = 0;
-            CASE("edges/%s/keys/%03d", name, p.keys.length) check_problem(&p);
+            CASE ("edges/%s/keys/%03d", name, p.keys.length) check_problem(&p);
         }
     }
 }
@@ -30,14 +30,14 @@ static void device_edges(problem p, const char *name) {
         p.queries = (side){.lengths = LENGTHS(rows + 1, rows, rows - 1), .form = i % 2 ? PACKED : PADDED};
         p.keys = (side){.lengths = LENGTHS(keys - 1, keys + 1, keys), .spare = 40};
         p.flags = i % 3 ? 0 : FOVEA_CAUSAL;
-        CASE("edges/%s/ragged/%03d", name, keys) check_problem(&p);
+        CASE ("edges/%s/ragged/%03d", name, keys) check_problem(&p);
     }
     for (int window = 63; window <= 129; window += window == 65 ? 62 : 1) {
         p.queries = (side){.lengths = LENGTHS(1, 2, 130), .form = PACKED};
         p.keys = (side){.lengths = LENGTHS(256, 257, 258)};
         p.flags = FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT;
         p.window_left = window;
-        CASE("edges/%s/window/%03d", name, window) check_problem(&p);
+        CASE ("edges/%s/window/%03d", name, window) check_problem(&p);
         p.window_left = 0;
     }
 }

@@ -4,24 +4,6 @@
 
 /* ---- Shapes ---- */
 
-/* Often close to a multiple of 16, and sometimes tiny or zero. */
-static int draw_length(int most) {
-    if (one_in(8)) return draw(0, 3);
-    int length = draw(1, most);
-    return one_in(3) && length >= 16 ? length / 16 * 16 + draw(-1, 1) : length;
-}
-
-static side draw_side(int batch, int most, batching form) {
-    side s = {.length = draw_length(most), .form = form};
-    if (form == FULL) return s;
-    int32_t *lengths = new_scratch(batch * 4);
-    for (int b = 0; b < batch; b++) lengths[b] = draw_length(most);
-    s.lengths = lengths;
-    s.spare = ONE_OF(0, 0, 3, 50);
-    s.hint = ONE_OF(NO_HINT, TRUE_HINT, TRUE_HINT, LOW_HINT, HIGH_HINT);
-    return s;
-}
-
 static void draw_window(problem *p) {
     if (one_in(2)) p->flags |= FOVEA_CAUSAL;
     if (one_in(3)) {
@@ -190,12 +172,6 @@ static void draw_latent(problem *p) {
 
 /* ---- 8-bit types ---- */
 
-static void draw_scale(operand *o, int least_block) {
-    o->scale = draw(NO_SCALE, BLOCK_SCALE + 1);
-    if (o->scale > BLOCK_SCALE) o->scale = BLOCK_SCALE;
-    o->block = least_block * ONE_OF(1, 1, 2, 3, 4);
-}
-
 static void draw_fp8_cache(problem *p) {
     if (p->q.dtype == FOVEA_F32) p->q.dtype = FOVEA_BF16;
     p->k.dtype = ONE_OF(FOVEA_E4M3, FOVEA_E4M3, FOVEA_E5M2);
@@ -312,7 +288,7 @@ void random_cases(void) {
     };
     for (int g = 0; g < COUNT_OF(groups); g++) {
         for (int i = 0; i < groups[g].count * by_size(1, 2, 3); i++) {
-            CASE("random/%s/%03d", groups[g].name, i) {
+            CASE ("random/%s/%03d", groups[g].name, i) {
                 problem p = draw_core();
                 groups[g].draw(&p);
                 check_problem(&p);

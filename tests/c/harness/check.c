@@ -5,21 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-/* ---- Running ---- */
+#include "harness/append.h"
 
-fovea_append_args append_on_device(const fovea_append_args *args) {
-    fovea_append_args a = *args;
-    a.on.device = settings.device;
-    fovea_tensor *tensors[] = {&a.k, &a.v, &a.k_cache, &a.v_cache, &a.cos, &a.sin, &a.q, &a.q_out};
-    for (int i = 0; i < COUNT_OF(tensors); i++) *tensors[i] = tensor_on_device(*tensors[i]);
-    a.new_seqs = sequences_on_device(a.new_seqs);
-    a.cache_seqs = sequences_on_device(a.cache_seqs);
-    a.q_seqs = sequences_on_device(a.q_seqs);
-    a.destinations = on_device(a.destinations);
-    a.new_lengths = on_device(a.new_lengths);
-    a.positions = on_device(a.positions);
-    return a;
-}
+/* ---- Running ---- */
 
 fovea_attention_args attention_on_device(const fovea_attention_args *args) {
     fovea_attention_args a = *args;
@@ -241,4 +229,16 @@ void check_problem(const problem *description) {
     if (case_is_decided()) return;
     fovea_attention_args args = make_attention(description);
     check_attention(&args);
+}
+
+void expect_refusal(fovea_status status, fovea_status expected, const char *words) {
+    const char *message = status == FOVEA_OK ? "" : fovea_last_error();
+    if (status != expected || !strstr(message, words))
+        fail("expected %s with \"%s\", got %s: %s", fovea_status_name(expected), words,
+             fovea_status_name(status), message);
+}
+
+void expect_nothing_written(void) {
+    download_arrays();
+    expect_no_other_writes();
 }

@@ -9,7 +9,6 @@
 
 /* With device pointers, the device under test, and the command line's flags. */
 fovea_attention_args attention_on_device(const fovea_attention_args *args);
-fovea_append_args append_on_device(const fovea_append_args *args);
 
 /* Uploads, plans, runs and downloads. False if the case was decided on the way. */
 bool run_attention(const fovea_attention_args *args);
@@ -20,6 +19,12 @@ void compare_attention(const fovea_attention_args *args);
 /* Both, and that nothing else was written. Afterwards the host's outputs hold the result. */
 void check_attention(const fovea_attention_args *args);
 void check_problem(const problem *description);
+
+/* Fails unless the call gave `expected` and its message contains `words`. */
+void expect_refusal(fovea_status status, fovea_status expected, const char *words);
+
+/* Downloads, and fails if anything has changed since the upload. */
+void expect_nothing_written(void);
 
 #define CHECK_PROBLEM(...) check_problem(&(problem){__VA_ARGS__})
 

@@ -36,8 +36,11 @@ static bool hides(const pattern *m, uint64_t key, place at, int64_t column, uint
     return uniform(element_key) * 100 < m->hidden_share;
 }
 
-static fovea_tensor new_pattern(const fovea_tensor *q, const pattern *m, int64_t keys) {
-    int64_t shape[4] = {q->shape[0], q->shape[1], q->shape[2], keys + m->extra > 0 ? keys + m->extra : 1};
+/* Its columns stand for the tokens of `seqs`, and must cover them if the host knows how many they are. */
+static fovea_tensor new_pattern(const fovea_tensor *q, const pattern *m, const fovea_sequences *seqs,
+                                int64_t tokens) {
+    int64_t columns = m->extra > 0 || seqs->lengths || seqs->offsets ? tokens + m->extra : tokens;
+    int64_t shape[4] = {q->shape[0], q->shape[1], q->shape[2], columns > 0 ? columns : 1};
     for (int axis = 0; axis < 4; axis++)
         if (m->broadcast >> axis & 1) shape[axis] = 1;
     fovea_tensor t = new_tensor(INPUT, m->dtype, m->order, shape[0], shape[1], shape[2], shape[3]);
@@ -77,9 +80,11 @@ void add_masks_and_scores(fovea_attention_args *a, const problem *p, int64_t mos
     a->scale = p->scale;
     a->softcap = p->softcap;
     if (p->ranges) add_ranges(a, p);
+    bool tree = p->flags & FOVEA_TREE_MASK;
     if (p->mask.dtype)
-        a->mask = new_pattern(&a->q, &p->mask, p->flags & FOVEA_TREE_MASK ? most_queries : most_keys);
-    if (p->bias.dtype) a->bias = new_pattern(&a->q, &p->bias, most_keys);
+        a->mask =
+            new_pattern(&a->q, &p->mask, tree ? &a->q_seqs : &a->kv_seqs, tree ? most_queries : most_keys);
+    if (p->bias.dtype) a->bias = new_pattern(&a->q, &p->bias, &a->kv_seqs, most_keys);
     if (p->alibi) a->alibi_slopes = new_slopes(p, most_queries > most_keys ? most_queries : most_keys);
     if (p->sinks) {
         float *sinks = new_array(p->heads * 4, INPUT);

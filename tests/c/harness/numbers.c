@@ -88,6 +88,12 @@ double rounded(int dtype, double value) {
     return decode(dtype, encode(dtype, value));
 }
 
+bool is_rounding_of(int dtype, double found, double expected, double slack) {
+    if (isnan(expected)) return isnan(found) || dtype == FOVEA_I8;
+    if (isinf(expected)) slack = 0;
+    return found >= rounded(dtype, expected - slack) && found <= rounded(dtype, expected + slack);
+}
+
 double load(const void *data, int dtype, int64_t index) {
     const uint8_t *bytes = data;
     if (dtype == FOVEA_BIT) return bytes[index >> 3] >> (index & 7) & 1;

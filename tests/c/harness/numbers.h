@@ -14,6 +14,9 @@ double decode(int dtype, uint32_t code);
 uint32_t encode(int dtype, double value);
 double rounded(int dtype, double value);
 
+/* Whether `found` is what some value within `slack` of `expected` rounds to. NaN matches NaN. */
+bool is_rounding_of(int dtype, double found, double expected, double slack);
+
 /* For every type. */
 double load(const void *data, int dtype, int64_t index);
 void store(void *data, int dtype, int64_t index, double value);

@@ -179,14 +179,15 @@ static void allocate_inputs(fovea_attention_args *a, const problem *p, const arr
     a->q = new_tensor(INPUT, p->q.dtype, p->q.order, q->entries, q->rows, heads, p->dim);
     int64_t entries = p->stored == BROADCAST_KV ? 1 : kv->entries;
     int64_t k_heads = p->stored == INTERLEAVED_KV ? 2 * kv_heads : kv_heads;
-    a->k = new_tensor(INPUT, p->k.dtype, p->k.order, entries, kv->rows, k_heads, p->dim);
+    array_role role = p->writable_cache ? OUTPUT : INPUT;
+    a->k = new_tensor(role, p->k.dtype, p->k.order, entries, kv->rows, k_heads, p->dim);
     if (p->stored == INTERLEAVED_KV) {
         a->v = slice(a->k, 2, 1, kv_heads, 2);
         a->k = slice(a->k, 2, 0, kv_heads, 2);
     } else if (p->stored == V_IN_K) {
         a->v = slice(a->k, 3, 0, p->dim_v, 1);
     } else {
-        a->v = new_tensor(INPUT, p->v.dtype, p->v.order, entries, kv->rows, kv_heads, p->dim_v);
+        a->v = new_tensor(role, p->v.dtype, p->v.order, entries, kv->rows, kv_heads, p->dim_v);
     }
     if (p->stored == BROADCAST_KV) {
         a->k = slice(a->k, 0, 0, p->batch, 0);

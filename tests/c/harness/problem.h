@@ -66,7 +66,8 @@ typedef struct {
     operand q, k, v, out;
     storage stored;
     bool q_v;
-    float q_gain; /* multiplies Q, which sharpens the softmax; 1 */
+    bool writable_cache; /* K and V get guard bytes, for an append */
+    float q_gain;        /* multiplies Q, which sharpens the softmax; 1 */
 
     uint32_t flags;
     int64_t window_left, window_right, chunk;
