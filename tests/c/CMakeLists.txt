@@ -1,9 +1,5 @@
 # One program, written against fovea.h alone, for the CPU, the simulator and a real GPU.
 
-if(NOT TARGET fovea_cpu)
-    return()
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS harness/*.c cases/*.c)
 list(FILTER sources EXCLUDE REGEX "/runner\\.c$")
 

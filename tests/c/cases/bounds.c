@@ -27,7 +27,7 @@ static problem problem_with(target t, int queries) {
                  .flags = FOVEA_CAUSAL,
                  .writable_cache = true,
                  .queries = {queries, .form = t == Q_OFFSETS ? PACKED : PADDED},
-                 .keys = {150, .form = t == KV_OFFSETS ? PACKED : PADDED}};
+                 .keys = {150, .form = t == KV_OFFSETS ? PACKED_USED : PADDED}};
     p.keys.left_padding = t == STARTS;
     p.keys.slots = t == SLOTS;
     p.keys.page_size = t >= K_PAGES || (t >= KV_LENGTHS && one_in(2)) ? ONE_OF(3, 16, 64) : 0;
