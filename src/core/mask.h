@@ -28,30 +28,46 @@ INLINE uint32_t nonzero_bytes(uint32_t word) {
     return tops * 0x00204081u >> 28;
 }
 
+INLINE int32_t mask_columns(const fv_view *mask) {
+    return mask->shape[CHANNEL] == 1 ? (int32_t)MAX_EXTENT : mask->shape[CHANNEL];
+}
+
+INLINE const uint8_t *mask_byte(const fv_view *mask, int64_t element) {
+    return (const uint8_t *)mask->data + (mask->dtype == FOVEA_BIT ? element >> 3 : element);
+}
+
+/* The next three are the parts of mask_word. None branches on `row` or `first`, so that a warp which
+ * votes on the first stays converged through the others. */
+INLINE bool mask_word_is_aligned(const fv_view *mask, int64_t row, int32_t first) {
+    uint32_t misfit = (uint32_t)(uintptr_t)mask_byte(mask, row + first) % 4;
+    misfit |= mask->dtype == FOVEA_BIT ? (uint32_t)(row + first) % 8 : 0;
+    return (misfit == 0) & (mask->stride[CHANNEL] == 1) & (first >= 0) & (first + 32 <= mask->shape[CHANNEL]);
+}
+
+INLINE uint32_t load_mask_word(const fv_view *mask, int64_t row, int32_t first) {
+    const uint8_t *start = mask_byte(mask, row + first);
+    if (mask->dtype == FOVEA_BIT) return load_aligned_word(start);
+    uint32_t word = 0;
+    FOR_UNROLLED (i, 8) word |= nonzero_bytes(load_aligned_word(start + 4 * i)) << 4 * i;
+    return word;
+}
+
+INLINE uint32_t gather_mask_word(const fv_view *mask, int64_t row, int32_t first) {
+    int32_t columns = mask_columns(mask);
+    uint32_t word = 0;
+    NO_UNROLL for (int32_t i = 0; i < 32 && columns > 0; i++) {
+        int64_t element = row + clamp_i32(first + i, 0, columns - 1) * mask->stride[CHANNEL];
+        uint32_t bits = mask->dtype == FOVEA_BIT ? 1u << (element & 7) : 0xffu;
+        word |= (uint32_t)((*mask_byte(mask, element) & bits) != 0) << i;
+    }
+    return (word & low_bits(columns - first)) | low_bits(-first);
+}
+
 /* Bit i tells whether column `first + i` of the mask row at offset `row` is true. Columns before 0,
  * the keys ahead of a tree, are true; columns past the last are false, and are not read. */
 INLINE uint32_t mask_word(const fv_view *mask, int64_t row, int32_t first) {
-    const uint8_t *bytes = (const uint8_t *)mask->data;
-    bool packed = mask->dtype == FOVEA_BIT;
-    int32_t columns = mask->shape[CHANNEL] == 1 ? (int32_t)MAX_EXTENT : mask->shape[CHANNEL];
-    int32_t begin = clamp_i32(-first, 0, 32), end = clamp_i32(columns - first, 0, 32);
-    uint32_t word = low_bits(begin);
-
-    if (end - begin == 32 && mask->stride[CHANNEL] == 1) {
-        int64_t at = row + first;
-        const uint8_t *start = bytes + (packed ? at >> 3 : at);
-        bool aligned = (uintptr_t)start % 4 == 0;
-        if (aligned && packed && at % 8 == 0) return load_aligned_word(start);
-        if (aligned && !packed) {
-            FOR_UNROLLED (i, 8) word |= nonzero_bytes(load_aligned_word(start + 4 * i)) << 4 * i;
-            return word;
-        }
-    }
-    NO_UNROLL for (int32_t i = begin; i < end; i++) {
-        int64_t at = row + (first + i) * mask->stride[CHANNEL];
-        word |= (uint32_t)(packed ? bytes[at >> 3] >> (at & 7) & 1 : bytes[at] != 0) << i;
-    }
-    return word;
+    return mask_word_is_aligned(mask, row, first) ? load_mask_word(mask, row, first)
+                                                  : gather_mask_word(mask, row, first);
 }
 
 #endif

@@ -47,6 +47,9 @@
 #ifndef V_SCORED
 #define V_SCORED 0
 #endif
+#ifndef V_LATENT
+#define V_LATENT 0
+#endif
 
 /* Opens the definition of the kernel V_NAME, in whose body `p` is a `const params_type *`. */
 #define KERNEL(params_type, p)                                           \

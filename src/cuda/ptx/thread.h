@@ -160,8 +160,8 @@ INLINE void release_later_kernels(void) {
 }
 
 /* Move registers between the warpgroups of a block; `n` is the new count per thread. */
-#define RAISE_REGISTERS(n) __asm__ volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(n))
-#define LOWER_REGISTERS(n) __asm__ volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(n))
+#define RAISE_REGISTERS(n) __asm__ volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((int)(n)))
+#define LOWER_REGISTERS(n) __asm__ volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"((int)(n)))
 
 /* Stop the compiler from moving uses of registers across an asynchronous instruction. */
 INLINE void pin_floats(float *x, int n) {

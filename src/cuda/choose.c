@@ -1,0 +1,74 @@
+#include "cuda/choose.h"
+
+#include "cuda/params.h"
+
+fv_sequence fv_typical_sequence(const fv_attention *a) {
+    fv_sequence s = {{0, 0, a->q_seqs.longest}, {0, 0, a->kv_seqs.longest}};
+    if (a->q_seqs.offsets) s.q.length = min_i32(s.q.length, ceil_div(a->q_seqs.capacity, a->batch));
+    if (a->kv_seqs.offsets) s.kv.length = min_i32(s.kv.length, ceil_div(a->kv_seqs.capacity, a->batch));
+    s.q.length = max_i32(s.q.length, 1);
+    return s;
+}
+
+static bool modifies_scores(const fv_attention *a) {
+    return a->softcap > 0 || a->alibi_slopes.dtype || a->bias.dtype || a->row_max.dtype ||
+           !unit_is_safe(a->scale);
+}
+
+static bool serves(const fv_variant *v, const fv_attention *a) {
+    bool family = v->family == FAMILY_PORTABLE || (v->family == FAMILY_HOPPER && !(a->flags & FOVEA_PORTABLE));
+    return family && v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype &&
+           v->dim >= a->dim && v->dim_v >= a->dim_v && (v->scored || !modifies_scores(a)) &&
+           (v->latent != 0) == (a->q_v.dtype != 0);
+}
+
+/* Rows of the table that differ only in the shape of their tile. */
+static bool are_siblings(const fv_variant *x, const fv_variant *y) {
+    return x->family == y->family && x->dim == y->dim && x->dim_v == y->dim_v && x->scored == y->scored;
+}
+
+static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32_t pack) {
+    return (fv_tiling){.keys = v->keys,
+                       .pack = pack,
+                       .pack_inverse = ceil_div(1 << 16, pack),
+                       .queries = v->rows / pack,
+                       .group_tiles = ceil_div(a->group, pack)};
+}
+
+/* Heads of a group share a tile, and so one pass over K and V, unless that takes more tiles. */
+static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t queries) {
+    fv_tiling packed = packed_tiling(v, a, ceil_div(a->group, ceil_div(a->group, v->rows)));
+    fv_tiling single = packed_tiling(v, a, 1);
+    bool fewer = (int64_t)query_tiles(&single, queries) * single.group_tiles <
+                 (int64_t)query_tiles(&packed, queries) * packed.group_tiles;
+    return fewer ? single : packed;
+}
+
+/* A step pays for its keys as if its tile had this many more rows: fitted to the rates of the 128-row
+ * and the 192-row Hopper kernels. */
+enum { STEP_OVERHEAD_ROWS = 128 };
+
+static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
+    return sequence_steps(a, tiling, s) * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
+}
+
+fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
+    fv_choice choice = {.kernel = KERNEL_plain, .fewest_keys = MAX_EXTENT};
+    fv_sequence typical = fv_typical_sequence(a);
+    const fv_variant *best = NULL;
+    float best_cost = 0;
+    for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
+        const fv_variant *v = &fv_variants[kernel];
+        if ((best && !are_siblings(v, best)) || !serves(v, a) || !fv_kernel_runs_on(kernel, gpu)) continue;
+        int32_t resident = max_i32(v->resident, 1);
+        choice.most_rows = max_i32(choice.most_rows, gpu->multiprocessors * resident * v->rows);
+        choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
+
+        fv_tiling tiling = fill_tiles(v, a, typical.q.length);
+        tiling.slots = max_i32(gpu->multiprocessors - sm_margin, 1) * resident;
+        float cost = tiling_cost(v, a, &tiling, typical);
+        if (!best || cost < best_cost) best = v, best_cost = cost, choice.kernel = kernel, choice.tiling = tiling;
+        if (a->flags & FOVEA_BATCH_INVARIANT) break; /* lengths must not choose the arithmetic */
+    }
+    return choice;
+}

@@ -1,0 +1,254 @@
+/* Attention on Hopper for 16-bit inputs: prefill, decode and any mix of the two.
+ *
+ * The grid is persistent. In each block one warpgroup produces (hopper/producer.h) and the others
+ * consume, 64 query rows each. A consumer's step issues S = Q K for the next block and O += P V for
+ * the last one, then turns S into P while another consumer has its turn on the tensor cores. A tile's
+ * first product is issued beside the last of the tile before, so there is no bubble between tiles. */
+#include "cuda/kernels/kernel.h"
+
+#include "cuda/kernels/hopper/producer.h"
+#include "cuda/tile/masking.h"
+#include "cuda/tile/output.h"
+#include "cuda/tile/scores.h"
+#include "ptx/wgmma.h"
+
+/* ---- Limits and shared memory ---- */
+
+enum {
+    GROUPS = V_ROWS / 64, /* of consumers */
+    CONSUMER_WARPS = 4 * GROUPS,
+    PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
+    CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160,
+    /* Q in registers saves shared-memory traffic and lets the next tile's Q load early. It needs room
+     * beside S, P, O and the registers for everything else. */
+    Q_IN_REGISTERS = V_DIM / 4 + V_KEYS * 3 / 4 + V_DIM_V / 2 + (V_SCORED ? 64 : 40) <= CONSUMER_REGISTERS,
+
+    Q_BYTES = V_ROWS * ((V_DIM + 63) / 64) * PANEL_BYTES,
+    K_BYTES = V_KEYS * ((V_DIM + 63) / 64) * PANEL_BYTES,
+    V_BYTES = V_KEYS * ((V_DIM_V + 63) / 64) * PANEL_BYTES,
+    BUFFER_BYTES = (V_SHARED_KB - 1) * 1024,
+    Q_DEPTH = !Q_IN_REGISTERS && 2 * (Q_BYTES + K_BYTES + V_BYTES) <= BUFFER_BYTES ? 2 : 1,
+    KV_FIT = (BUFFER_BYTES - Q_DEPTH * Q_BYTES) / (K_BYTES + V_BYTES),
+    KV_DEPTH = KV_FIT < MAX_DEPTH ? KV_FIT : MAX_DEPTH,
+
+    TURN_BARRIER = 1 /* and one more for each further group */
+};
+
+typedef struct {
+    uint8_t q[Q_DEPTH][Q_BYTES], k[KV_DEPTH][K_BYTES], v[KV_DEPTH][V_BYTES];
+    ring_barriers q_barriers, k_barriers, v_barriers;
+    job_queue queue;
+} shared_state;
+
+static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
+static_assert(128 * (PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536, "the register file");
+static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
+static_assert(KV_DEPTH >= 2, "one block loads while another is in use");
+static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
+
+INLINE ring q_ring(const shared_state *s) {
+    return make_ring(&s->q_barriers, s->q, Q_BYTES, Q_DEPTH);
+}
+
+INLINE ring k_ring(const shared_state *s) {
+    return make_ring(&s->k_barriers, s->k, K_BYTES, KV_DEPTH);
+}
+
+INLINE ring v_ring(const shared_state *s) {
+    return make_ring(&s->v_barriers, s->v, V_BYTES, KV_DEPTH);
+}
+
+/* ---- Producer ---- */
+
+INLINE void produce(const fv_hopper *p, shared_state *s, int32_t warp) {
+    const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
+    key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, 2)};
+    key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V, 2)};
+    if (warp == 0)
+        run_planner(p, &s->queue, q_ring(s), make_layout(0, V_ROWS, V_DIM, 2), make_layout(0, 0, 0, 2), V_KEYS);
+    if (warp == 1) run_loader(p, &s->queue, k_ring(s), k, true);
+    if (warp == 2) run_loader(p, &s->queue, v_ring(s), v, false);
+}
+
+/* ---- Consumer ---- */
+
+typedef struct {
+    float scores[V_KEYS / 2], out[V_DIM_V / 2];
+    uint32_t weights[V_KEYS / 4], queries[V_DIM / 4];
+    softmax_rows rows;
+    score_rules rules;
+
+    const fv_tiled *t;
+    job_reader reader;
+    ring q, k, v;
+    int32_t group, warp_row;
+} consumer;
+
+INLINE void take_turn(const consumer *c) {
+    named_sync(TURN_BARRIER + c->group, 256);
+}
+
+INLINE void pass_turn(const consumer *c) {
+    named_arrive(TURN_BARRIER + (c->group == GROUPS - 1 ? 0 : c->group + 1), 256);
+}
+
+INLINE void fetch_queries(consumer *c) {
+    await_full(&c->q);
+    if (!Q_IN_REGISTERS) return;
+    uint32_t lane = (uint32_t)lane_index();
+    uint32_t row = ring_buffer(&c->q) + ((uint32_t)c->warp_row + lane % 16) * PANEL_BYTES;
+    FOR_UNROLLED (i, V_DIM / 16)
+        load_matrix_x4(c->queries + 4 * i,
+                       row + i / 4 * V_ROWS * PANEL_BYTES + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16);
+}
+
+INLINE void issue_scores(consumer *c) {
+    await_full(&c->k);
+    take_turn(c);
+    uint64_t q = matrix_descriptor(ring_buffer(&c->q) + c->group * 64 * PANEL_BYTES, 16, 1024, PANEL_BYTES);
+    uint64_t k = matrix_descriptor(ring_buffer(&c->k), 16, 1024, PANEL_BYTES);
+    wgmma_fence();
+    FOR_UNROLLED (i, V_DIM / 16) {
+        uint64_t q_slice = advance_descriptor(q, i / 4 * V_ROWS * PANEL_BYTES + i % 4 * 32);
+        uint64_t k_slice = advance_descriptor(k, i / 4 * V_KEYS * PANEL_BYTES + i % 4 * 32);
+        if (Q_IN_REGISTERS)
+            WGMMA_RS(V_KEYS, V_Q_TYPE, c->scores, c->queries + 4 * i, k_slice, i > 0, 0);
+        else
+            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, q_slice, k_slice, i > 0, 0);
+    }
+    wgmma_commit();
+}
+
+INLINE void issue_values(consumer *c, bool accumulate) {
+    await_full(&c->v);
+    uint64_t v = matrix_descriptor(ring_buffer(&c->v), V_KEYS * PANEL_BYTES, 1024, PANEL_BYTES);
+    pin_floats(c->out, V_DIM_V / 2);
+    pin_words(c->weights, V_KEYS / 4);
+    wgmma_fence();
+    FOR_UNROLLED (i, V_KEYS / 16)
+        WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, advance_descriptor(v, i * 16 * PANEL_BYTES),
+                 i > 0 || accumulate, 1);
+    wgmma_commit();
+}
+
+INLINE key_block next_block(consumer *c) {
+    return take_block(&c->reader, c->t, c->warp_row, V_KEYS);
+}
+
+/* Once a block's product is complete: frees its operands, and makes scores of it. */
+INLINE void finish_scores(consumer *c, key_block block, bool starts_tile) {
+    pin_floats(c->scores, V_KEYS / 2);
+    release(&c->k);
+    if (Q_IN_REGISTERS ? starts_tile : !tile_has_blocks(&c->reader)) release(&c->q);
+    if (V_SCORED)
+        modify_scores(c->scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
+                      c->warp_row);
+    if (block.is_edge) hide_keys(c->scores, V_KEYS, block.visible);
+}
+
+INLINE void finish_values(consumer *c) {
+    WGMMA_WAIT(0);
+    pin_floats(c->out, V_DIM_V / 2);
+    pin_words(c->weights, V_KEYS / 4);
+    release(&c->v);
+}
+
+INLINE key_block begin_tile(consumer *c) {
+    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
+    return next_block(c);
+}
+
+/* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. */
+INLINE bool run_blocks(consumer *c) {
+    float limit = weight_limit(V_Q_TYPE, V_SCORED && c->t->problem.row_max.dtype);
+    bool accumulate = false;
+    do {
+        NO_UNROLL for (; c->reader.visit; accumulate = true) {
+            issue_scores(c);
+            issue_values(c, accumulate);
+            pass_turn(c);
+            key_block block = next_block(c);
+            WGMMA_WAIT(1);
+            finish_scores(c, block, false);
+            finish_values(c);
+            softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E, limit,
+                         c->out, V_DIM_V);
+        }
+    } while (continue_tile(&c->reader));
+    return accumulate;
+}
+
+INLINE row_targets finish_tile(consumer *c, job_reader *done) {
+    row_targets to = finish_rows(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit, 0, 1);
+    close_job(done);
+    return to;
+}
+
+INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
+    consumer state, *c = &state;
+    c->t = &p->tiled, c->reader = read_jobs(&s->queue);
+    c->q = q_ring(s), c->k = k_ring(s), c->v = v_ring(s);
+    c->group = warp / 4, c->warp_row = 16 * warp;
+
+    if (!open_job(&c->reader)) return;
+    if (c->group == GROUPS - 1) pass_turn(c);
+    key_block block = begin_tile(c);
+    fetch_queries(c);
+    issue_scores(c);
+    pass_turn(c);
+    WGMMA_WAIT(0);
+    finish_scores(c, block, true);
+    softmax_begin(&c->rows, c->scores, V_KEYS);
+    softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+
+    for (;;) {
+        bool accumulate = run_blocks(c);
+        job_reader done = c->reader;
+        advance(&c->reader.ring);
+        if (!open_job(&c->reader)) {
+            issue_values(c, accumulate);
+            row_targets to = finish_tile(c, &done);
+            finish_values(c);
+            store_rows(c->t, &to, c->out, V_DIM_V);
+            if (c->group == 0) take_turn(c); /* leaves no arrival pending */
+            return;
+        }
+        fetch_queries(c);
+        issue_scores(c);
+        issue_values(c, accumulate);
+        pass_turn(c);
+        block = begin_tile(c);
+        row_targets to = finish_tile(c, &done);
+        WGMMA_WAIT(1);
+        finish_scores(c, block, true);
+        softmax_begin(&c->rows, c->scores, V_KEYS);
+        finish_values(c);
+        store_rows(c->t, &to, c->out, V_DIM_V);
+        softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+    }
+}
+
+KERNEL(fv_hopper, p) {
+    shared_state *s = (shared_state *)shared_memory();
+    if (thread_index() == 0) {
+        tma_prefetch_map(&p->q), tma_prefetch_map(&p->k.boxes), tma_prefetch_map(&p->v.boxes);
+        init_ring(&s->q_barriers, 1, CONSUMER_WARPS);
+        init_ring(&s->k_barriers, 1, CONSUMER_WARPS);
+        init_ring(&s->v_barriers, 1, CONSUMER_WARPS);
+        init_jobs(&s->queue, CONSUMER_WARPS + 2);
+    }
+    clear_unused_rows(&p->tiled, shared_address(s->q), sizeof s->q, V_ROWS, V_THREADS);
+    fence_async_proxy();
+    sync_block();
+    await_earlier_kernels();
+    release_later_kernels();
+
+    int32_t warp = shuffle(thread_index() / 32, 0);
+    if (warp < 4) {
+        LOWER_REGISTERS(PRODUCER_REGISTERS);
+        produce(p, s, warp);
+    } else {
+        RAISE_REGISTERS(CONSUMER_REGISTERS);
+        consume(p, s, warp - 4);
+    }
+}

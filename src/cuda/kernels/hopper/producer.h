@@ -1,0 +1,151 @@
+/* The producer warps of the Hopper kernels: a planner that finds the work and loads Q, and a loader
+ * each for K and V.
+ *
+ * A tile in shared memory is a row of panels, each 128 bytes wide and swizzled. Tensor maps have the
+ * axes [channel, head, row of the box, token, entry], of which the third and fourth both step by one
+ * token (see cuda/tensor_map.c). Moving a box along the third axis and back along the fourth leaves
+ * its addresses alone but pushes rows out of range, where they are not read and arrive as zeros. That
+ * is how dead rows, which may hold NaN, stay out of the products. */
+#ifndef FOVEA_CUDA_KERNELS_HOPPER_PRODUCER_H
+#define FOVEA_CUDA_KERNELS_HOPPER_PRODUCER_H
+
+#include "cuda/kernels/hopper/jobs.h"
+#include "ptx/memory.h"
+#include "ptx/tma.h"
+
+/* An operand's place within each buffer of a ring. */
+typedef struct {
+    uint32_t offset;
+    int32_t rows, panels;
+    int32_t panel_channels;
+} panel_layout;
+
+INLINE panel_layout make_layout(uint32_t offset, int32_t rows, int32_t channels, int32_t element_bytes) {
+    panel_layout layout = {offset, rows, (channels * element_bytes + PANEL_BYTES - 1) / PANEL_BYTES,
+                           PANEL_BYTES / element_bytes};
+    return layout;
+}
+
+/* Loads rows `wanted` of a box of `box` tokens at `place`, and zeros for the rest. Only one of the two
+ * ends may be cut. */
+INLINE void load_box(uint32_t to, uint32_t barrier, const tensor_map *map, panel_layout layout, int32_t box,
+                     fv_interval wanted, fv_place place, int32_t head, uint64_t policy) {
+    int32_t shift = wanted.begin > 0 ? -wanted.begin : box - wanted.end;
+    FOR_UNROLLED (i, layout.panels)
+        tma_load_5d(to + layout.offset + (uint32_t)(i * layout.rows * PANEL_BYTES), map, barrier,
+                    i * layout.panel_channels, head, shift, place.token + box - shift, place.entry, policy);
+}
+
+/* With a `pack` that does not divide the tile, its last rows are never loaded. All threads call this. */
+INLINE void clear_unused_rows(const fv_tiled *t, uint32_t buffers, int32_t bytes, int32_t rows, int32_t threads) {
+    if (t->tiling.queries * t->tiling.pack == rows) return;
+    for (int32_t at = 16 * thread_index(); at < bytes; at += 16 * threads)
+        store_shared_128(buffers + (uint32_t)at, 0, 0, 0, 0);
+}
+
+/* `latent` has no panels in a kernel without q_v. */
+INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel_layout layout,
+                         panel_layout latent) {
+    const fv_tiling *tiling = &p->tiled.tiling;
+    fv_interval wanted = {0, tile->queries};
+    fv_place place = {tile->sequence.q.entry, tile->sequence.q.first + tile->query};
+    await_empty(q);
+    if (elect_one()) {
+        uint32_t to = ring_buffer(q), full = full_barrier(q);
+        int32_t panels = layout.panels + latent.panels;
+        barrier_expect(full, (uint32_t)(tiling->queries * tiling->pack * panels * PANEL_BYTES));
+        load_box(to, full, &p->q, layout, tiling->queries, wanted, place, tile->head, EVICT_FIRST);
+        load_box(to, full, &p->q_v, latent, tiling->queries, wanted, place, tile->head, EVICT_FIRST);
+    }
+    advance(q);
+}
+
+INLINE void publish(job_queue *queue, ring *jobs, const fv_tile *tile, block_set blocks, bool ends_tile) {
+    await_empty(jobs);
+    if (elect_one()) {
+        job *next = &queue->jobs[ring_stage(jobs)];
+        if (tile) next->tile = *tile;
+        next->blocks = blocks;
+        next->ends_tile = ends_tile;
+        barrier_arrive(full_barrier(jobs));
+    }
+    advance(jobs);
+}
+
+INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout, panel_layout latent,
+                        int32_t keys) {
+    const fv_tiled *t = &p->tiled;
+    ring jobs = job_ring(queue);
+    int32_t item = block_index(), searched = 0;
+    fv_tile tile;
+    for (uint32_t phase = 0; locate_item(t, item, &searched, &tile); phase ^= 1) {
+        block_set blocks = first_blocks(t, &tile, keys);
+        for (bool first = true; blocks.visit; first = false) {
+            block_set later = later_blocks(t, &tile, blocks, keys);
+            publish(queue, &jobs, &tile, blocks, !later.visit);
+            if (first) load_queries(p, &tile, &q, layout, latent);
+            blocks = later;
+        }
+        barrier_wait(shared_address(&queue->tile_wanted), phase);
+        item = claim_item(t, item);
+    }
+    block_set none = {0, 0, 0, 0};
+    publish(queue, &jobs, NULL, none, true);
+}
+
+/* K or V, as its loader sees it. */
+typedef struct {
+    const fv_key_maps *maps;
+    const int32_t *pages;
+    panel_layout layout;
+} key_source;
+
+/* Loads a block, a box for each lane at a time. `live` counts from the block's first key. */
+INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source, int32_t first_key,
+                      fv_interval live, uint64_t policy) {
+    int32_t keys = source.layout.rows;
+    bool cut_twice = live.begin > 0 && live.end < keys && live.begin < live.end;
+    int32_t box = cut_twice ? 1 : p->box_keys;
+    const tensor_map *map = cut_twice ? &source.maps->rows : &source.maps->boxes;
+
+    NO_UNROLL for (int32_t done = 0; done < keys; done += 32 * box) {
+        int32_t row = done + lane_index() * box;
+        fv_interval wanted = {max_i32(live.begin - row, 0), min_i32(live.end - row, box)};
+        fv_place place = {0, 0};
+        if (row < keys && wanted.begin < wanted.end)
+            place = find_token(&p->tiled.problem.kv_seqs, source.pages, tile->sequence.kv, first_key + row);
+        else
+            wanted.begin = wanted.end = 0;
+        if (done == 0) { /* after the page lookup, to hide its latency */
+            await_empty(to);
+            if (elect_one())
+                barrier_expect(full_barrier(to), (uint32_t)(keys * source.layout.panels * PANEL_BYTES));
+            sync_warp();
+        }
+        if (row < keys)
+            load_box(ring_buffer(to) + (uint32_t)(row * PANEL_BYTES), full_barrier(to), map, source.layout, box,
+                     wanted, place, tile->kv_head, policy);
+        sync_warp();
+    }
+    advance(to);
+}
+
+/* One of the loaders `asks` the planner for the next tile. */
+INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_source source, bool asks) {
+    const fv_tiled *t = &p->tiled;
+    job_reader reader = read_jobs(queue);
+    for (; open_job(&reader); close_job(&reader)) {
+        const job *current = current_job(&reader);
+        fv_sequence s = current->tile.sequence;
+        fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
+        bool read_once = s.q.length <= t->tiling.queries && t->tiling.group_tiles == 1;
+        while (reader.visit) {
+            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
+            if (asks && !tile_has_blocks(&reader)) barrier_arrive_elected(shared_address(&queue->tile_wanted));
+            fv_interval here = {live.begin - first_key, live.end - first_key};
+            load_keys(p, &current->tile, &to, source, first_key, here, read_once ? EVICT_FIRST : EVICT_NORMAL);
+        }
+    }
+}
+
+#endif

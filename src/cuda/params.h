@@ -1,0 +1,55 @@
+/* The parameters of the matrix kernels and of the kernels that run before and after them. */
+#ifndef FOVEA_CUDA_PARAMS_H
+#define FOVEA_CUDA_PARAMS_H
+
+#include "cuda/schedule.h"
+#include "cuda/tensor_map_type.h"
+
+/* A partial row's sum of exp(score - reference). Unlike a log-sum-exp, it keeps its precision when the
+ * scores are huge. */
+typedef struct __attribute__((aligned(8))) {
+    float reference, sum;
+} fv_statistics;
+
+enum { COMBINE_CHANNELS = 128 }; /* of a row, that one warp of kernels/combine.c takes */
+
+typedef struct {
+    fv_attention problem;
+    fv_tiling tiling;
+
+    fv_entry uniform;  /* stands for every sequence when `entries` is null */
+    fv_entry *entries; /* [batch], longest tiles first */
+    uint32_t *counter; /* items claimed so far; null when slots take them in turn */
+
+    float *partial_out; /* rows of `partial_dim` weighted sums, not yet divided */
+    fv_statistics *partial_statistics;
+    int64_t partial_rows; /* how many there is room for */
+    int32_t partial_dim;
+    int32_t out_bytes; /* of an element */
+
+    /* For each row of the mask and each 32 blocks of keys, two words: the blocks in which any key is
+     * true, and those in which all are. Absent when the blocks are not worth classifying. */
+    fv_view mask_summary;
+} fv_tiled;
+
+/* Whether scores can be kept divided by `unit`; see tile/scores.h. */
+INLINE bool unit_is_safe(float unit) {
+    return unit >= 0x1p-60f && unit <= 0x1p60f;
+}
+
+enum { PANEL_BYTES = 128 }; /* the width of a box of the copy engine, and of its swizzle */
+
+/* K or V for the copy engine. */
+typedef struct {
+    tensor_map boxes; /* fv_hopper.box_keys rows at a time */
+    tensor_map rows;  /* one row at a time; only encoded when there is a left window or a chunk */
+} fv_key_maps;
+
+typedef struct {
+    tensor_map q, q_v;
+    fv_key_maps k, v;
+    fv_tiled tiled;
+    int32_t box_keys; /* divides a block, into boxes that never cross a page */
+} fv_hopper;
+
+#endif

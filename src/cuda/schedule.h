@@ -1,0 +1,193 @@
+/* How a batch is cut into work for the matrix kernels, and in which order the work is handed out.
+ *
+ * A tile is some consecutive queries of a few heads that share a KV head. An item is a tile, or one
+ * split of its keys. An entry describes the items of one sequence. The host computes a single entry
+ * for the whole batch when it knows the lengths; otherwise kernels/schedule.c computes one for each
+ * sequence, with these same functions. */
+#ifndef FOVEA_CUDA_SCHEDULE_H
+#define FOVEA_CUDA_SCHEDULE_H
+
+#include "core/sequence.h"
+
+enum {
+    MAX_CHOSEN_SPLITS = 64,
+    LEAST_SPLIT_KEYS = 256,
+    /* Splitting aims at up to this many full waves of items, so it bounds the partial results. */
+    MAX_SPLIT_WAVES = 5,
+    /* Batch-invariant splitting treats a sequence as if it were alone on this many multiprocessors,
+     * and leaves sequences of more queries than this whole. */
+    INVARIANT_SLOTS = 128,
+    INVARIANT_QUERIES = 8,
+    /* Waves of items at the end of an entry that are sorted by length; see find_tile. */
+    SORTED_WAVES = 3
+};
+
+typedef struct {
+    int32_t keys;         /* per block */
+    int32_t pack;         /* heads per tile; row r is query r / pack and head r % pack */
+    int32_t pack_inverse; /* ceil(2^16 / pack) */
+    int32_t queries;      /* per tile */
+    int32_t group_tiles;  /* tiles that cover the heads of one KV head */
+    int32_t slots;        /* thread blocks that run at once */
+    int32_t via_partials; /* the kernels cannot address `out`, so kernels/combine.c writes all of it */
+} fv_tiling;
+
+typedef struct {
+    fv_sequence sequence;
+    int32_t index;                     /* of the sequence */
+    int32_t splits;                    /* split s is `split_blocks` blocks from origin + s * split_blocks */
+    int32_t origin, split_blocks;
+    int32_t first_item, end_item;
+    int64_t end_row;       /* output rows to be combined, up to and including this entry's */
+    int64_t first_partial; /* its first row of partial results, which are [split, query, head] */
+} fv_entry;
+
+typedef struct {
+    fv_sequence sequence;
+    int32_t index;
+    int32_t query, queries; /* the first and the count; no queries means no more work */
+    int32_t head, heads;
+    int32_t kv_head;
+    fv_interval blocks;
+    int64_t partial; /* the row of partial results for query 0 and head 0; -1 to write `out` */
+} fv_tile;
+
+INLINE fv_interval blocks_of(fv_interval keys, int32_t size) {
+    fv_interval blocks = {0, 0};
+    if (keys.begin < keys.end) blocks.begin = keys.begin / size, blocks.end = ceil_div(keys.end, size);
+    return blocks;
+}
+
+INLINE int32_t head_tiles(const fv_attention *a, const fv_tiling *tiling) {
+    return a->kv_heads * tiling->group_tiles;
+}
+
+INLINE int32_t query_tiles(const fv_tiling *tiling, int32_t queries) {
+    return ceil_div(queries, tiling->queries);
+}
+
+/* Blocks that the tile starting at `query` visits. */
+INLINE int32_t tile_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t query) {
+    int32_t last = min_i32(query + tiling->queries, s.q.length) - 1;
+    fv_interval blocks = blocks_of(band_union(a, s, query, last), tiling->keys);
+    return max_i32(blocks.end - blocks.begin, 1);
+}
+
+INLINE int32_t longest_tile(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
+    return tile_steps(a, tiling, s, max_i32(s.q.length - tiling->queries, 0));
+}
+
+/* An estimate of the blocks that all of a sequence's tiles visit. */
+INLINE float sequence_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
+    float mean = 0.5f * (float)(tile_steps(a, tiling, s, 0) + longest_tile(a, tiling, s));
+    return mean * (float)query_tiles(tiling, s.q.length) * (float)head_tiles(a, tiling);
+}
+
+/* The fewest splits that fill whole waves to 80%, for a tile that is `shares` times the work that
+ * falls to one slot. Rounding down keeps the items within those waves. */
+INLINE int32_t balanced_splits(float shares) {
+    for (int32_t waves = 1; waves <= MAX_SPLIT_WAVES; waves++) {
+        float ideal = fminf(shares * (float)waves, (float)MAX_CHOSEN_SPLITS);
+        if (floorf(ideal) >= 0.8f * ideal) return (int32_t)ideal;
+    }
+    return 1;
+}
+
+/* `batch_steps` is the sum of sequence_steps over the batch. */
+INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t blocks,
+                             float batch_steps) {
+    if (a->splits) return a->splits;
+    /* A split reads several times the bytes that it writes as partial results. */
+    if (a->flags & FOVEA_BATCH_INVARIANT) {
+        if (s.q.length > INVARIANT_QUERIES) return 1;
+        int32_t least_keys = max_i32(2 * LEAST_SPLIT_KEYS, 16 * min_i32(a->group, 128) * s.q.length);
+        int32_t most = min_i32(INVARIANT_SLOTS / a->kv_heads, MAX_CHOSEN_SPLITS);
+        return min_i32(most, blocks / ceil_div(least_keys, tiling->keys));
+    }
+    int32_t least_keys = max_i32(LEAST_SPLIT_KEYS, 8 * tiling->pack * min_i32(s.q.length, tiling->queries));
+    /* The mean tile, so that all of the batch's items together fit the waves. */
+    float tiles = (float)query_tiles(tiling, s.q.length) * (float)head_tiles(a, tiling);
+    float shares = sequence_steps(a, tiling, s) * (float)tiling->slots / (tiles * batch_steps);
+    return min_i32(balanced_splits(shares), longest_tile(a, tiling, s) / ceil_div(least_keys, tiling->keys));
+}
+
+INLINE bool has_partials(const fv_tiling *tiling, const fv_entry *entry) {
+    return entry->splits > 1 || tiling->via_partials;
+}
+
+/* The entry of a sequence as if it were the first: its items and rows count from 0. */
+INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t index,
+                           float batch_steps) {
+    fv_entry entry = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0};
+    if (s.q.length == 0) return entry;
+
+    fv_interval live = blocks_of(band_union(a, s, 0, s.q.length - 1), tiling->keys);
+    int32_t blocks = live.end - live.begin;
+    int32_t splits = min_i32(choose_splits(a, tiling, s, blocks, batch_steps), blocks);
+    if (splits > 1) {
+        entry.origin = live.begin;
+        entry.split_blocks = ceil_div(blocks, splits);
+        if (a->flags & FOVEA_BATCH_INVARIANT) { /* cut at multiples of a power of two */
+            int32_t size = 1;
+            while (ceil_div(live.end, size) - live.begin / size > splits) size *= 2;
+            entry.origin = live.begin / size * size;
+            entry.split_blocks = size;
+        }
+        entry.splits = ceil_div(live.end - entry.origin, entry.split_blocks);
+    }
+    entry.end_item = query_tiles(tiling, s.q.length) * head_tiles(a, tiling) * entry.splits;
+    entry.end_row = has_partials(tiling, &entry) ? (int64_t)s.q.length * a->heads : 0;
+    return entry;
+}
+
+/* Item `item` of an entry that stands for `count` sequences of equal lengths.
+ *
+ * A lane is one sequence's tiles of the same heads. Most lanes are handed out one after the other,
+ * which keeps few keys in L2 at a time and mixes short tiles, bound by memory, with long ones. The
+ * last few are interleaved, longest tile first, so that all slots finish together. */
+INLINE fv_tile find_tile(const fv_attention *a, const fv_tiling *tiling, const fv_entry *entry, int32_t count,
+                         int32_t item) {
+    fv_tile tile;
+    tile.sequence = entry->sequence;
+    uint32_t length = (uint32_t)tile.sequence.q.length, splits = (uint32_t)entry->splits;
+    uint32_t tiles = (uint32_t)query_tiles(tiling, (int32_t)length), lane_items = tiles * splits;
+    uint32_t sequence_lanes = (uint32_t)head_tiles(a, tiling), lanes = (uint32_t)count * sequence_lanes;
+    uint32_t sorted =
+        (uint32_t)min_i32((int32_t)lanes, ceil_div(SORTED_WAVES * tiling->slots, (int32_t)lane_items));
+
+    uint32_t at = (uint32_t)(item - entry->first_item), lane = at / lane_items, rank = at % lane_items;
+    if (lane >= lanes - sorted) {
+        at -= (lanes - sorted) * lane_items;
+        lane = lanes - sorted + at % sorted;
+        rank = at / sorted;
+    }
+
+    int32_t later = (int32_t)(lane / sequence_lanes), head_tile = (int32_t)(lane % sequence_lanes);
+    tile.index = entry->index + later;
+    tile.sequence.q.entry += later;
+    tile.sequence.kv.entry += later;
+    tile.kv_head = (int32_t)((uint32_t)head_tile / (uint32_t)tiling->group_tiles);
+    int32_t in_group = (head_tile - tile.kv_head * tiling->group_tiles) * tiling->pack;
+    tile.head = tile.kv_head * a->group + in_group;
+    tile.heads = min_i32(tiling->pack, a->group - in_group);
+
+    /* Tiles start on the edges of key blocks where they can. If not, they are laid from the last
+     * query, so that the partial tile is the one that sees the fewest keys under causality. */
+    bool aligned = (tiling->queries & (tiling->queries - 1)) == 0;
+    int32_t end = (aligned ? (int32_t)tiles * tiling->queries : (int32_t)length) -
+                  (int32_t)(rank / splits) * tiling->queries;
+    tile.query = max_i32(end - tiling->queries, 0);
+    tile.queries = min_i32(end, (int32_t)length) - tile.query;
+
+    int32_t split = (int32_t)(rank % splits), first = entry->origin + split * entry->split_blocks;
+    tile.blocks =
+        blocks_of(band_union(a, tile.sequence, tile.query, tile.query + tile.queries - 1), tiling->keys);
+    tile.blocks.begin = max_i32(tile.blocks.begin, first);
+    tile.blocks.end = min_i32(tile.blocks.end, first + entry->split_blocks);
+    tile.partial = has_partials(tiling, entry)
+                       ? entry->first_partial + ((int64_t)later * splits + split) * length * a->heads
+                       : -1;
+    return tile;
+}
+
+#endif

@@ -1,0 +1,11 @@
+/* Describing a problem's operands to Hopper's copy engine. */
+#ifndef FOVEA_CUDA_TENSOR_MAP_H
+#define FOVEA_CUDA_TENSOR_MAP_H
+
+#include "cuda/driver.h"
+#include "cuda/params.h"
+
+/* Fills in the rest of `p` from p->tiled. */
+fovea_status fv_map_operands(const fv_driver *driver, fv_hopper *p);
+
+#endif

@@ -1,0 +1,86 @@
+/* From products to scores: scale, softcap, ALiBi and bias.
+ *
+ * Registers hold a score divided by a positive `unit`, which softmax multiplies back in for free. In
+ * the plain case the unit is the scale and the products are left alone. */
+#ifndef FOVEA_CUDA_TILE_SCORES_H
+#define FOVEA_CUDA_TILE_SCORES_H
+
+#include "cuda/tile/fragment.h"
+#include "cuda/tile/walk.h"
+#include "ptx/convert.h"
+#include "ptx/math.h"
+
+typedef struct {
+    float scale; /* the problem's, times any factors of Q and K */
+    float unit;
+    float slope[2]; /* ALiBi's, negated, in units */
+    int32_t position[2];
+} score_rules;
+
+/* Only a `scored` kernel, a constant, may be given a problem that modifies its scores. */
+INLINE score_rules find_rules(const fv_tiled *t, const fv_tile *tile, int32_t warp_row, float scale,
+                              bool scored) {
+    const fv_attention *a = &t->problem;
+    score_rules rules = {scale, scale, {0, 0}, {0, 0}};
+    if (!scored) return rules;
+    if (a->softcap > 0) rules.unit = a->softcap;
+    /* A bias may be as large as a float, so it must not be divided. */
+    if (a->bias.dtype || !unit_is_safe(rules.unit)) rules.unit = 1;
+    if (a->alibi_slopes.dtype) {
+        FOR_UNROLLED (r, 2) {
+            tile_row row = find_row(t, tile, lane_row(warp_row, r));
+            const float *slopes = (const float *)a->alibi_slopes.data;
+            rules.slope[r] =
+                -slopes[row_offset(&a->alibi_slopes, tile->index, 0, row.head)] * fast_reciprocal(rules.unit);
+            rules.position[r] = query_position(a, tile->sequence, row.query) - lane_column();
+        }
+    }
+    return rules;
+}
+
+INLINE float biased(float score, float bias) {
+    return bias == -INFINITY ? bias : score + bias; /* hides even a NaN */
+}
+
+/* Columns past the last read the last: those keys are hidden afterwards. */
+INLINE void add_bias(float *scores, int keys, int32_t first_key, const fv_tiled *t, const fv_tile *tile,
+                     int32_t warp_row) {
+    const fv_view *bias = &t->problem.bias;
+    int32_t first = first_key + lane_column(), last = bias->shape[CHANNEL] - 1;
+    int64_t row[2];
+    FOR_UNROLLED (r, 2) row[r] = offset_of_row(bias, tile, find_row(t, tile, lane_row(warp_row, r)));
+    if (last < 0) return;
+    if (bias->dtype == FOVEA_F32) {
+        FOR_UNROLLED (i, keys / 2) {
+            int64_t at = row[row_of(i)] + min_i32(first + column_of(i), last) * bias->stride[CHANNEL];
+            scores[i] = biased(scores[i], ((const float *)bias->data)[at]);
+        }
+    } else {
+        FOR_UNROLLED (i, keys / 2) {
+            int64_t at = row[row_of(i)] + min_i32(first + column_of(i), last) * bias->stride[CHANNEL];
+            scores[i] = biased(scores[i], unpack_pair(bias->dtype, ((const uint16_t *)bias->data)[at], 0));
+        }
+    }
+}
+
+INLINE void modify_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
+                          const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
+    const fv_attention *a = &t->problem;
+    float held = rules->scale; /* what the registers still have to be multiplied by */
+    if (a->softcap > 0) {
+        float factor = rules->scale * fast_reciprocal(a->softcap);
+        FOR_UNROLLED (i, keys / 2) scores[i] = fast_tanh(scores[i] * factor);
+        held = a->softcap;
+    }
+    if (held != rules->unit) { /* the unit is 1 */
+        FOR_UNROLLED (i, keys / 2) scores[i] *= held;
+    }
+    if (a->alibi_slopes.dtype) {
+        float distance[2] = {(float)(rules->position[0] - first_key), (float)(rules->position[1] - first_key)};
+        FOR_UNROLLED (i, keys / 2)
+            scores[i] = fmaf(rules->slope[row_of(i)], fabsf(distance[row_of(i)] - (float)column_of(i)), scores[i]);
+    }
+    if (a->bias.dtype) add_bias(scores, keys, first_key, t, tile, warp_row);
+}
+
+#endif

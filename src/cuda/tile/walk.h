@@ -1,0 +1,146 @@
+/* Finding work: a thread block's next tile, and the key blocks that the tile visits. A whole warp
+ * calls these functions, and every lane gets the same result. */
+#ifndef FOVEA_CUDA_TILE_WALK_H
+#define FOVEA_CUDA_TILE_WALK_H
+
+#include "core/mask.h"
+#include "cuda/params.h"
+#include "ptx/thread.h"
+
+/* One row of a tile. A row past the tile's end repeats the last query and head, so that it reads
+ * valid memory and tests no block that the others would not; it is never stored. */
+typedef struct {
+    int32_t query, head;
+    bool valid;
+} tile_row;
+
+/* 32 consecutive blocks of keys, a bit each. They are visited from the last to the first: under
+ * causality that deals with the edge first, and with ALiBi it finds the largest scores first. */
+typedef struct {
+    int32_t first;
+    uint32_t visit;
+    uint32_t edges;  /* those in which some row does not see some key */
+    uint32_t masked; /* the edges that need the mask as well as the rows' intervals */
+} block_set;
+
+INLINE tile_row find_row(const fv_tiled *t, const fv_tile *tile, int32_t row) {
+    int32_t query = row * t->tiling.pack_inverse >> 16, head = row - query * t->tiling.pack;
+    tile_row found = {tile->query + min_i32(query, tile->queries - 1),
+                      tile->head + min_i32(head, tile->heads - 1), query < tile->queries && head < tile->heads};
+    return found;
+}
+
+/* A row's offset in a view that has a row for each row of Q. */
+INLINE int64_t offset_of_row(const fv_view *view, const fv_tile *tile, tile_row row) {
+    return row_offset(view, tile->sequence.q.entry, tile->sequence.q.first + row.query, row.head);
+}
+
+/* The item after `item`. A thread block's first item is its index. */
+INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
+    if (!t->counter) return item + block_count();
+    int32_t claimed = lane_index() == 0 ? (int32_t)atomic_add(t->counter, 1) : 0;
+    return block_count() + shuffle(claimed, 0);
+}
+
+/* Narrows a tile's blocks to those that its row ranges reach. */
+INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
+    fv_interval hull = {MAX_EXTENT, 0};
+    NO_UNROLL for (int32_t i = lane_index(); i < tile->queries; i += 32) {
+        fv_interval keys = visible_keys(&t->problem, tile->sequence, tile->query + i);
+        if (keys.begin == keys.end) continue;
+        hull.begin = min_i32(hull.begin, keys.begin), hull.end = max_i32(hull.end, keys.end);
+    }
+    hull.begin = warp_min(hull.begin), hull.end = warp_max(hull.end);
+    hull = blocks_of(hull, t->tiling.keys);
+    tile->blocks.begin = max_i32(tile->blocks.begin, hull.begin);
+    tile->blocks.end = min_i32(tile->blocks.end, hull.end);
+}
+
+/* False when no work is left. A block's items only increase, so the search for an item's entry goes
+ * on from `*searched`, which starts at 0. */
+INLINE bool locate_item(const fv_tiled *t, int32_t item, int32_t *searched, fv_tile *tile) {
+    const fv_attention *a = &t->problem;
+    fv_entry entry = t->uniform;
+    if (t->entries) {
+        for (int32_t passed = 32; passed == 32; *searched += passed) {
+            int32_t i = *searched + lane_index();
+            passed = count_bits(ballot(i < a->batch && t->entries[i].end_item <= item));
+        }
+        if (*searched == a->batch) return false;
+        entry = t->entries[*searched];
+    }
+    if (item >= entry.end_item) return false;
+    *tile = find_tile(a, &t->tiling, &entry, t->entries ? 1 : a->batch, item);
+    if (a->row_starts.dtype || a->row_ends.dtype) narrow_to_ranges(t, tile);
+    return true;
+}
+
+/* Bits of the blocks from `first` that lie wholly inside `keys`. */
+INLINE uint32_t blocks_within(fv_interval keys, int32_t first, int32_t size) {
+    return bit_range(ceil_div(keys.begin, size) - first, keys.end / size - first);
+}
+
+/* Fills in a set row by row, for row ranges and masks, which follow no order. */
+INLINE void classify_blocks(const fv_tiled *t, const fv_tile *tile, block_set *set, int32_t size) {
+    const fv_view *summary = &t->mask_summary;
+    bool per_head = summary->stride[HEAD] != 0;
+    uint32_t seen = 0, inside = ~0u, open = ~0u;
+    NO_UNROLL for (int32_t i = lane_index(); i < tile->queries * (per_head ? t->tiling.pack : 1); i += 32) {
+        tile_row row = find_row(t, tile, per_head ? i : i * t->tiling.pack);
+        fv_interval keys = visible_keys(&t->problem, tile->sequence, row.query), blocks = blocks_of(keys, size);
+        uint32_t visible = bit_range(blocks.begin - set->first, blocks.end - set->first);
+        inside &= blocks_within(keys, set->first, size);
+        if (summary->dtype) {
+            const uint32_t *words =
+                (const uint32_t *)summary->data + offset_of_row(summary, tile, row) + set->first / 32 * 2;
+            visible &= words[0];
+            open &= words[1];
+        }
+        seen |= visible;
+    }
+    set->visit &= warp_or(seen);
+    set->edges = ~warp_and(inside);
+    if (summary->dtype) set->masked = ~warp_and(open);
+}
+
+/* The last of a tile's sets that starts before block `below`; nothing to visit if there is none. */
+INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t below, int32_t size) {
+    const fv_attention *a = &t->problem;
+    block_set set = {below, 0, 0, 0};
+    while (!set.visit && set.first > tile->blocks.begin) {
+        set.first = (set.first - 1) & ~31;
+        set.visit = bit_range(tile->blocks.begin - set.first, tile->blocks.end - set.first);
+        if (a->mask.dtype) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
+        if (a->row_starts.dtype || a->row_ends.dtype || t->mask_summary.dtype) {
+            classify_blocks(t, tile, &set, size);
+        } else { /* all rows see from where the last one begins to where the first one ends */
+            fv_interval common = band_union(a, tile->sequence, tile->query + tile->queries - 1, tile->query);
+            set.edges = ~blocks_within(common, set.first, size);
+        }
+        set.edges |= set.masked;
+    }
+    return set;
+}
+
+/* A tile that sees nothing visits the block after its sequence's end, where nothing is loaded and
+ * every key is hidden, so that it needs no code of its own. */
+INLINE block_set first_blocks(const fv_tiled *t, const fv_tile *tile, int32_t size) {
+    block_set set = find_blocks(t, tile, tile->blocks.end, size);
+    int32_t beyond = ceil_div(tile->sequence.kv.length, size);
+    block_set nothing = {beyond & ~31, 1u << beyond % 32, ~0u, 0};
+    return set.visit ? set : nothing;
+}
+
+/* The set after `set`, which came from first_blocks or from here. */
+INLINE block_set later_blocks(const fv_tiled *t, const fv_tile *tile, block_set set, int32_t size) {
+    return find_blocks(t, tile, min_i32(set.first, tile->blocks.end), size);
+}
+
+/* Clears the highest bit of a word that has one, and returns its index. */
+INLINE int32_t take_last(uint32_t *bits) {
+    int32_t bit = 31 - leading_zeros(*bits);
+    *bits ^= 1u << bit;
+    return bit;
+}
+
+#endif
