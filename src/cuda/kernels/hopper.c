@@ -6,11 +6,9 @@
  * first product is issued beside the last of the tile before, so there is no bubble between tiles. */
 #include "cuda/kernels/kernel.h"
 
-#include "cuda/kernels/hopper/producer.h"
-#include "cuda/tile/masking.h"
+#include "cuda/kernels/hopper/pipeline.h"
 #include "cuda/tile/output.h"
 #include "cuda/tile/scores.h"
-#include "ptx/wgmma.h"
 
 /* ---- Limits and shared memory ---- */
 
@@ -23,9 +21,9 @@ enum {
      * beside S, P, O and the registers for everything else. */
     Q_IN_REGISTERS = V_DIM / 4 + V_KEYS * 3 / 4 + V_DIM_V / 2 + (V_SCORED ? 64 : 40) <= CONSUMER_REGISTERS,
 
-    Q_BYTES = V_ROWS * ((V_DIM + 63) / 64) * PANEL_BYTES,
-    K_BYTES = V_KEYS * ((V_DIM + 63) / 64) * PANEL_BYTES,
-    V_BYTES = V_KEYS * ((V_DIM_V + 63) / 64) * PANEL_BYTES,
+    Q_BYTES = TILE_BYTES(V_ROWS, V_DIM),
+    K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
+    V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
     BUFFER_BYTES = (V_SHARED_KB - 1) * 1024,
     Q_DEPTH = !Q_IN_REGISTERS && 2 * (Q_BYTES + K_BYTES + V_BYTES) <= BUFFER_BYTES ? 2 : 1,
     KV_FIT = (BUFFER_BYTES - Q_DEPTH * Q_BYTES) / (K_BYTES + V_BYTES),
@@ -36,8 +34,7 @@ enum {
 
 typedef struct {
     uint8_t q[Q_DEPTH][Q_BYTES], k[KV_DEPTH][K_BYTES], v[KV_DEPTH][V_BYTES];
-    ring_barriers q_barriers, k_barriers, v_barriers;
-    job_queue queue;
+    pipeline control;
 } shared_state;
 
 static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
@@ -46,28 +43,11 @@ static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a
 static_assert(KV_DEPTH >= 2, "one block loads while another is in use");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
-INLINE ring q_ring(const shared_state *s) {
-    return make_ring(&s->q_barriers, s->q, Q_BYTES, Q_DEPTH);
-}
-
-INLINE ring k_ring(const shared_state *s) {
-    return make_ring(&s->k_barriers, s->k, K_BYTES, KV_DEPTH);
-}
-
-INLINE ring v_ring(const shared_state *s) {
-    return make_ring(&s->v_barriers, s->v, V_BYTES, KV_DEPTH);
-}
-
-/* ---- Producer ---- */
-
-INLINE void produce(const fv_hopper *p, shared_state *s, int32_t warp) {
-    const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
-    key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, 2)};
-    key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V, 2)};
-    if (warp == 0)
-        run_planner(p, &s->queue, q_ring(s), make_layout(0, V_ROWS, V_DIM, 2), make_layout(0, 0, 0, 2), V_KEYS);
-    if (warp == 1) run_loader(p, &s->queue, k_ring(s), k, true);
-    if (warp == 2) run_loader(p, &s->queue, v_ring(s), v, false);
+INLINE operand_rings find_rings(const shared_state *s) {
+    operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, Q_DEPTH),
+                           make_ring(&s->control.k, s->k, K_BYTES, KV_DEPTH),
+                           make_ring(&s->control.v, s->v, V_BYTES, KV_DEPTH)};
+    return rings;
 }
 
 /* ---- Consumer ---- */
@@ -80,7 +60,7 @@ typedef struct {
 
     const fv_tiled *t;
     job_reader reader;
-    ring q, k, v;
+    operand_rings rings;
     int32_t group, warp_row;
 } consumer;
 
@@ -93,40 +73,37 @@ INLINE void pass_turn(const consumer *c) {
 }
 
 INLINE void fetch_queries(consumer *c) {
-    await_full(&c->q);
+    await_full(&c->rings.q);
     if (!Q_IN_REGISTERS) return;
     uint32_t lane = (uint32_t)lane_index();
-    uint32_t row = ring_buffer(&c->q) + ((uint32_t)c->warp_row + lane % 16) * PANEL_BYTES;
+    uint32_t row = ring_buffer(&c->rings.q) + ((uint32_t)c->warp_row + lane % 16) * PANEL_BYTES;
     FOR_UNROLLED (i, V_DIM / 16)
         load_matrix_x4(c->queries + 4 * i,
                        row + i / 4 * V_ROWS * PANEL_BYTES + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16);
 }
 
 INLINE void issue_scores(consumer *c) {
-    await_full(&c->k);
+    await_full(&c->rings.k);
     take_turn(c);
-    uint64_t q = matrix_descriptor(ring_buffer(&c->q) + c->group * 64 * PANEL_BYTES, 16, 1024, PANEL_BYTES);
-    uint64_t k = matrix_descriptor(ring_buffer(&c->k), 16, 1024, PANEL_BYTES);
+    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES, k = ring_buffer(&c->rings.k);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 16) {
-        uint64_t q_slice = advance_descriptor(q, i / 4 * V_ROWS * PANEL_BYTES + i % 4 * 32);
-        uint64_t k_slice = advance_descriptor(k, i / 4 * V_KEYS * PANEL_BYTES + i % 4 * 32);
         if (Q_IN_REGISTERS)
-            WGMMA_RS(V_KEYS, V_Q_TYPE, c->scores, c->queries + 4 * i, k_slice, i > 0, 0);
+            WGMMA_RS(V_KEYS, V_Q_TYPE, c->scores, c->queries + 4 * i, channel_slice(k, V_KEYS, i), i > 0, 0);
         else
-            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, q_slice, k_slice, i > 0, 0);
+            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0, 0);
     }
     wgmma_commit();
 }
 
 INLINE void issue_values(consumer *c, bool accumulate) {
-    await_full(&c->v);
-    uint64_t v = matrix_descriptor(ring_buffer(&c->v), V_KEYS * PANEL_BYTES, 1024, PANEL_BYTES);
+    await_full(&c->rings.v);
+    uint32_t v = ring_buffer(&c->rings.v);
     pin_floats(c->out, V_DIM_V / 2);
     pin_words(c->weights, V_KEYS / 4);
     wgmma_fence();
     FOR_UNROLLED (i, V_KEYS / 16)
-        WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, advance_descriptor(v, i * 16 * PANEL_BYTES),
+        WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(v, i),
                  i > 0 || accumulate, 1);
     wgmma_commit();
 }
@@ -138,8 +115,8 @@ INLINE key_block next_block(consumer *c) {
 /* Once a block's product is complete: frees its operands, and makes scores of it. */
 INLINE void finish_scores(consumer *c, key_block block, bool starts_tile) {
     pin_floats(c->scores, V_KEYS / 2);
-    release(&c->k);
-    if (Q_IN_REGISTERS ? starts_tile : !tile_has_blocks(&c->reader)) release(&c->q);
+    release(&c->rings.k);
+    if (Q_IN_REGISTERS ? starts_tile : !tile_has_blocks(&c->reader)) release(&c->rings.q);
     if (V_SCORED)
         modify_scores(c->scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
                       c->warp_row);
@@ -150,7 +127,7 @@ INLINE void finish_values(consumer *c) {
     WGMMA_WAIT(0);
     pin_floats(c->out, V_DIM_V / 2);
     pin_words(c->weights, V_KEYS / 4);
-    release(&c->v);
+    release(&c->rings.v);
 }
 
 INLINE key_block begin_tile(consumer *c) {
@@ -186,8 +163,7 @@ INLINE row_targets finish_tile(consumer *c, job_reader *done) {
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
-    c->t = &p->tiled, c->reader = read_jobs(&s->queue);
-    c->q = q_ring(s), c->k = k_ring(s), c->v = v_ring(s);
+    c->t = &p->tiled, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
     c->group = warp / 4, c->warp_row = 16 * warp;
 
     if (!open_job(&c->reader)) return;
@@ -230,23 +206,11 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
-    if (thread_index() == 0) {
-        tma_prefetch_map(&p->q), tma_prefetch_map(&p->k.boxes), tma_prefetch_map(&p->v.boxes);
-        init_ring(&s->q_barriers, 1, CONSUMER_WARPS);
-        init_ring(&s->k_barriers, 1, CONSUMER_WARPS);
-        init_ring(&s->v_barriers, 1, CONSUMER_WARPS);
-        init_jobs(&s->queue, CONSUMER_WARPS + 2);
-    }
-    clear_unused_rows(&p->tiled, shared_address(s->q), sizeof s->q, V_ROWS, V_THREADS);
-    fence_async_proxy();
-    sync_block();
-    await_earlier_kernels();
-    release_later_kernels();
-
-    int32_t warp = shuffle(thread_index() / 32, 0);
+    if (thread_index() == 0) init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS);
+    int32_t warp = start_pipeline(&p->tiled.tiling, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
-        produce(p, s, warp);
+        produce(p, &s->control, find_rings(s), warp);
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);

@@ -22,6 +22,12 @@ typedef struct {
     float sum[2]; /* this lane's share */
 } softmax_rows;
 
+/* Rows that have seen nothing, ready for softmax_next. */
+INLINE softmax_rows empty_rows(void) {
+    softmax_rows rows = {{-INFINITY, -INFINITY}, {INFINITY, INFINITY}, {0, 0}};
+    return rows;
+}
+
 /* The largest sum of a lane's weights in one block. When the maxima are wanted, nothing passes. */
 INLINE float weight_limit(int dtype, bool exact_maxima) {
     return exact_maxima ? -1.0f : dtype == FOVEA_F16 ? 0x1p15f : 0x1p30f;
@@ -74,15 +80,19 @@ INLINE void softmax_first(softmax_rows *rows, uint32_t *weights, float *scores, 
     weigh_anew(rows, weights, rows->sum, scores, keys, dtype, rate);
 }
 
-/* Raises the references of the rows whose `sum` is over the limit, and gives the factor, 1 for the
- * others, that makes up for it in what they have accumulated. */
+/* Returns the factor that makes up for the move in what row r has accumulated. */
+INLINE float move_reference(softmax_rows *rows, int r, float to, float rate) {
+    float from = rows->reference[r];
+    rows->reference[r] = to;
+    return to == from ? 1 : fast_exp2((from - to) * rate);
+}
+
+/* Raises the references of the rows whose `sum` is over the limit. The others' factor is 1. */
 INLINE void raise_references(softmax_rows *rows, float *factor, const float *sum, float limit,
                              const float *scores, int keys, float rate) {
     FOR_UNROLLED (r, 2) {
-        float largest = largest_score(scores, keys, r), old = rows->reference[r];
-        bool raise = quad_any(!(sum[r] <= limit)) && largest > old;
-        rows->reference[r] = raise ? largest : old;
-        factor[r] = raise ? fast_exp2((old - largest) * rate) : 1;
+        float largest = fmaxf(largest_score(scores, keys, r), rows->reference[r]);
+        factor[r] = move_reference(rows, r, quad_any(!(sum[r] <= limit)) ? largest : rows->reference[r], rate);
         rows->sum[r] *= factor[r];
     }
 }

@@ -10,7 +10,6 @@
 #define FOVEA_CUDA_KERNELS_HOPPER_PRODUCER_H
 
 #include "cuda/kernels/hopper/jobs.h"
-#include "ptx/memory.h"
 #include "ptx/tma.h"
 
 /* An operand's place within each buffer of a ring. */
@@ -34,13 +33,6 @@ INLINE void load_box(uint32_t to, uint32_t barrier, const tensor_map *map, panel
     FOR_UNROLLED (i, layout.panels)
         tma_load_5d(to + layout.offset + (uint32_t)(i * layout.rows * PANEL_BYTES), map, barrier,
                     i * layout.panel_channels, head, shift, place.token + box - shift, place.entry, policy);
-}
-
-/* With a `pack` that does not divide the tile, its last rows are never loaded. All threads call this. */
-INLINE void clear_unused_rows(const fv_tiled *t, uint32_t buffers, int32_t bytes, int32_t rows, int32_t threads) {
-    if (t->tiling.queries * t->tiling.pack == rows) return;
-    for (int32_t at = 16 * thread_index(); at < bytes; at += 16 * threads)
-        store_shared_128(buffers + (uint32_t)at, 0, 0, 0, 0);
 }
 
 /* `latent` has no panels in a kernel without q_v. */

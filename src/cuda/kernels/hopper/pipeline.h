@@ -1,0 +1,67 @@
+/* What the Hopper kernels have in common from their first instruction to the split into roles. */
+#ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_H
+#define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_H
+
+#include "cuda/kernels/hopper/producer.h"
+#include "ptx/memory.h"
+#include "ptx/wgmma.h"
+
+/* The bytes of a tile of 16-bit elements, in whole panels. */
+#define TILE_BYTES(rows, channels) ((rows) * (((channels) + 63) / 64) * PANEL_BYTES)
+
+typedef struct {
+    ring_barriers q, k, v;
+    job_queue queue;
+} pipeline;
+
+typedef struct {
+    ring q, k, v;
+} operand_rings;
+
+/* One thread calls this. `score_warps` read Q and K; `value_warps` read V and the jobs. */
+INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps, uint32_t value_warps) {
+    tma_prefetch_map(&p->q), tma_prefetch_map(&p->k.boxes), tma_prefetch_map(&p->v.boxes);
+    init_ring(&control->q, 1, score_warps);
+    init_ring(&control->k, 1, score_warps);
+    init_ring(&control->v, 1, value_warps);
+    init_jobs(&control->queue, value_warps + 2);
+}
+
+/* Every thread calls this, and gets its warp's index. Up to the wait, it overlaps the kernel before. */
+INLINE int32_t start_pipeline(const fv_tiling *tiling, ring q) {
+    /* With a `pack` that does not divide the tile, its last rows are never loaded. */
+    if (tiling->queries * tiling->pack != V_ROWS)
+        for (uint32_t at = 16 * (uint32_t)thread_index(); at < q.depth * q.bytes; at += 16 * V_THREADS)
+            store_shared_128(q.buffers + at, 0, 0, 0, 0);
+    fence_async_proxy();
+    sync_block();
+    await_earlier_kernels();
+    release_later_kernels();
+    return shuffle(thread_index() / 32, 0);
+}
+
+/* The producer warpgroup of a 16-bit kernel. A latent kernel's q_v follows Q in the same buffer. */
+INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, int32_t warp) {
+    const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
+    panel_layout q = make_layout(0, V_ROWS, V_DIM, 2);
+    panel_layout q_v = make_layout(TILE_BYTES(V_ROWS, V_DIM), V_ROWS, V_LATENT ? V_DIM_V : 0, 2);
+    key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, 2)};
+    key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V, 2)};
+    if (warp == 0) run_planner(p, &control->queue, rings.q, q, q_v, V_KEYS);
+    if (warp == 1) run_loader(p, &control->queue, rings.k, k, true);
+    if (warp == 2) run_loader(p, &control->queue, rings.v, v, false);
+}
+
+/* The i-th 32 bytes of each row of a tile that has `rows` rows, as an operand that is summed along them. */
+INLINE uint64_t channel_slice(uint32_t tile, int rows, int i) {
+    return advance_descriptor(matrix_descriptor(tile, 16, 8 * PANEL_BYTES, PANEL_BYTES),
+                              (uint32_t)(i / 4 * rows * PANEL_BYTES + i % 4 * 32));
+}
+
+/* The i-th 16 rows of a block of 16-bit V, as an operand that is summed along the keys. */
+INLINE uint64_t key_slice(uint32_t block, int i) {
+    return advance_descriptor(matrix_descriptor(block, V_KEYS * PANEL_BYTES, 8 * PANEL_BYTES, PANEL_BYTES),
+                              (uint32_t)(i * 16 * PANEL_BYTES));
+}
+
+#endif
