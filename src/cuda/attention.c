@@ -8,7 +8,8 @@
 #include "cuda/plan.h"
 #include "cuda/tensor_map.h"
 
-static fovea_status make_plan(const fv_attention *problem, const fovea_executor *on, fv_attention_plan *plan) {
+static fovea_status make_plan(const fv_attention *problem, const fovea_executor *on,
+                              fv_attention_plan *plan) {
     const fv_gpu *gpu;
     TRY(fv_find_gpu(on->device, &gpu));
     return fv_plan_attention(problem, gpu, on->sm_margin, plan);
@@ -78,8 +79,9 @@ fovea_status fv_cuda_attention(const fv_attention *problem, const fovea_executor
     fv_attention_plan plan;
     TRY(make_plan(problem, on, &plan));
     if (on->workspace && on->workspace_bytes < (uint64_t)plan.workspace_bound)
-        return fv_fail(FOVEA_INVALID_ARGUMENT, "on.workspace_bytes is %" PRIu64 ", but the call needs %" PRId64,
-                       on->workspace_bytes, plan.workspace_bound);
+        return fv_fail(FOVEA_INVALID_ARGUMENT,
+                       "on.workspace_bytes is %" PRIu64 ", but the call needs %" PRId64, on->workspace_bytes,
+                       plan.workspace_bound);
 
     fv_queue queue;
     TRY(fv_queue_open(on, &queue));

@@ -4,9 +4,7 @@
 #include <stdio.h>
 
 #include "core/status.h"
-#if __has_include("cuda/attention.h")
 #include "cuda/attention.h"
-#endif
 #include "cuda/device_state.h"
 #include "cuda/images.h"
 #include "cuda/operations.h"
@@ -73,10 +71,8 @@ const fv_backend fv_cuda_backend = {
     .release = release,
     .copy = copy,
     .synchronize = synchronize,
-#if __has_include("cuda/attention.h")
     .plan = fv_cuda_plan,
     .attention = fv_cuda_attention,
-#endif
     .append = fv_cuda_append,
     .merge = fv_cuda_merge,
     .quantize = fv_cuda_quantize,

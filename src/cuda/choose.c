@@ -16,7 +16,8 @@ static bool modifies_scores(const fv_attention *a) {
 }
 
 static bool serves(const fv_variant *v, const fv_attention *a) {
-    bool family = v->family == FAMILY_PORTABLE || (v->family == FAMILY_HOPPER && !(a->flags & FOVEA_PORTABLE));
+    bool family =
+        v->family == FAMILY_PORTABLE || (v->family == FAMILY_HOPPER && !(a->flags & FOVEA_PORTABLE));
     return family && v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype &&
            v->dim >= a->dim && v->dim_v >= a->dim_v && (v->scored || !modifies_scores(a)) &&
            (v->latent != 0) == (a->q_v.dtype != 0);
@@ -67,7 +68,8 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
         fv_tiling tiling = fill_tiles(v, a, typical.q.length);
         tiling.slots = max_i32(gpu->multiprocessors - sm_margin, 1) * resident;
         float cost = tiling_cost(v, a, &tiling, typical);
-        if (!best || cost < best_cost) best = v, best_cost = cost, choice.kernel = kernel, choice.tiling = tiling;
+        if (!best || cost < best_cost)
+            best = v, best_cost = cost, choice.kernel = kernel, choice.tiling = tiling;
         if (a->flags & FOVEA_BATCH_INVARIANT) break; /* lengths must not choose the arithmetic */
     }
     return choice;

@@ -26,7 +26,8 @@ static bool is_loadable(const fv_view *view) {
 
 /* tile/output.h stores up to four channels, and eight bytes, at a time. */
 static bool is_storable(const fv_view *view) {
-    bool pairs = view->layout == FOVEA_BLOCKED_32 ? view->stride[CHANNEL] % 2 == 0 : view->stride[CHANNEL] == 1;
+    bool pairs =
+        view->layout == FOVEA_BLOCKED_32 ? view->stride[CHANNEL] % 2 == 0 : view->stride[CHANNEL] == 1;
     return pairs && view->shape[CHANNEL] % 4 == 0 && rows_are_aligned(view, 8);
 }
 
@@ -50,9 +51,11 @@ static int64_t make_contiguous(fv_view *view) {
 
 /* Absorbed MLA gives V as the first channels of K. Restated with q_v, its rows are loaded once. */
 static void separate_latent(fv_attention *a) {
-    bool shared = a->v.data == a->k.data && a->v.dtype == a->k.dtype && a->kv_seqs.k_pages == a->kv_seqs.v_pages;
+    bool shared =
+        a->v.data == a->k.data && a->v.dtype == a->k.dtype && a->kv_seqs.k_pages == a->kv_seqs.v_pages;
     for (int axis = BATCH; axis <= CHANNEL; axis++) shared &= a->v.stride[axis] == a->k.stride[axis];
-    if (!shared || a->q_v.dtype || a->dim_v <= 256 || a->dim <= a->dim_v || dtype_bytes(a->k.dtype) != 2) return;
+    if (!shared || a->q_v.dtype || a->dim_v <= 256 || a->dim <= a->dim_v || dtype_bytes(a->k.dtype) != 2)
+        return;
     if (!is_loadable(&a->q) || !is_loadable(&a->k) || !is_loadable(&a->v)) return;
 
     a->q_v = a->q, a->q_v.shape[CHANNEL] = a->dim_v;
@@ -80,7 +83,8 @@ static int64_t most_partial_rows(const fv_attention *a, const fv_choice *choice)
     int32_t most = min_i32(ceil_div(a->kv_seqs.capacity, choice->fewest_keys), MAX_SPLITS);
     if (a->splits) return min_i32(a->splits, most) > 1 ? rows * min_i32(a->splits, most) : whole;
 
-    most = min_i32(a->kv_seqs.capacity / LEAST_SPLIT_KEYS + 1, MAX_CHOSEN_SPLITS); /* 1 for a last, short block */
+    most = min_i32(a->kv_seqs.capacity / LEAST_SPLIT_KEYS + 1,
+                   MAX_CHOSEN_SPLITS); /* 1 for a last, short block */
     if (a->flags & FOVEA_BATCH_INVARIANT) most = min_i32(most, INVARIANT_SLOTS / a->kv_heads);
     if (most <= 1) return whole;
     if (a->flags & FOVEA_BATCH_INVARIANT)
@@ -155,8 +159,8 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
     double items = ((double)query_tokens(a) / t->tiling.queries + a->batch) * head_tiles(a, &t->tiling);
     if (a->splits || a->flags & FOVEA_BATCH_INVARIANT) items *= a->splits ? a->splits : MAX_CHOSEN_SPLITS;
     if (items > MAX_EXTENT / 2)
-        return fv_fail(FOVEA_UNSUPPORTED, "the problem may have %.0f tiles; one GPU call takes up to %d", items,
-                       MAX_EXTENT / 2);
+        return fv_fail(FOVEA_UNSUPPORTED, "the problem may have %.0f tiles; one GPU call takes up to %d",
+                       items, MAX_EXTENT / 2);
 
     int64_t most_partials = most_partial_rows(a, &choice);
     bool uniform = lengths_are_static(&a->q_seqs) && lengths_are_static(&a->kv_seqs) && !a->kv_seqs.slots;
@@ -168,7 +172,8 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
     }
     int64_t rows = uniform ? t->uniform.end_row : query_tokens(a) * a->heads;
     if (t->partial_rows || !(lengths_are_static(&a->q_seqs) || a->flags & FOVEA_KEEP_PADDING))
-        plan->combine_blocks = striding_grid(gpu, KERNEL_combine, rows * ceil_div(a->dim_v, COMBINE_CHANNELS));
+        plan->combine_blocks =
+            striding_grid(gpu, KERNEL_combine, rows * ceil_div(a->dim_v, COMBINE_CHANNELS));
 
     fv_workspace *used = &plan->workspace;
     used->entries = reserve(used, uniform ? 0 : a->batch * (int64_t)sizeof(fv_entry));
@@ -196,6 +201,7 @@ fovea_status fv_plan_attention(const fv_attention *a, const fv_gpu *gpu, int32_t
 
     /* The plain kernel reads everything in place. */
     int64_t blocks = ceil_div_i64(query_tokens(a) * a->heads, fv_variants[KERNEL_plain].rows);
-    *plan = (fv_attention_plan){.kernel = KERNEL_plain, .tiled.problem = *a, .blocks = min_i64(blocks, MAX_EXTENT)};
+    *plan = (fv_attention_plan){
+        .kernel = KERNEL_plain, .tiled.problem = *a, .blocks = min_i64(blocks, MAX_EXTENT)};
     return FOVEA_OK;
 }

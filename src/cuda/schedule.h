@@ -34,8 +34,8 @@ typedef struct {
 
 typedef struct {
     fv_sequence sequence;
-    int32_t index;                     /* of the sequence */
-    int32_t splits;                    /* split s is `split_blocks` blocks from origin + s * split_blocks */
+    int32_t index;  /* of the sequence */
+    int32_t splits; /* split s is `split_blocks` blocks from origin + s * split_blocks */
     int32_t origin, split_blocks;
     int32_t first_item, end_item;
     int64_t end_row;       /* output rows to be combined, up to and including this entry's */

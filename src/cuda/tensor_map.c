@@ -19,14 +19,16 @@ static fovea_status map_view(const fv_driver *driver, tensor_map *map, const fv_
     if (view->stride[BATCH] == 0) shape[4] = MAX_EXTENT;
     uint32_t box[5] = {(uint32_t)(PANEL_BYTES / bytes), (uint32_t)heads, (uint32_t)tokens, 1, 1};
     uint32_t steps[5] = {1, 1, 1, 1, 1};
-    void *base = (void *)((uintptr_t)view->data - (uint64_t)tokens * token_bytes); /* NOLINT: no such object */
+    void *base =
+        (void *)((uintptr_t)view->data - (uint64_t)tokens * token_bytes); /* NOLINT: no such object */
     return DRIVER_CALL(driver, cuTensorMapEncodeTiled, map,
                        bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, base,
                        shape, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-static fovea_status map_keys(const fv_driver *driver, const fv_hopper *p, fv_key_maps *maps, const fv_view *view) {
+static fovea_status map_keys(const fv_driver *driver, const fv_hopper *p, fv_key_maps *maps,
+                             const fv_view *view) {
     const fv_attention *a = &p->tiled.problem;
     if (a->window_left != MAX_EXTENT || a->chunk) TRY(map_view(driver, &maps->rows, view, 1, 1));
     return map_view(driver, &maps->boxes, view, 1, p->box_keys);

@@ -16,7 +16,8 @@ INLINE void clear_rows(const fv_tiled *t, int32_t entry, fv_interval tokens, int
     const fv_attention *a = &t->problem;
     int32_t warps = sharers * WARPS, lane = lane_index();
     bool by_words = !t->tiling.via_partials && a->out.layout == FOVEA_STRIDED;
-    for (int32_t token = tokens.begin + share * WARPS + thread_index() / 32; token < tokens.end; token += warps) {
+    for (int32_t token = tokens.begin + share * WARPS + thread_index() / 32; token < tokens.end;
+         token += warps) {
         for (int32_t head = lane; head < a->heads; head += 32) {
             if (a->lse.dtype) ((float *)a->lse.data)[row_offset(&a->lse, entry, token, head)] = -INFINITY;
             if (a->row_max.dtype)
@@ -48,7 +49,8 @@ INLINE void clear_padding(const fv_tiled *t) {
     int32_t sharers = max_i32(block_count() / a->batch, 1);
     for (int32_t i = block_index(); i < a->batch * sharers; i += block_count()) {
         fv_span span = find_span(seqs, i / sharers);
-        int32_t end = seqs->offsets ? min_i32(seqs->offsets[i / sharers + 1], seqs->capacity) : seqs->capacity;
+        int32_t end =
+            seqs->offsets ? min_i32(seqs->offsets[i / sharers + 1], seqs->capacity) : seqs->capacity;
         fv_interval unused = {span.first + span.length, end};
         clear_rows(t, span.entry, unused, i % sharers, sharers);
     }
@@ -89,7 +91,8 @@ INLINE void combine_row(const fv_tiled *t, int64_t index, int32_t first_channel)
     fv_entry entry = find_split_row(t, index, &tile, &row);
     int64_t pitch = (int64_t)entry.sequence.q.length * a->heads; /* from one split to the next */
     int32_t channel = first_channel + 4 * lane_index();
-    const float *parts = t->partial_out + tile.partial * t->partial_dim + min_i32(channel, t->partial_dim - 4);
+    const float *parts =
+        t->partial_out + tile.partial * t->partial_dim + min_i32(channel, t->partial_dim - 4);
 
     fv_statistics whole = {-INFINITY, 0};
     float sums[4] = {0, 0, 0, 0};
@@ -117,7 +120,8 @@ INLINE void combine_row(const fv_tiled *t, int64_t index, int32_t first_channel)
     int64_t start = offset_of_row(&a->out, &tile, row);
     FOR_UNROLLED (c, 4)
         if (channel + c < a->dim_v)
-            store_element(a->out.data, a->out.dtype, start + channel_offset(&a->out, channel + c), sums[c] * factor);
+            store_element(a->out.data, a->out.dtype, start + channel_offset(&a->out, channel + c),
+                          sums[c] * factor);
 }
 
 KERNEL(fv_tiled, t) {

@@ -85,13 +85,15 @@ INLINE void fetch_queries(consumer *c) {
 INLINE void issue_scores(consumer *c) {
     await_full(&c->rings.k);
     take_turn(c);
-    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES, k = ring_buffer(&c->rings.k);
+    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES,
+             k = ring_buffer(&c->rings.k);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 16) {
         if (Q_IN_REGISTERS)
             WGMMA_RS(V_KEYS, V_Q_TYPE, c->scores, c->queries + 4 * i, channel_slice(k, V_KEYS, i), i > 0, 0);
         else
-            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0, 0);
+            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i),
+                     i > 0, 0);
     }
     wgmma_commit();
 }
@@ -103,8 +105,7 @@ INLINE void issue_values(consumer *c, bool accumulate) {
     pin_words(c->weights, V_KEYS / 4);
     wgmma_fence();
     FOR_UNROLLED (i, V_KEYS / 16)
-        WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(v, i),
-                 i > 0 || accumulate, 1);
+        WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(v, i), i > 0 || accumulate, 1);
     wgmma_commit();
 }
 

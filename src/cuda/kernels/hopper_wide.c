@@ -69,10 +69,11 @@ INLINE void issue_scores(consumer *c, float *scores) {
     if (V_LATENT) await_full(&c->rings.v);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 16)
-        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0, 0);
+        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0,
+                 0);
     FOR_UNROLLED (i, V_LATENT ? V_DIM_V / 16 : 0)
-        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(q, V_ROWS, V_DIM / 16 + i), channel_slice(v, V_KEYS, i),
-                 true, 0);
+        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(q, V_ROWS, V_DIM / 16 + i),
+                 channel_slice(v, V_KEYS, i), true, 0);
     wgmma_commit();
 }
 
@@ -84,7 +85,8 @@ INLINE void compute_weights(consumer *c) {
     pin_floats(scores, V_KEYS / 2);
     release(&c->rings.k);
     if (!tile_has_blocks(&c->reader)) release(&c->rings.q);
-    modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
+    modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
+                  c->warp_row);
     if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
     softmax_next(&c->rows, c->weights, scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
                  weight_limit(V_Q_TYPE, c->t->problem.row_max.dtype), c->out, HALF);
@@ -96,7 +98,8 @@ INLINE void send_weights(consumer *c) {
     FOR_UNROLLED (i, WEIGHT_PIECES)
         store_shared_128(own_piece(c, i), w[4 * i], w[4 * i + 1], w[4 * i + 2], w[4 * i + 3]);
     store_shared_128(own_piece(c, WEIGHT_PIECES), float_bits(c->rows.reference[0]),
-                     float_bits(c->rows.reference[1]), float_bits(c->rows.sum[0]), float_bits(c->rows.sum[1]));
+                     float_bits(c->rows.reference[1]), float_bits(c->rows.sum[0]),
+                     float_bits(c->rows.sum[1]));
     barrier_arrive(full_barrier(&c->handover));
     advance(&c->handover);
 }
@@ -124,7 +127,8 @@ INLINE void add_values(consumer *c, int32_t first_column) {
     pin_floats(c->out, HALF / 2);
     pin_words(c->weights, V_KEYS / 4);
     wgmma_fence();
-    FOR_UNROLLED (i, V_KEYS / 16) WGMMA_RS(HALF, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(v, i), true, 1);
+    FOR_UNROLLED (i, V_KEYS / 16)
+        WGMMA_RS(HALF, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(v, i), true, 1);
     wgmma_commit();
     WGMMA_WAIT(0);
     pin_floats(c->out, HALF / 2);
@@ -152,8 +156,8 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
                 receive_weights(c);
             add_values(c, first_column);
         }
-        row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows, c->rules.unit,
-                                     first_column, 1);
+        row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows,
+                                     c->rules.unit, first_column, 1);
         store_rows(c->t, &to, c->out, HALF);
     }
 }

@@ -6,7 +6,8 @@
 #include "cuda/params.h"
 
 /* A warp summarises 32 blocks of one row, reading 32 keys to a lane at a time. */
-INLINE void summarize_blocks(const fv_view *mask, int64_t row, int32_t first_block, int32_t keys, uint32_t *to) {
+INLINE void summarize_blocks(const fv_view *mask, int64_t row, int32_t first_block, int32_t keys,
+                             uint32_t *to) {
     uint32_t any = 0, gaps = 0;
     for (int32_t key = 32 * lane_index(); key < 32 * keys; key += 32 * 32) {
         uint32_t word = mask_word(mask, row, first_block * keys + key), block = 1u << key / keys;

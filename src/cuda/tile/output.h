@@ -14,7 +14,8 @@ INLINE float weight_below(float x, float top) {
 }
 
 /* Stores a whole row's statistics if `store`, and returns the factor for its weighted sum of values. */
-INLINE float finish_row(const fv_attention *a, const fv_tile *tile, tile_row row, fv_statistics s, bool store) {
+INLINE float finish_row(const fv_attention *a, const fv_tile *tile, tile_row row, fv_statistics s,
+                        bool store) {
     float top = s.reference, share = 1, total = s.sum;
     if (a->sinks) {
         float sink = a->sinks[row.head];
@@ -78,8 +79,8 @@ INLINE void store_bytes(const row_targets *to, const float *out, int columns, in
 /* Stores a warp's statistics and finds where its rows go, in the output or among the partial results.
  * This needs the sums but not yet the last product with V. The warp holds the columns from
  * `first_column`, a multiple of 32, which are to be multiplied by `v_scale`; references are in `unit`s. */
-INLINE row_targets finish_rows(const fv_tiled *t, const fv_tile *tile, int32_t warp_row, const softmax_rows *rows,
-                               float unit, int32_t first_column, float v_scale) {
+INLINE row_targets finish_rows(const fv_tiled *t, const fv_tile *tile, int32_t warp_row,
+                               const softmax_rows *rows, float unit, int32_t first_column, float v_scale) {
     const fv_attention *a = &t->problem;
     row_targets to;
     to.partial = any_lane(tile->partial >= 0); /* the vote proves the branches uniform */

@@ -76,9 +76,11 @@ INLINE void modify_scores(float *scores, int keys, int32_t first_key, const scor
         FOR_UNROLLED (i, keys / 2) scores[i] *= held;
     }
     if (a->alibi_slopes.dtype) {
-        float distance[2] = {(float)(rules->position[0] - first_key), (float)(rules->position[1] - first_key)};
+        float distance[2] = {(float)(rules->position[0] - first_key),
+                             (float)(rules->position[1] - first_key)};
         FOR_UNROLLED (i, keys / 2)
-            scores[i] = fmaf(rules->slope[row_of(i)], fabsf(distance[row_of(i)] - (float)column_of(i)), scores[i]);
+            scores[i] =
+                fmaf(rules->slope[row_of(i)], fabsf(distance[row_of(i)] - (float)column_of(i)), scores[i]);
     }
     if (a->bias.dtype) add_bias(scores, keys, first_key, t, tile, warp_row);
 }

@@ -76,7 +76,8 @@ INLINE void softmax_begin(softmax_rows *rows, const float *scores, int keys) {
     FOR_UNROLLED (r, 2) rows->reference[r] = fmaxf(largest_score(scores, keys, r), -INFINITY);
 }
 
-INLINE void softmax_first(softmax_rows *rows, uint32_t *weights, float *scores, int keys, int dtype, float rate) {
+INLINE void softmax_first(softmax_rows *rows, uint32_t *weights, float *scores, int keys, int dtype,
+                          float rate) {
     weigh_anew(rows, weights, rows->sum, scores, keys, dtype, rate);
 }
 
@@ -92,14 +93,15 @@ INLINE void raise_references(softmax_rows *rows, float *factor, const float *sum
                              const float *scores, int keys, float rate) {
     FOR_UNROLLED (r, 2) {
         float largest = fmaxf(largest_score(scores, keys, r), rows->reference[r]);
-        factor[r] = move_reference(rows, r, quad_any(!(sum[r] <= limit)) ? largest : rows->reference[r], rate);
+        factor[r] =
+            move_reference(rows, r, quad_any(!(sum[r] <= limit)) ? largest : rows->reference[r], rate);
         rows->sum[r] *= factor[r];
     }
 }
 
 /* Any later block. `out` is the accumulated product with V, of `columns` columns. */
-INLINE void softmax_next(softmax_rows *rows, uint32_t *weights, float *scores, int keys, int dtype, float rate,
-                         float limit, float *out, int columns) {
+INLINE void softmax_next(softmax_rows *rows, uint32_t *weights, float *scores, int keys, int dtype,
+                         float rate, float limit, float *out, int columns) {
     float sum[2];
     weigh(weights, sum, scores, keys, dtype, rate, rows->offset);
     if (__builtin_expect(any_lane(!(sum[0] <= limit && sum[1] <= limit)), 0)) {

@@ -26,7 +26,8 @@ typedef struct {
 INLINE tile_row find_row(const fv_tiled *t, const fv_tile *tile, int32_t row) {
     int32_t query = row * t->tiling.pack_inverse >> 16, head = row - query * t->tiling.pack;
     tile_row found = {tile->query + min_i32(query, tile->queries - 1),
-                      tile->head + min_i32(head, tile->heads - 1), query < tile->queries && head < tile->heads};
+                      tile->head + min_i32(head, tile->heads - 1),
+                      query < tile->queries && head < tile->heads};
     return found;
 }
 
@@ -87,7 +88,8 @@ INLINE void classify_blocks(const fv_tiled *t, const fv_tile *tile, block_set *s
     uint32_t seen = 0, inside = ~0u, open = ~0u;
     NO_UNROLL for (int32_t i = lane_index(); i < tile->queries * (per_head ? t->tiling.pack : 1); i += 32) {
         tile_row row = find_row(t, tile, per_head ? i : i * t->tiling.pack);
-        fv_interval keys = visible_keys(&t->problem, tile->sequence, row.query), blocks = blocks_of(keys, size);
+        fv_interval keys = visible_keys(&t->problem, tile->sequence, row.query),
+                    blocks = blocks_of(keys, size);
         uint32_t visible = bit_range(blocks.begin - set->first, blocks.end - set->first);
         inside &= blocks_within(keys, set->first, size);
         if (summary->dtype) {

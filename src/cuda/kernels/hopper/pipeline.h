@@ -19,7 +19,8 @@ typedef struct {
 } operand_rings;
 
 /* One thread calls this. `score_warps` read Q and K; `value_warps` read V and the jobs. */
-INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps, uint32_t value_warps) {
+INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps,
+                          uint32_t value_warps) {
     tma_prefetch_map(&p->q), tma_prefetch_map(&p->k.boxes), tma_prefetch_map(&p->v.boxes);
     init_ring(&control->q, 1, score_warps);
     init_ring(&control->k, 1, score_warps);

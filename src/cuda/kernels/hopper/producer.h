@@ -64,8 +64,8 @@ INLINE void publish(job_queue *queue, ring *jobs, const fv_tile *tile, block_set
     advance(jobs);
 }
 
-INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout, panel_layout latent,
-                        int32_t keys) {
+INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout,
+                        panel_layout latent, int32_t keys) {
     const fv_tiled *t = &p->tiled;
     ring jobs = job_ring(queue);
     int32_t item = block_index(), searched = 0;
@@ -115,8 +115,8 @@ INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_sou
             sync_warp();
         }
         if (row < keys)
-            load_box(ring_buffer(to) + (uint32_t)(row * PANEL_BYTES), full_barrier(to), map, source.layout, box,
-                     wanted, place, tile->kv_head, policy);
+            load_box(ring_buffer(to) + (uint32_t)(row * PANEL_BYTES), full_barrier(to), map, source.layout,
+                     box, wanted, place, tile->kv_head, policy);
         sync_warp();
     }
     advance(to);
@@ -133,9 +133,11 @@ INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_
         bool read_once = s.q.length <= t->tiling.queries && t->tiling.group_tiles == 1;
         while (reader.visit) {
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
-            if (asks && !tile_has_blocks(&reader)) barrier_arrive_elected(shared_address(&queue->tile_wanted));
+            if (asks && !tile_has_blocks(&reader))
+                barrier_arrive_elected(shared_address(&queue->tile_wanted));
             fv_interval here = {live.begin - first_key, live.end - first_key};
-            load_keys(p, &current->tile, &to, source, first_key, here, read_once ? EVICT_FIRST : EVICT_NORMAL);
+            load_keys(p, &current->tile, &to, source, first_key, here,
+                      read_once ? EVICT_FIRST : EVICT_NORMAL);
         }
     }
 }
