@@ -4,6 +4,7 @@
 void all_cases(void) {
     basic_cases();
     edge_cases();
+    kernel_cases();
     random_cases();
     hard_cases();
     promise_cases();

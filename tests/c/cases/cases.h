@@ -8,6 +8,7 @@
 
 void basic_cases(void);
 void edge_cases(void);
+void kernel_cases(void);
 void random_cases(void);
 void hard_cases(void);
 void promise_cases(void);

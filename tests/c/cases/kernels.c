@@ -1,0 +1,131 @@
+/* kernels/: every GPU attention kernel in the build is reached and run. A search through a catalogue of
+ * problems, by planning alone, finds those that each kernel serves, so a new variant needs no new case. */
+#include <string.h>
+
+#include "cases/cases.h"
+
+static const int types[][3] = {{FOVEA_BF16, FOVEA_BF16, FOVEA_BF16}, {FOVEA_F16, FOVEA_F16, FOVEA_F16},
+                               {FOVEA_F32, FOVEA_F32, FOVEA_F32},    {FOVEA_BF16, FOVEA_E4M3, FOVEA_E4M3},
+                               {FOVEA_BF16, FOVEA_E5M2, FOVEA_E5M2}, {FOVEA_F16, FOVEA_E4M3, FOVEA_E4M3},
+                               {FOVEA_F16, FOVEA_E5M2, FOVEA_E5M2},  {FOVEA_E4M3, FOVEA_E4M3, FOVEA_E4M3},
+                               {FOVEA_E5M2, FOVEA_E5M2, FOVEA_E5M2}, {FOVEA_I8, FOVEA_I8, FOVEA_I8},
+                               {FOVEA_I8, FOVEA_I8, FOVEA_E4M3},     {FOVEA_I8, FOVEA_I8, FOVEA_E5M2}};
+
+static const int dims[][2] = {{32, 32},   {64, 64},   {96, 96},   {128, 128}, {192, 128},
+                              {192, 192}, {256, 256}, {512, 512}, {576, 512}, {64, 512}};
+
+/* Query heads for each KV head, queries, keys and KV heads; the cheapest first. */
+static const int shapes[][4] = {{4, 1, 531, 2},   {8, 3, 397, 1},   {16, 4, 290, 1},    {1, 201, 333, 2},
+                                {2, 403, 403, 1}, {1, 771, 771, 3}, {1, 2100, 2100, 2}, {1, 4200, 4200, 32}};
+
+enum { CAUSAL = 1, SOFTCAP = 2, MASKED = 4, PAGED = 8, SCALED = 16, PORTABLE = 32, OPTION_SETS = 64 };
+enum { PER_SHAPE = COUNT_OF(types) * COUNT_OF(dims) * OPTION_SETS, CATALOGUE = PER_SHAPE * COUNT_OF(shapes) };
+
+static problem from_catalogue(int index) {
+    const int *shape = shapes[index / PER_SHAPE], *type = types[index / OPTION_SETS % COUNT_OF(types)];
+    const int *dim = dims[index / OPTION_SETS / COUNT_OF(types) % COUNT_OF(dims)];
+    problem p = {.heads = shape[0] * shape[3],
+                 .kv_heads = shape[3],
+                 .dim = dim[0],
+                 .dim_v = dim[1],
+                 .queries = {shape[1]},
+                 .keys = {shape[2]},
+                 .q = {type[0]},
+                 .k = {type[1]},
+                 .v = {type[2]},
+                 .q_gain = 3};
+    p.q_v = p.dim_v > p.dim && !is_8_bit(p.q.dtype);
+    if (p.dim == 576 && p.k.dtype == p.v.dtype) p.stored = V_IN_K;
+    if (index & CAUSAL) p.flags |= FOVEA_CAUSAL;
+    if (index & SOFTCAP) p.softcap = 10;
+    if (index & MASKED) p.mask = (pattern){FOVEA_BOOL, .broadcast = OVER_HEADS, .hidden_share = 30};
+    if (index & PAGED) p.keys.page_size = 16;
+    if (index & SCALED && is_8_bit(p.k.dtype)) {
+        p.k.scale = p.v.scale = BLOCK_SCALE;
+        p.k.block = p.v.block = 32;
+    }
+    if (index & PORTABLE) p.flags |= FOVEA_PORTABLE;
+    return p;
+}
+
+/* The kernel that make_attention's arguments would plan, without building their arrays. */
+static const char *planned_kernel(const problem *p) {
+    static _Alignas(256) float memory[1];
+    int page = p->keys.page_size, keys = p->keys.length, pages = page ? (keys + page - 1) / page : 1;
+    fovea_attention_args a =
+        FOVEA_ATTENTION_ARGS(.flags = p->flags, .on = {.device = settings.device}, .softcap = p->softcap,
+                             .q = fovea_contiguous(NULL, p->q.dtype, 1, p->queries.length, p->heads, p->dim),
+                             .k = fovea_contiguous(NULL, p->k.dtype, pages, page ? page : keys, p->kv_heads,
+                                                   p->dim),
+                             .v = fovea_contiguous(NULL, p->v.dtype, pages, page ? page : keys, p->kv_heads,
+                                                   p->dim_v),
+                             .out = fovea_contiguous(NULL, is_8_bit(p->q.dtype) ? FOVEA_BF16 : p->q.dtype, 1,
+                                                     p->queries.length, p->heads, p->dim_v));
+    if (p->q_v) a.q_v = fovea_contiguous(NULL, p->q.dtype, 1, p->queries.length, p->heads, p->dim_v);
+    if (p->stored == V_IN_K) {
+        a.k.data = memory;
+        a.v = a.k;
+        a.v.shape[3] = p->dim_v;
+    }
+    if (p->mask.dtype) a.mask = fovea_contiguous(NULL, p->mask.dtype, 1, p->queries.length, 1, keys);
+    if (p->k.scale)
+        a.k.scale = a.v.scale = (fovea_scale){memory, 1, p->k.block, {1, keys / p->k.block + 1, 1}, {0, 1}};
+    const int32_t *given = (const int32_t *)memory;
+    if (page) a.kv_seqs = (fovea_sequences){.lengths = given, .pages = {given, .rows = 1, .columns = pages}};
+    fovea_plan plan = {.size = sizeof plan};
+    return fovea_attention_plan(&a, &plan) == FOVEA_OK ? plan.kernel : "";
+}
+
+static const char *const *catalogue_kernels(void) {
+    static const char *kernels[CATALOGUE];
+    for (int i = kernels[0] ? CATALOGUE : 0; i < CATALOGUE; i++) {
+        problem p = from_catalogue(i);
+        kernels[i] = planned_kernel(&p);
+    }
+    return kernels;
+}
+
+static bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+/* Elsewhere a kernel may need more shared memory than there is, or other instructions. */
+static bool must_be_reached(const char *kernel) {
+    fovea_device_info info = {.size = sizeof info};
+    if (!EXPECT_OK(fovea_device_describe(settings.device, &info))) return false;
+    return !strcmp(info.architecture, starts_with(kernel, "turing") ? "sm_75" : "sm_90");
+}
+
+static void run_kernel(const char *kernel, int runs) {
+    const char *const *kernels = catalogue_kernels();
+    int *served = new_scratch(CATALOGUE * sizeof(int)), count = 0;
+    /* A larger shape is used only where the time allows it, or no smaller one will do. */
+    for (int i = 0; i < CATALOGUE && (!count || i % PER_SHAPE || i / PER_SHAPE < by_size(4, 4, 6)); i++)
+        if (!strcmp(kernels[i], kernel)) served[count++] = i;
+    if (!count) {
+        if (must_be_reached(kernel) && !settings.allow_unsupported)
+            fail("no problem in the catalogue plans it");
+        skip("no problem plans it on this device");
+        return;
+    }
+    if (served[0] / PER_SHAPE == COUNT_OF(shapes) - 1 && !needs_sizes(GPU_SIZES)) return;
+    for (int run = 0; run < runs && !case_is_decided(); run++) {
+        problem p = from_catalogue(served[draw(0, count - 1)]);
+        fovea_attention_args a = make_attention(&p), d = attention_on_device(&a);
+        fovea_plan plan = {.size = sizeof plan};
+        if (EXPECT_OK(fovea_attention_plan(&d, &plan)) && EXPECT(!strcmp(plan.kernel, kernel)))
+            check_attention(&a);
+    }
+}
+
+void kernel_cases(void) {
+    static const char *const families[] = {"hopper", "portable", "turing", "plain"};
+    /* The catalogue forces the portable family by itself. */
+    if (settings.device == FOVEA_CPU || settings.flags & FOVEA_PORTABLE) return;
+    for (int32_t index = 0; fovea_kernel_name(index); index++) {
+        const char *kernel = fovea_kernel_name(index);
+        for (int f = 0; f < COUNT_OF(families); f++)
+            if (starts_with(kernel, families[f]))
+                CASE ("kernels/%s", kernel) run_kernel(kernel, by_size(1, 1, 6));
+    }
+}
