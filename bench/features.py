@@ -63,7 +63,7 @@ def first(args: argparse.Namespace, guard: Guard) -> None:
 def host(args: argparse.Namespace, guard: Guard) -> None:
     inputs = _small_step(args.device)
     q, k, v = inputs.q, inputs.k, inputs.v
-    heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     calls: dict[str, Call] = {
         "host, fovea": lambda: fovea.attention(q, k, v),
         "host, fovea with out": lambda: fovea.attention(q, k, v, out=inputs.out),

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -83,7 +83,6 @@ def _fa3(inputs: Inputs) -> torch.Tensor:
     problem, given, q, k, v = inputs.problem, inputs.options, inputs.q, inputs.k, inputs.v
     left = -1 if problem.window_left is None else problem.window_left
     options: dict[str, Any] = {"causal": problem.causal, "window_size": (left, -1)}
-    out: torch.Tensor
     if problem.page:
         if problem.dim > 256:  # it takes a latent apart from the rotary channels
             options["qv"], q, k = q[..., : problem.dim_v], q[..., problem.dim_v :], k[..., problem.dim_v :]
@@ -97,7 +96,7 @@ def _fa3(inputs: Inputs) -> torch.Tensor:
         out = fa3.flash_attn_with_kvcache(q, k, v, **options)
     else:
         out = fa3.flash_attn_func(q, k, v, **options)
-    return out
+    return cast(torch.Tensor, out)
 
 
 def live_peers(device: torch.device) -> dict[str, Peer]:

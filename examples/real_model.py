@@ -102,19 +102,18 @@ def microseconds(attend: Callable[..., object], layer: Layer) -> float:
     return statistics.median(samples)
 
 
-def causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
-    out: torch.Tensor = fovea.attention(q, k, v, causal=True, **options)
-    return out
+def causal(*qkv: Any, **options: Any) -> Any:
+    return fovea.attention(*qkv, causal=True, **options)
 
 
-def quantized(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **recipe: Any) -> torch.Tensor:
+def quantized(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **recipe: Any) -> Any:
     small = fovea.quantize(q, k, v, **recipe)
     return causal(
         small.q, small.k, small.v, q_scale=small.q_scale, k_scale=small.k_scale, v_scale=small.v_scale
     )
 
 
-def on_fp8_cache(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def on_fp8_cache(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
     small = fovea.quantize(k=k, v=v, dtype="e4m3", blocks=(0, 0, 0))
     return causal(q, small.k, small.v, k_scale=small.k_scale, v_scale=small.v_scale)
 

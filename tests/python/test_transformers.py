@@ -30,10 +30,10 @@ CONFIGS = {
     "bert": {},
 }
 DECODERS = ["llama", "gemma2", "gpt_oss"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
 def device(request):
     return request.param
 
@@ -139,6 +139,7 @@ def test_position_bias_adds_to_a_mask():
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, mask + bias))
 
 
+@pytest.mark.compiler
 def test_a_compiled_model_is_one_graph():
     model, ids, mask = small_model("gemma2", "cpu"), tokens("cpu"), padding("left", "cpu")
     compiled = torch.compile(model, fullgraph=True, backend="eager")
