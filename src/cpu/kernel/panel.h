@@ -13,7 +13,7 @@
 #define FOVEA_CPU_KERNEL_PANEL_H
 
 #include "cpu/kernel.h"
-#include "cpu/kernel/convert.h"
+#include "cpu/kernel/prefetch.h"
 
 enum {
     PANEL_VECTORS = 3,
@@ -56,6 +56,7 @@ typedef struct {
     panel *panels;  /* [tile.heads][head_panels] */
     float *block;   /* [KEY_BLOCK][size.pitch]: keys and values as floats */
     float *staging; /* LANES rows on their way into or out of a transposition */
+    prefetch_queue ahead;
     _Alignas(CACHE_LINE) float scores[KEY_BLOCK * PANEL_ROWS];
 } workbench;
 
@@ -82,6 +83,22 @@ static int32_t panel_width(int32_t rows) {
 FORCE_INLINE bool is_narrow(const panel *p) {
     return p->width < LANES;
 }
+
+/* Each calls function(width, ...) with the panel's width as a constant, if the panel is of its kind. */
+#define WITH_WIDE_WIDTH(p, function, ...)                              \
+    do {                                                               \
+        if ((p)->width == 3 * LANES) function(3 * LANES, __VA_ARGS__); \
+        if ((p)->width == 2 * LANES) function(2 * LANES, __VA_ARGS__); \
+        if ((p)->width == LANES) function(LANES, __VA_ARGS__);         \
+    } while (0)
+#define WITH_NARROW_WIDTH(p, function, ...)                         \
+    do {                                                            \
+        if ((p)->width == 8 && LANES > 8) function(8, __VA_ARGS__); \
+        if ((p)->width == 4 && LANES > 4) function(4, __VA_ARGS__); \
+        if ((p)->width == 2) function(2, __VA_ARGS__);              \
+        if ((p)->width == 1) function(1, __VA_ARGS__);              \
+    } while (0)
+static_assert(PANEL_VECTORS == 3 && LANES <= 16, "every width is listed");
 
 /* Scores are walked in steps of whole vectors: so many lanes, which hold so many keys. */
 FORCE_INLINE int32_t step_lanes(const panel *p) {

@@ -8,7 +8,7 @@
 #include <float.h>
 
 #include "cpu/kernel/exponential.h"
-#include "cpu/kernel/products.h"
+#include "cpu/kernel/panel.h"
 
 static void start_state(const workbench *w, const panel *p, softmax_state *state) {
     for (int32_t lane = 0; lane < PANEL_ROWS; lane++) state->max[lane] = -INFINITY, state->sum[lane] = 0;
@@ -61,11 +61,11 @@ FORCE_INLINE void exponentiate(int width, float *scores, fv_interval keys, softm
     }
 }
 
-/* Turns w->scores into weights, and updates the state's maximum and sum. Its values have yet to be
+/* Turns w->scores into weights, and updates the segment's maximum and sum. Its values have yet to be
  * multiplied by `decay`. */
-__attribute__((noinline)) static void compute_weights(workbench *w, const panel *p, fv_interval keys,
-                                                      softmax_state *state, float decay[PANEL_ROWS]) {
-    FOR_WIDTH(p, exponentiate, exponentiate, w->scores, keys, state, decay);
+OUT_OF_LINE void compute_weights(workbench *w, const panel *p, fv_interval keys, float decay[PANEL_ROWS]) {
+    WITH_WIDE_WIDTH(p, exponentiate, w->scores, keys, p->segment, decay);
+    WITH_NARROW_WIDTH(p, exponentiate, w->scores, keys, p->segment, decay);
 }
 
 /* Adds a segment's result to the panel's total. */

@@ -5,24 +5,45 @@
 #include "cpu/kernel/block.h"
 #include "cpu/kernel/scores.h"
 #include "cpu/kernel/softmax.h"
+#include "cpu/kernel/wide.h"
 
-/* Takes one block of one KV head into the segment states of that head's panels. */
+/* Takes what a panel sees of a block into its segment. Only a narrow panel has `rows`. */
+static void attend_panel(workbench *w, const panel *p, const visibility *seen, const row_table *rows) {
+    float decay[PANEL_ROWS];
+    if (!p->segment->started) start_state(w, p, p->segment);
+    if (rows) {
+        score_narrow(w, p, rows, seen->scored);
+    } else {
+        score_wide(w, p, seen->scored);
+    }
+    modify_scores(w, p, seen);
+    compute_weights(w, p, seen->scored, decay);
+    if (rows) {
+        weigh_narrow(w, p, rows, seen->keys, decay);
+    } else {
+        weigh_wide(w, p, seen->keys, decay);
+    }
+}
+
+/* `head` counts from the tile's first. A block that no panel sees is not converted. */
 static void attend_block(workbench *w, const key_block *block, int32_t head) {
+    int32_t kv_head = w->tile.first_head + head;
     bool converted = false;
     for (int32_t i = 0; i < w->head_panels; i++) {
         const panel *p = &w->panels[head * w->head_panels + i];
         visibility seen;
         find_visibility(w, p, block->origin, &seen);
         if (is_empty(seen.keys)) continue;
-        if (!converted) convert_block(w, block, w->tile.first_head + head);
-        converted = true;
-        if (!p->segment->started) start_state(w, p, p->segment);
 
-        float decay[PANEL_ROWS];
-        compute_scores(w, p, seen.scored);
-        modify_scores(w, p, &seen);
-        compute_weights(w, p, seen.scored, p->segment, decay);
-        weigh_values(w, p, seen.keys, decay, p->segment->values);
+        row_table rows;
+        if (is_narrow(p) && readable_in_place(w->a)) {
+            list_tensor_rows(w, block, kv_head, &rows);
+        } else {
+            if (!converted) convert_block(w, block, kv_head);
+            converted = true;
+            if (is_narrow(p)) list_converted_rows(w, &rows);
+        }
+        attend_panel(w, p, &seen, is_narrow(p) ? &rows : NULL);
     }
 }
 
@@ -36,14 +57,21 @@ static fv_interval tile_keys(const workbench *w) {
 /* Leaves each panel's result in its `segment`. */
 static void run_segment(workbench *w, int32_t segment) {
     int32_t size = segment_keys(w->a, w->tile.spans);
-    fv_interval keys = intersection(tile_keys(w), (fv_interval){segment * size, segment * size + size});
+    fv_interval needed = tile_keys(w);
+    fv_interval keys = intersection(needed, (fv_interval){segment * size, segment * size + size});
     for (int32_t i = 0; i < w->panel_count; i++) w->panels[i].segment->started = false;
     if (is_empty(keys)) return;
 
-    for (int32_t origin = keys.begin & -KEY_BLOCK; origin < keys.end; origin += KEY_BLOCK) {
-        key_block block;
-        locate_block(w, origin, keys, &block);
-        for (int32_t head = 0; head < w->tile.heads; head++) attend_block(w, &block, head);
+    key_block block, next;
+    locate_block(w, keys.begin & -KEY_BLOCK, needed, &next);
+    while (next.origin < keys.end) {
+        block = next;
+        locate_block(w, block.origin + KEY_BLOCK, needed, &next);
+        for (int32_t head = 0; head < w->tile.heads; head++) {
+            bool last = head + 1 == w->tile.heads;
+            expect_block(w, last ? &next : &block, w->tile.first_head + (last ? 0 : head + 1));
+            attend_block(w, &block, head);
+        }
     }
 }
 

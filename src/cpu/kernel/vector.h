@@ -12,8 +12,17 @@
 
 /* For functions whose loop bounds are constants only at the call. */
 #define FORCE_INLINE static inline __attribute__((always_inline))
+/* For inner loops, which should have the registers to themselves. */
+#define OUT_OF_LINE static __attribute__((noinline))
+
+/* Arrays of vectors stay in registers only if their loops unroll completely. Given a count, Clang would
+ * unroll partly, before inlining has made the bound a constant. */
 #undef UNROLL
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
