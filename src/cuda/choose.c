@@ -15,12 +15,16 @@ static bool modifies_scores(const fv_attention *a) {
            !unit_is_safe(a->scale);
 }
 
+static bool takes_scales(const fv_variant *v, const fv_attention *a) {
+    return !v->scale_keys || (a->k_scale.block % v->scale_keys == 0 && a->v_scale.block % v->scale_keys == 0);
+}
+
 static bool serves(const fv_variant *v, const fv_attention *a) {
     bool family =
         v->family == FAMILY_PORTABLE || (v->family == FAMILY_HOPPER && !(a->flags & FOVEA_PORTABLE));
     return family && v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype &&
            v->dim >= a->dim && v->dim_v >= a->dim_v && (v->scored || !modifies_scores(a)) &&
-           (v->latent != 0) == (a->q_v.dtype != 0);
+           takes_scales(v, a) && (v->latent != 0) == (a->q_v.dtype != 0);
 }
 
 /* Rows of the table that differ only in the shape of their tile. */

@@ -207,7 +207,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
-    if (thread_index() == 0) init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS);
+    if (thread_index() == 0) init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, LOADER_WARPS);
     int32_t warp = start_pipeline(&p->tiled.tiling, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);

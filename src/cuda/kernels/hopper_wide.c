@@ -165,7 +165,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
-        init_pipeline(p, &s->control, 4, 8);
+        init_pipeline(p, &s->control, 4, 8, LOADER_WARPS);
         init_ring(&s->handover_barriers, 128, 128);
     }
     int32_t warp = start_pipeline(&p->tiled.tiling, find_rings(s).q);

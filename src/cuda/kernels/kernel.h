@@ -47,6 +47,9 @@
 #ifndef V_SCORED
 #define V_SCORED 0
 #endif
+#ifndef V_SCALE_KEYS
+#define V_SCALE_KEYS 0
+#endif
 #ifndef V_LATENT
 #define V_LATENT 0
 #endif

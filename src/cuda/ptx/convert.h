@@ -60,6 +60,15 @@ INLINE uint16_t pack_bytes(int dtype, float low, float high) {
     return pair;
 }
 
+/* Four values to E4M3, saturating, from sm_89. Joined this way, the halves cost no instruction. */
+INLINE uint32_t pack_e4m3_word(const float *x) {
+    uint32_t word;
+    __asm__("mov.b32 %0, {%1, %2};"
+            : "=r"(word)
+            : "h"(pack_bytes(FOVEA_E4M3, x[0], x[1])), "h"(pack_bytes(FOVEA_E4M3, x[2], x[3])));
+    return word;
+}
+
 INLINE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
     uint32_t pair;
 #if __CUDA_ARCH__ >= 890

@@ -25,6 +25,11 @@ INLINE float fast_reciprocal(float x) {
     return x;
 }
 
+/* Never fused with a later addition. */
+INLINE float rounded_product(float x, float y) {
+    return __fmul_rn(x, y);
+}
+
 INLINE uint32_t float_bits(float x) {
     return __float_as_uint(x);
 }

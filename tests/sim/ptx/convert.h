@@ -24,6 +24,10 @@ INLINE uint16_t pack_bytes(int dtype, float low, float high) {
     return (uint16_t)(float_to_byte(dtype, low) | float_to_byte(dtype, high) << 8);
 }
 
+INLINE uint32_t pack_e4m3_word(const float *x) {
+    return pack_bytes(FOVEA_E4M3, x[0], x[1]) | (uint32_t)pack_bytes(FOVEA_E4M3, x[2], x[3]) << 16;
+}
+
 INLINE float byte_to_float(int dtype, uint8_t code) {
     if (dtype == FOVEA_I8) return (float)(int8_t)code;
     return dtype == FOVEA_E4M3 ? e4m3_to_float(code) : e5m2_to_float(code);

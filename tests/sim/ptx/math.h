@@ -26,6 +26,11 @@ INLINE float fast_reciprocal(float x) {
     return flush_subnormal(1.0f / flush_subnormal(x));
 }
 
+INLINE float rounded_product(float x, float y) {
+    volatile float product = x * y;
+    return product;
+}
+
 INLINE uint32_t float_bits(float x) {
     return float_to_bits(x);
 }

@@ -9,6 +9,8 @@
 /* The bytes of a tile of 16-bit elements, in whole panels. */
 #define TILE_BYTES(rows, channels) ((rows) * (((channels) + 63) / 64) * PANEL_BYTES)
 
+enum { LOADER_WARPS = 2 }; /* of a 16-bit kernel */
+
 typedef struct {
     ring_barriers q, k, v;
     job_queue queue;
@@ -18,14 +20,15 @@ typedef struct {
     ring q, k, v;
 } operand_rings;
 
-/* One thread calls this. `score_warps` read Q and K; `value_warps` read V and the jobs. */
+/* One thread calls this. `score_warps` read Q and K; `value_warps` read V and the jobs, as do
+ * `producer_warps` beside the planner. */
 INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps,
-                          uint32_t value_warps) {
+                          uint32_t value_warps, uint32_t producer_warps) {
     tma_prefetch_map(&p->q), tma_prefetch_map(&p->k.boxes), tma_prefetch_map(&p->v.boxes);
     init_ring(&control->q, 1, score_warps);
     init_ring(&control->k, 1, score_warps);
     init_ring(&control->v, 1, value_warps);
-    init_jobs(&control->queue, value_warps + 2);
+    init_jobs(&control->queue, value_warps + producer_warps);
 }
 
 /* Every thread calls this, and gets its warp's index. Up to the wait, it overlaps the kernel before. */

@@ -122,6 +122,12 @@ INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_sou
     advance(to);
 }
 
+/* Keys that no other tile reads need not stay in L2. */
+INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
+    bool read_once = tile->sequence.q.length <= tiling->queries && tiling->group_tiles == 1;
+    return read_once ? EVICT_FIRST : EVICT_NORMAL;
+}
+
 /* One of the loaders `asks` the planner for the next tile. */
 INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_source source, bool asks) {
     const fv_tiled *t = &p->tiled;
@@ -130,14 +136,13 @@ INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_
         const job *current = current_job(&reader);
         fv_sequence s = current->tile.sequence;
         fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
-        bool read_once = s.q.length <= t->tiling.queries && t->tiling.group_tiles == 1;
+        uint64_t policy = eviction_policy(&t->tiling, &current->tile);
         while (reader.visit) {
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
             if (asks && !tile_has_blocks(&reader))
                 barrier_arrive_elected(shared_address(&queue->tile_wanted));
             fv_interval here = {live.begin - first_key, live.end - first_key};
-            load_keys(p, &current->tile, &to, source, first_key, here,
-                      read_once ? EVICT_FIRST : EVICT_NORMAL);
+            load_keys(p, &current->tile, &to, source, first_key, here, policy);
         }
     }
 }

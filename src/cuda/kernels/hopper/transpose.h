@@ -1,0 +1,91 @@
+/* Turning a block of 8-bit V in place, because the 8-bit tensor cores only sum along contiguous bytes.
+ *
+ * A panel of 128 keys by 128 channels becomes one of 128 channels by 128 keys. Within each 16, the keys
+ * come out in the order 0 1 8 9, 2 3 10 11, and so on: the four that a lane's word of P must hold are
+ * then the four whose scores it has, and P needs no shuffle. */
+#ifndef FOVEA_CUDA_KERNELS_HOPPER_TRANSPOSE_H
+#define FOVEA_CUDA_KERNELS_HOPPER_TRANSPOSE_H
+
+#include "cuda/kernels/hopper/jobs.h"
+#include "ptx/math.h"
+#include "ptx/memory.h"
+
+enum {
+    TRANSPOSING_WARPS = 2,
+    SQUARE = 32, /* keys and channels that a warp turns at a time */
+    V_PANEL_BYTES = PANEL_BYTES * PANEL_BYTES
+};
+
+/* The address of a row's 16-byte chunk 0 or 1 in a swizzled panel. Any other is one XOR away. */
+INLINE uint32_t chunk_address(uint32_t panel, uint32_t row, uint32_t chunk) {
+    return panel + row * PANEL_BYTES + (chunk ^ row % 8) * 16;
+}
+
+INLINE uint32_t move_chunk(uint32_t address, int rows, int chunks) {
+    return (address ^ (uint32_t)chunks * 16) + (uint32_t)rows * PANEL_BYTES;
+}
+
+/* ldmatrix transposes pairs of bytes, so a lane gets two channels of two keys in each word. */
+INLINE void load_square(uint32_t *words, uint32_t from, int keys, int channels) {
+    FOR_UNROLLED (half, 2)
+        load_matrix_x4_transposed(words + 4 * half, move_chunk(from, keys * SQUARE, 2 * channels + half));
+}
+
+/* Separates even channels from odd ones. Eight even rows would meet in the banks, so a matrix takes the
+ * even channels below 8 with the odd ones above, and its neighbour the rest. */
+INLINE void store_square(const uint32_t *words, uint32_t to, int keys, int channels) {
+    uint32_t selector = lane_index() < 16 ? 0x6420 : 0x7531;
+    FOR_UNROLLED (half, 2) {
+        uint32_t turned[4];
+        FOR_UNROLLED (i, 4) {
+            const uint32_t *pair = words + 4 * half + i / 2 * 2;
+            turned[i] = byte_permute(pair[0], pair[1], i % 2 ? selector ^ 0x1111 : selector);
+        }
+        store_matrix_x4(move_chunk(to, channels * SQUARE + 16 * half, 2 * keys), turned);
+    }
+}
+
+/* Exchanges squares across the diagonal. `share` is a constant that picks one warp's half of them. */
+INLINE void transpose_panel(uint32_t panel, int channels, int share) {
+    uint32_t lane = (uint32_t)lane_index();
+    uint32_t from = chunk_address(panel, lane, 0);
+    uint32_t to = chunk_address(panel, lane % 8 * 2 + ((lane / 4 ^ lane / 8) & 1), lane / 16);
+    pin_words(&from, 1), pin_words(&to, 1); /* or every XOR is done ahead of the loop, and spilled */
+    FOR_UNROLLED (i, 16) {
+        int low = i / 4, high = i % 4;
+        if (low > high || (low ^ high) / 2 != share || low * SQUARE >= channels) continue;
+        bool mirrored = low != high && high * SQUARE < channels;
+        uint32_t square[8], mirror[8];
+        load_square(square, from, high, low);
+        if (mirrored) load_square(mirror, from, low, high);
+        store_square(square, to, high, low);
+        if (mirrored) store_square(mirror, to, low, high);
+    }
+}
+
+/* `turned` has a barrier for each buffer of `v`, which completes when the buffer is ready for use. */
+INLINE uint32_t turned_barrier(const uint64_t *turned, const ring *v) {
+    return shared_address(turned) + 8 * ring_stage(v);
+}
+
+INLINE void run_transposer(const job_queue *queue, ring v, const uint64_t *turned, int channels,
+                           int32_t share) {
+    job_reader reader = read_jobs(queue);
+    for (; open_job(&reader); close_job(&reader)) {
+        NO_UNROLL for (; reader.visit; reader.visit &= reader.visit - 1) {
+            await_full(&v);
+            NO_UNROLL for (uint32_t at = 0; at < v.bytes; at += V_PANEL_BYTES) {
+                if (share == 0)
+                    transpose_panel(ring_buffer(&v) + at, channels, 0);
+                else
+                    transpose_panel(ring_buffer(&v) + at, channels, 1);
+            }
+            fence_async_proxy();
+            sync_warp();
+            barrier_arrive_elected(turned_barrier(turned, &v));
+            advance(&v);
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,283 @@
+/* Attention on Hopper's 8-bit tensor cores: FP8 inputs, or INT8 Q and K with any 8-bit V.
+ *
+ * The roles are those of hopper.c, but one warp loads both K and V so that two can transpose V. The
+ * FP8 accumulator keeps about 13 bits, and an int32 one would overflow, so the tensor cores never hold
+ * O: each block's P V starts from zero and is added to O in fp32, by a multiply-add that also applies
+ * the block's scales of P and V (hopper/weights.h). */
+#include "cuda/kernels/kernel.h"
+
+#include "cuda/kernels/hopper/pipeline.h"
+#include "cuda/kernels/hopper/transpose.h"
+#include "cuda/kernels/hopper/weights.h"
+#include "cuda/tile/output.h"
+#include "cuda/tile/scores.h"
+
+/* ---- Limits and shared memory ---- */
+
+/* The channels of one product with V: a panel's. */
+#if V_DIM_V > 128
+#define PART 128
+#else
+#define PART V_DIM_V
+#endif
+
+enum {
+    CONSUMER_WARPS = 8,
+    PRODUCER_REGISTERS = 40,
+    CONSUMER_REGISTERS = 232,
+    PARTS = V_DIM_V / PART,
+    INTEGER_SCORES = V_Q_TYPE == FOVEA_I8,
+    INTEGER_VALUES = V_V_TYPE == FOVEA_I8,
+    /* With registers for S, P, P V and O at once, P V runs beside the next block's scores. */
+    OVERLAPPED = V_KEYS * 5 / 8 + V_DIM_V + (V_SCORED ? 64 : 24) <= CONSUMER_REGISTERS,
+
+    Q_BYTES = TILE_BYTES(V_ROWS, V_DIM / 2),
+    K_BYTES = TILE_BYTES(V_KEYS, V_DIM / 2),
+    V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V / 2),
+    BUFFER_BYTES = (V_SHARED_KB - 1) * 1024 - MAX_DEPTH * (int)sizeof(job_factors),
+    Q_DEPTH = V_DIM <= PANEL_BYTES ? 2 : 1,
+    V_DEPTH = PARTS == 1 ? 4 : 3, /* one each to load, transpose and multiply */
+    K_FIT = (BUFFER_BYTES - Q_DEPTH * Q_BYTES - V_DEPTH * V_BYTES) / K_BYTES,
+    K_DEPTH = K_FIT < MAX_DEPTH ? K_FIT : MAX_DEPTH,
+
+    TURN_BARRIER = 1 /* and the next, for the second group */
+};
+
+typedef struct {
+    uint8_t q[Q_DEPTH][Q_BYTES], k[K_DEPTH][K_BYTES], v[V_DEPTH][V_BYTES];
+    pipeline control;
+    uint64_t turned[V_DEPTH];
+    job_factors factors[MAX_DEPTH]; /* one for each place in the queue of jobs */
+} shared_state;
+
+static_assert(V_THREADS == 384 && V_ROWS == 128, "one producer warpgroup beside two of consumers");
+static_assert(128 * (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) <= 65536, "the register file");
+static_assert(V_KEYS == PANEL_BYTES, "a panel of V is square");
+static_assert(K_DEPTH >= 2, "one block loads while another is in use");
+static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
+
+INLINE operand_rings find_rings(const shared_state *s) {
+    operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, Q_DEPTH),
+                           make_ring(&s->control.k, s->k, K_BYTES, K_DEPTH),
+                           make_ring(&s->control.v, s->v, V_BYTES, V_DEPTH)};
+    return rings;
+}
+
+/* ---- Producer ---- */
+
+/* The barrier of a job's first K also tells the consumers that its factors are there. */
+INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rings) {
+    const fv_attention *a = &p->tiled.problem;
+    key_source k = {&p->k, a->kv_seqs.k_pages, make_layout(0, V_KEYS, V_DIM, 1)};
+    key_source v = {&p->v, a->kv_seqs.v_pages, make_layout(0, V_KEYS, V_DIM_V, 1)};
+    job_reader reader = read_jobs(&s->control.queue);
+    for (; open_job(&reader); close_job(&reader)) {
+        const job *current = current_job(&reader);
+        const fv_tile *tile = &current->tile;
+        fv_interval live = band_union(a, tile->sequence, 0, tile->sequence.q.length - 1);
+        gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, current, live,
+                       V_SCORED ? 1 : a->scale);
+        uint64_t policy = eviction_policy(&p->tiled.tiling, tile);
+        while (reader.visit) {
+            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
+            if (!tile_has_blocks(&reader)) barrier_arrive_elected(shared_address(&reader.queue->tile_wanted));
+            fv_interval here = {live.begin - first_key, live.end - first_key};
+            load_keys(p, tile, &rings.k, k, first_key, here, policy);
+            load_keys(p, tile, &rings.v, v, first_key, here, policy);
+        }
+    }
+}
+
+INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
+    operand_rings rings = find_rings(s);
+    if (warp == 0)
+        run_planner(p, &s->control.queue, rings.q, make_layout(0, V_ROWS, V_DIM, 1),
+                    make_layout(0, V_ROWS, 0, 1), V_KEYS);
+    if (warp == 1) load_operands(p, s, rings);
+    if (warp >= 2) run_transposer(&s->control.queue, rings.v, s->turned, V_DIM_V, warp - 2);
+}
+
+/* ---- Consumer ---- */
+
+/* A product of up to 128 columns. A kernel uses one of the two arrays. */
+typedef struct {
+    float real[64];
+    int32_t whole[64];
+} product;
+
+typedef struct {
+    float out[V_DIM_V / 2];
+    uint32_t weights[V_KEYS / 8];
+    float share[2]; /* of the product of `weights` with V */
+    softmax_rows rows;
+    score_rules rules;
+
+    const fv_tiled *t;
+    const shared_state *s;
+    job_reader reader;
+    operand_rings rings;
+    int32_t group, warp_row;
+} consumer;
+
+/* Once a product is complete, leaves it in `real`. */
+INLINE void finish_product(product *x, int columns, bool integer) {
+    if (integer) {
+        pin_ints(x->whole, columns / 2);
+        FOR_UNROLLED (i, columns / 2) x->real[i] = (float)x->whole[i];
+    } else {
+        pin_floats(x->real, columns / 2);
+    }
+}
+
+#ifndef TURNS
+#define TURNS OVERLAPPED
+#endif
+
+INLINE void take_turn(const consumer *c) {
+    if (TURNS) named_sync(TURN_BARRIER + c->group, 256);
+}
+
+INLINE void pass_turn(const consumer *c) {
+    if (TURNS) named_arrive(TURN_BARRIER + 1 - c->group, 256);
+}
+
+INLINE void issue_scores(consumer *c, product *scores) {
+    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES,
+             k = ring_buffer(&c->rings.k);
+    wgmma_fence();
+    FOR_UNROLLED (i, V_DIM / 32) {
+        uint64_t left = channel_slice(q, V_ROWS, i), right = channel_slice(k, V_KEYS, i);
+        if (INTEGER_SCORES)
+            WGMMA_SS_I8(V_KEYS, scores->whole, left, right, i > 0);
+        else
+            WGMMA_SS(V_KEYS, V_Q_TYPE, scores->real, left, right, i > 0, 0);
+    }
+    wgmma_commit();
+}
+
+INLINE void await_values(const consumer *c) {
+    barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
+}
+
+INLINE void issue_values(consumer *c, product *values, int part) {
+    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * V_PANEL_BYTES;
+    pin_words(c->weights, V_KEYS / 8);
+    wgmma_fence();
+    FOR_UNROLLED (i, V_KEYS / 32) {
+        uint64_t right = channel_slice(v, PART, i);
+        if (INTEGER_VALUES)
+            WGMMA_RS_U8(PART, values->whole, c->weights + 4 * i, right, i > 0);
+        else
+            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, values->real, c->weights + 4 * i, right, i > 0);
+    }
+    wgmma_commit();
+}
+
+INLINE void finish_values(consumer *c, product *values, int part) {
+    WGMMA_WAIT(0);
+    pin_words(c->weights, V_KEYS / 8);
+    if (part == PARTS - 1) release(&c->rings.v);
+    finish_product(values, PART, INTEGER_VALUES);
+    float *out = c->out + part * PART / 2;
+    FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values->real[i], c->share[row_of(i)], out[i]);
+}
+
+/* Reusing the caller's `values` for its next product keeps ptxas from delaying the additions past it,
+ * for which there are no registers. */
+INLINE void add_values(consumer *c, product *values) {
+    await_values(c);
+    FOR_UNROLLED (part, PARTS) {
+        issue_values(c, values, part);
+        finish_values(c, values, part);
+    }
+}
+
+/* A unit of 0 would make NaN of a hidden key's -inf. No product is large enough to tell it from this. */
+#define LEAST_UNIT 0x1p-100f
+
+/* Applies the score options and the masks. The factors of Q and K stay in the units if they can. */
+INLINE void make_scores(consumer *c, float *scores, block_levels *levels, key_block block, const float *q,
+                        const float *k) {
+    FOR_UNROLLED (s, SPANS) {
+        float factor[2] = {q[lane_row(c->warp_row, 0)] * k[s], q[lane_row(c->warp_row, 1)] * k[s]};
+        if (V_SCORED) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor);
+        FOR_UNROLLED (r, 2) levels->unit[r][s] = V_SCORED ? c->rules.unit : fmaxf(factor[r], LEAST_UNIT);
+    }
+    if (V_SCORED)
+        modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
+                      c->warp_row);
+    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+}
+
+/* Weighs the next block. Unless it is its tile's `first`, also adds the values of the one before. */
+INLINE void step(consumer *c, bool first) {
+    product scores, values;
+    bool overlapped = OVERLAPPED && !first;
+    if (!OVERLAPPED && !first) add_values(c, &scores);
+    await_full(&c->rings.k);
+    take_turn(c);
+    issue_scores(c, &scores);
+    if (overlapped) await_values(c), issue_values(c, &values, 0);
+    pass_turn(c);
+
+    key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
+    const job_factors *factors = &c->s->factors[ring_stage(&c->reader.ring)];
+    const block_factors *f = &factors->blocks[(uint32_t)block.first_key / V_KEYS % 32];
+    if (overlapped)
+        WGMMA_WAIT(1);
+    else
+        WGMMA_WAIT(0);
+    release(&c->rings.k);
+    finish_product(&scores, V_KEYS, INTEGER_SCORES);
+
+    block_levels levels;
+    make_scores(c, scores.real, &levels, block, factors->q, f->k);
+    find_levels(&levels, scores.real, f);
+    float headroom = V_SCORED && c->t->problem.row_max.dtype ? 0 : HEADROOM;
+    prepare_rows(&c->rows, &levels, scores.real, headroom, c->out, first ? 0 : V_DIM_V, c->share);
+    if (overlapped) finish_values(c, &values, 0);
+    weigh_block(&c->rows, c->weights, c->share, scores.real, &levels, f, V_V_TYPE);
+}
+
+INLINE void run_tile(consumer *c) {
+    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
+    await_full(&c->rings.q);
+    step(c, true);
+    FOR_UNROLLED (i, V_DIM_V / 2) c->out[i] = 0;
+    do {
+        NO_UNROLL while (c->reader.visit) step(c, false);
+    } while (continue_tile(&c->reader));
+    release(&c->rings.q);
+    product values;
+    add_values(c, &values);
+    row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows, 1, 0, 1);
+    close_job(&c->reader);
+    store_rows(c->t, &to, c->out, V_DIM_V);
+}
+
+INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
+    consumer state, *c = &state;
+    c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
+    c->group = warp / 4, c->warp_row = 16 * warp;
+    if (!open_job(&c->reader)) return;
+    if (c->group == 1) pass_turn(c);
+    do run_tile(c);
+    while (open_job(&c->reader));
+    if (c->group == 0) take_turn(c); /* leaves no arrival pending */
+}
+
+KERNEL(fv_hopper, p) {
+    shared_state *s = (shared_state *)shared_memory();
+    if (thread_index() == 0) {
+        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, 1 + TRANSPOSING_WARPS);
+        FOR_UNROLLED (i, V_DEPTH) barrier_init(shared_address(&s->turned[i]), TRANSPOSING_WARPS);
+    }
+    int32_t warp = start_pipeline(&p->tiled.tiling, find_rings(s).q);
+    if (warp < 4) {
+        LOWER_REGISTERS(PRODUCER_REGISTERS);
+        produce_bytes(p, s, warp);
+    } else {
+        RAISE_REGISTERS(CONSUMER_REGISTERS);
+        consume(p, s, warp - 4);
+    }
+}
