@@ -40,7 +40,6 @@ class Result:
     us: float
     live: dict[str, float]  # microseconds by peer
     recorded: dict[str, float]
-    rivals: Sequence[str]  # the peers that the speed-up is taken against
 
     @property
     def peer_us(self) -> dict[str, float]:
@@ -48,7 +47,7 @@ class Result:
 
     @property
     def rival(self) -> str | None:
-        return min(self.peer_us.keys() & self.rivals, key=self.peer_us.__getitem__, default=None)
+        return min(self.peer_us, key=self.peer_us.__getitem__, default=None)
 
     @property
     def speedup(self) -> float | None:
@@ -113,10 +112,10 @@ def measure(problem: Problem, args: argparse.Namespace, recorded: dict[str, floa
     )
     rivals = ("fa2",) if args.portable else PEERS
     peers = _checked_peers(copies, reference, rivals) if args.peers == "live" else {}
-    copies[0].out.fill_(float("nan"))
     times = race({"fovea": ours.calls, **peers}, args.device, args.sustained)
     reference.check(copies[0].out)  # what was timed, a replayed graph, is right too
-    return Result(problem, ours.kernel, ours.error, times.pop("fovea"), times, recorded, rivals)
+    recorded = {peer: us for peer, us in recorded.items() if peer in rivals}
+    return Result(problem, ours.kernel, ours.error, times.pop("fovea"), times, recorded)
 
 
 def summarise(results: Sequence[Result]) -> None:

@@ -4,14 +4,13 @@ import csv
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
-
-import fovea  # noqa: E402
-from bench import chart, features, suite  # noqa: E402
-from bench.peers import recorded_times  # noqa: E402
-from bench.problems import HERE, Inputs, read_problems  # noqa: E402
-from bench.reference import Reference, WrongResultError  # noqa: E402
+import fovea
+from bench import chart, features, suite
+from bench.peers import recorded_times
+from bench.problems import HERE, Inputs, read_problems
+from bench.reference import Reference, WrongResultError
 
 TINY = """group,name,sequences,heads,kv_heads,dim,dim_v,causal,window_left,dtype,page,q_spread
 prefill,dense,2x40:40,4,2,64,64,1,-1,bf16,0,4
@@ -84,7 +83,7 @@ def test_one_unwritten_row_fails_the_check(tiny):
 @pytest.mark.parametrize(("cudnn_us", "source"), [(102, "recorded"), (104, "unconfirmed")])
 def test_a_recorded_time_depends_on_cudnn_matching_its_own(cudnn_us, source):
     recorded = {"cudnn": 100, "fa3": 90}
-    result = suite.Result(read_problems()[0], "kernel", 0, 60, {"cudnn": cudnn_us}, recorded, suite.PEERS)
+    result = suite.Result(read_problems()[0], "kernel", 0, 60, {"cudnn": cudnn_us}, recorded)
     assert (result.row["rival"], result.row["rival_source"], result.speedup) == ("fa3", source, 1.5)
 
 

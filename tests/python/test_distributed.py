@@ -6,18 +6,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import torch.distributed as dist
 
-torch = pytest.importorskip("torch")
-
-import torch.distributed as dist  # noqa: E402
-
-import fovea  # noqa: E402
-from fovea import distributed  # noqa: E402
+import fovea
+from fovea import distributed
 
 TOKENS, HEADS = 152, 4  # eight pieces of 19
 # Both sides are within the accuracy rule of the exact result.
 BOUNDS = {torch.float32: 2 * 1e-5, torch.bfloat16: 2 * 3e-3}
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
 def problem(dtype, device):
@@ -104,12 +101,11 @@ def test_two_and_four_gloo_ranks(tmp_path):
     run_ranks("gloo", tmp_path / "store", 4)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("nccl", marks=ON_GPU)])
-def test_a_rank_on_each_gpu(backend, tmp_path):
-    run_ranks(backend, tmp_path / "store", max(n for n in (1, 2, 4) if n <= torch.cuda.device_count()))
+@pytest.mark.gpu
+def test_an_nccl_rank_on_each_gpu(tmp_path):
+    run_ranks("nccl", tmp_path / "store", max(n for n in (1, 2, 4) if n <= torch.cuda.device_count()))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
 def test_each_ranks_arithmetic_on_one_device(device):
     """Everything of a ring of four but the transfers, which one GPU cannot make."""
     q, k, v, options = problem(torch.bfloat16, device)

@@ -1,8 +1,8 @@
 """fovea.transformers against Transformers' own attention, on small random models and a pretrained one."""
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import fovea.transformers  # noqa: E402
@@ -30,17 +30,10 @@ CONFIGS = {
     "bert": {},
 }
 DECODERS = ["llama", "gemma2", "gpt_oss"]
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
-def device(request):
-    return request.param
 
 
 @pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
+def without_gradients():
     with torch.no_grad():
         yield
 
