@@ -96,7 +96,7 @@ def _prepare(
     options: AttentionOptions,
 ) -> dict[str, Any]:
     """The extension's arguments, outputs included."""
-    arguments = dict(q=q, k=k, v=v, out=out, lse=None, row_max=None, **options)
+    arguments = dict(q=q, k=k, v=v, out=out, lse=None, row_max=None, heads_first=False, **options)
     library.autocast(arguments)
     q = arguments["q"]
     rows = tuple(q.shape)[: 3 if options.get("q_offsets") is None else 2]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from fovea._attention import attention
+from fovea._arrays import library_of
 from fovea._native import UnsupportedError
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ def scaled_dot_product_attention(
     """
     if dropout_p != 0:
         raise UnsupportedError(f"dropout_p is {dropout_p}, but Fovea has no dropout")
+    if not query.is_floating_point() or query.element_size() == 1:
+        raise TypeError(f"query has dtype {query.dtype}; 8-bit inputs and their scales go to fovea.attention")
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value must be [..., tokens, dim]")
     if attn_mask is not None and attn_mask.ndim and attn_mask.shape[-1] not in (1, key.shape[-2]):
@@ -45,22 +47,20 @@ def scaled_dot_product_attention(
     if not usual:
         leading, query, key, value, attn_mask = _broadcast(query, key, value, attn_mask, enable_gqa)
 
-    additive = attn_mask is not None and attn_mask.is_floating_point()
-    out: Tensor = attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        causal=is_causal,
-        top_left=is_causal,
-        scale=scale,
-        mask=None if additive else _with_keys_axis(attn_mask),
-        bias=_with_keys_axis(attn_mask) if additive else None,
-    ).transpose(1, 2)
+    library = library_of(query, "query")
+    arguments: dict[str, Any] = {"q": query, "k": key, "v": value, "heads_first": True}
+    arguments.update(causal=is_causal, top_left=is_causal, scale=scale)
+    if attn_mask is not None:
+        arguments["bias" if attn_mask.is_floating_point() else "mask"] = (
+            attn_mask if attn_mask.ndim else attn_mask[None]
+        )
+    library.autocast(arguments)
+    # Tokens come before heads in memory, so that joining the heads afterwards copies nothing.
+    batch, heads, queries, _ = query.shape
+    arguments["out"] = arguments["q"].new_empty((batch, queries, heads, value.shape[3]))
+    library.run("attention", arguments)
+    out: Tensor = arguments["out"].transpose(1, 2)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
-
-
-def _with_keys_axis(mask: Tensor | None) -> Tensor | None:
-    return mask if mask is None or mask.ndim else mask[None]
 
 
 def _broadcast(

@@ -26,7 +26,7 @@ _KINDS = {
         "window": "window",
         "int": "chunk max_q_length max_kv_length splits sm_margin threads",
         "float": "scale softcap",
-        "bool": "causal top_left batch_invariant keep_padding portable check",
+        "bool": "causal top_left batch_invariant keep_padding portable check heads_first",
     },
     "append": {
         "input": "k v offsets counts lengths starts slots page_table v_page_table destinations "
@@ -161,15 +161,16 @@ _no_gradient.register_autograd(_backward, setup_context=_remember_inputs)
 _refuse_backward.register_fake(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))
 
 
-def forbid_backward(operation: str, arguments: dict[str, Any]) -> None:
+def forbid_backward(operation: str, arguments: dict[str, Any], compiling: bool) -> None:
     """Makes backward() through the results raise. A cache stays outside the graph."""
     inputs = []
     for value in arguments.values():
-        if isinstance(value, torch.Tensor):
-            if value.requires_grad:
-                inputs.append(value)
-        elif isinstance(value, (list, Scale)):
-            inputs += [item for item in value if isinstance(item, torch.Tensor) and item.requires_grad]
+        if value is None or value is True or value is False:  # the commonest, and isinstance() is slow
+            continue
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            # torch.compile misses that an earlier result joined the graph, unless it sees a new view.
+            if isinstance(item, torch.Tensor) and (item.view_as(item) if compiling else item).requires_grad:
+                inputs.append(item)
     if not inputs:
         return
 

@@ -58,17 +58,20 @@ static void take_mask(fv_call *call, fovea_attention_args *a, const char *name, 
 static void take_operands(fv_call *call, fovea_attention_args *a) {
     /* The first array that is read names the call's device, so it must be `q`. */
     fv_array q = fv_read_array(call, "q", fv_take(call, "q"), READ);
-    int64_t batch = q.shape[0];
-    bool packed = (a->q_seqs.offsets = fv_take_offsets(call, "q_offsets", &batch));
-    a->batch = batch;
-    a->q = fv_as_tensor(call, "q", q, axes_of(packed, "bthc"));
-    a->q_v = fv_take_tensor(call, "q_v", axes_of(packed, "bthc"), READ);
+    a->batch = q.shape[0];
+    a->q_seqs.offsets = fv_take_offsets(call, "q_offsets", &a->batch);
+    int64_t batch = a->batch;
+    bool packed = a->q_seqs.offsets;
+    /* PyTorch's order of axes, which spares its scaled_dot_product_attention three transposes. */
+    const char *axes = fv_take_flag(call, "heads_first", 1) ? "bhtc" : "bthc";
+    a->q = fv_as_tensor(call, "q", q, axes_of(packed, axes));
+    a->q_v = fv_take_tensor(call, "q_v", axes_of(packed, axes), READ);
     a->q_seqs.lengths = take_per_sequence(call, "q_lengths", batch);
     a->q_seqs.max_length = fv_take_integer(call, "max_q_length");
 
     a->kv_seqs.offsets = take_per_sequence(call, "kv_offsets", batch + 1);
-    a->k = fv_take_tensor(call, "k", axes_of(a->kv_seqs.offsets, "bthc"), READ);
-    a->v = fv_take_tensor(call, "v", axes_of(a->kv_seqs.offsets, "bthc"), READ);
+    a->k = fv_take_tensor(call, "k", axes_of(a->kv_seqs.offsets, axes), READ);
+    a->v = fv_take_tensor(call, "v", axes_of(a->kv_seqs.offsets, axes), READ);
     a->kv_seqs.lengths = take_per_sequence(call, "kv_lengths", batch);
     a->kv_seqs.starts = take_per_sequence(call, "kv_starts", batch);
     a->kv_seqs.slots = take_per_sequence(call, "kv_slots", batch);
@@ -129,8 +132,10 @@ static fovea_plan make_plan(fv_call *call, const fovea_attention_args *a) {
 static void lend_workspace(fv_call *call, fovea_attention_args *a) {
     unsigned long long bytes = make_plan(call, a).workspace_bytes;
     if (call->failed || bytes == 0) return;
-    PyObject *memory = PyObject_CallMethod(call->library, "empty", "O(K)s", call->first, bytes, "uint8");
-    a->on.workspace = fv_read_array(call, "the workspace", fv_hold(call, memory), WRITE).data;
+    PyObject *memory =
+        fv_hold(call, PyObject_CallMethod(call->library, "workspace", "OK", call->first, bytes));
+    if (memory == Py_None) return;
+    a->on.workspace = fv_read_array(call, "the workspace", memory, WRITE).data;
     a->on.workspace_bytes = bytes;
 }
 

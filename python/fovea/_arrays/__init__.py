@@ -18,7 +18,9 @@ class Library(Protocol):
     """A module of this package.
 
     One that has GPU arrays also gives the extension `stream(ordinal)`, the address of the stream to
-    run on. It may give `EXCHANGE`, DLPack's table of C functions, which is quicker than `export`.
+    run on, and `workspace(like, size)`: an array of bytes that is not reused before the work then on
+    that stream is done, or None to let the C library allocate. It may give `EXCHANGE`, DLPack's table
+    of C functions, which is quicker than `export`.
     """
 
     MUTABLE: bool

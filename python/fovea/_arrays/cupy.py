@@ -41,5 +41,9 @@ def stream(ordinal: int) -> int:
         return int(cupy.cuda.get_current_stream().ptr)
 
 
+def workspace(like: Array, size: int) -> Array:
+    return empty(like, (size,), "uint8")
+
+
 def run(operation: str, arguments: dict[str, Any]) -> None:
     getattr(_native, operation)(sys.modules[__name__], arguments)

@@ -51,6 +51,10 @@ def stream(ordinal: int) -> int:
     return 0
 
 
+def workspace(like: Array, size: int) -> None:
+    return None
+
+
 def run(operation: str, arguments: dict[str, Any]) -> None:
     getattr(_native, operation)(sys.modules[__name__], arguments)
     kind, ordinal = jax.tree.leaves(list(arguments.values()))[0].__dlpack_device__()

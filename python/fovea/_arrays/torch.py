@@ -57,12 +57,17 @@ def stream(ordinal: int) -> int:
     return torch._C._cuda_getCurrentRawStream(ordinal)
 
 
+def workspace(like: Array, size: int) -> Array:
+    return like.new_empty(size, dtype=torch.uint8)
+
+
 def run(operation: str, arguments: dict[str, Any]) -> None:
     first = next(iter(arguments.values()))
     if isinstance(first, list):
         first = first[0]
+    compiling = torch.compiler.is_compiling()
     if (
-        torch.compiler.is_compiling()
+        compiling
         or type(first) not in _PLAIN_TYPES
         or first.is_meta
         or torch._C._len_torch_dispatch_stack()
@@ -72,4 +77,4 @@ def run(operation: str, arguments: dict[str, Any]) -> None:
     else:
         getattr(_native, operation)(sys.modules[__name__], arguments)
     if torch.is_grad_enabled():
-        forbid_backward(operation, arguments)
+        forbid_backward(operation, arguments, compiling)

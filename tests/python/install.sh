@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Installs the committed tree with pip into a new environment, and uses it from outside the checkout.
+#
+# It builds one GPU kernel of each kind, with NVIDIA's compiler wheels even where there is a toolkit.
+# Arguments go to pip, such as -Ccmake.define.FOVEA_CUDA=OFF.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+place=$(mktemp -d)
+trap 'rm -rf "$place"' EXIT
+cd "$place"
+unset PYTHONPATH LD_LIBRARY_PATH
+
+python3 -m venv venv
+FOVEA_FETCH_NVCC=${FOVEA_FETCH_NVCC:-1} venv/bin/pip install --quiet "git+file://$root" numpy \
+    -Ccmake.define.FOVEA_KERNELS=sample "$@"
+
+venv/bin/fovea info
+venv/bin/fovea check --device cpu
+venv/bin/python - "$@" <<'PYTHON'
+import sys
+from importlib import metadata, util
+
+import numpy as np
+
+import fovea
+
+package = metadata.distribution("fovea-attn")
+files = {str(file) for file in package.files}
+assert "Tag: cp310-abi3-" in package.read_text("WHEEL")
+assert package.version == fovea.__version__
+assert {"fovea/py.typed", "fovea/_native.pyi", "fovea/_native.abi3.so"} <= files
+assert all(file.startswith(("fovea", "../")) for file in files), files
+assert util.find_spec("flash_attn") is None and util.find_spec("torch") is None
+if not sys.argv[1:]:
+    assert any(not name.startswith("cpu_") for name in fovea.kernels()), "the wheel has no GPU kernel"
+
+q, k, v = np.random.default_rng(0).standard_normal((3, 1, 300, 4, 64), np.float32)
+weights = np.tril(np.exp(np.einsum("bihd,bjhd->bhij", q, k, dtype=float) / 8))
+expected = np.einsum("bhij,bjhd->bihd", weights / weights.sum(-1, keepdims=True), v)
+error = np.linalg.norm(fovea.attention(q, k, v, causal=True) - expected) / np.linalg.norm(expected)
+print(f"fovea {fovea.__version__} from {fovea.__path__[0]}: relative error {error:.1e}")
+assert error < 1e-5
+PYTHON

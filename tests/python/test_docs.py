@@ -1,0 +1,46 @@
+"""The code in the documentation runs, and its pictures are true."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import fovea
+
+ROOT = Path(__file__).parents[2]
+PICTURES = re.findall(
+    r"^## ([^\n]+)\n(?:(?!\n## ).)*?```python\n(.*?)```\n\n```text\n(.*?)```",
+    (ROOT / "docs/masks.md").read_text(),
+    re.DOTALL | re.MULTILINE,
+)
+
+
+def test_every_picture_is_found():
+    assert len(PICTURES) == (ROOT / "docs/masks.md").read_text().count("```text")
+
+
+@pytest.mark.parametrize(("title", "code", "picture"), PICTURES, ids=[row[0] for row in PICTURES])
+def test_mask_picture(title, code, picture):
+    rows = [line.split() for line in picture.splitlines()]
+    queries, keys = len(rows), len(rows[0])
+    # With equal scores and one channel for each key, an output row shows the keys that it saw.
+    q, k, v = torch.zeros(1, queries, 1, 8), torch.zeros(1, keys, 1, 8), torch.eye(keys)[None, :, None]
+    names = {"torch": torch, "fovea": fovea, "q": q, "k": k, "v": v}
+    exec(code, names)
+    seen = names["out"].reshape(queries, keys).tolist()
+    assert [["#" if weight else "." for weight in row] for row in seen] == rows
+
+
+def test_python_page():
+    page, names = (ROOT / "docs/python.md").read_text(), {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    for name in [*fovea.__all__, *fovea.AttentionOptions.__annotations__]:
+        assert re.search(rf"`(fovea\.)?{name}\b", page), f"{name} is not documented"
+
+
+def test_example(capsys):
+    runpy.run_path(str(ROOT / "examples/attention.py"))
+    assert "relative error" in capsys.readouterr().out
