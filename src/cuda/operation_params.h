@@ -40,7 +40,7 @@ typedef struct {
     bool k_octets, v_octets, q_octets; /* the tensor, its destination and its rotation allow octets */
 } fv_append_params;
 
-enum { MERGE_OCTETS = 2 }; /* per thread and step */
+enum { MERGE_OCTETS = 4 }; /* per thread and step */
 
 typedef struct {
     fv_merge problem;
@@ -54,8 +54,8 @@ enum { QUANTIZE_MEAN = 1, QUANTIZE_DOT = 2, QUANTIZE_CLEAR = 4, QUANTIZE_MEASURE
 
 enum { MEAN_CHANNELS = 4 * OCTET }; /* per block */
 
-/* A tile is some tokens of one head of one sequence. It belongs to a team of threads, which is part of
- * a warp or the whole block, and is laid out as columns of octets by rows of tokens. */
+/* A tile is some tokens of one head of one sequence. It belongs to a team of 2^team_shift threads, laid
+ * out as 2^column_shift columns of octets by rows of tokens. */
 typedef struct {
     fv_quantized tensor;
     fv_view mean, dot; /* `mean` is absent where it plays no part */

@@ -112,9 +112,9 @@ fovea_status fv_cuda_merge(const fv_merge *problem, const fovea_executor *on) {
 
 enum {
     TILE_TOKENS = 64,          /* where the scale's blocks do not decide */
-    WARP_TILE_OCTETS = 256,    /* a larger tile takes the whole block */
     CACHED_ELEMENTS = 1 << 16, /* a tile up to this size is still in a cache when it is read again */
-    TEAM_OCTETS = 4,           /* per thread of a team within a warp */
+    THREAD_OCTETS = 16,        /* enough to outweigh the work of finding a tile and its entry */
+    FEWEST_COLUMNS = 4,        /* so that a team reads and writes whole sectors */
     SPARE_TEAMS = 1 << 16      /* launched for packed sequences that may be longer than their mean */
 };
 
@@ -124,11 +124,12 @@ static fovea_status launch_tiles(fv_queue *queue, fv_kernel kernel, fv_quantize_
     const fv_sequences *seqs = &p->tensor.seqs;
     int64_t octets = ceil_div(p->tensor.in.shape[CHANNEL], OCTET),
             heads = (int64_t)batch * p->tensor.in.shape[HEAD];
-    bool whole_block = tokens * octets > WARP_TILE_OCTETS && steps != QUANTIZE_DOT;
+    int32_t widest =
+        steps == QUANTIZE_DOT ? WARP_SHIFT : __builtin_ctz((unsigned)fv_variants[kernel].threads);
     p->steps = steps;
     p->tile_tokens = tokens;
-    p->team_shift = whole_block ? __builtin_ctz((unsigned)fv_variants[kernel].threads)
-                                : shift_for(max_i64(tokens * octets / TEAM_OCTETS, octets), WARP_SHIFT);
+    p->team_shift =
+        shift_for(max_i64(tokens * octets / THREAD_OCTETS, min_i64(octets, FEWEST_COLUMNS)), widest);
     p->column_shift = shift_for(octets, p->team_shift);
 
     int64_t slots = ceil_div(seqs->longest, tokens);

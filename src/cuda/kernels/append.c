@@ -7,7 +7,7 @@
 
 INLINE void store_moved(const fv_view *to, fv_head_move head, int32_t channel, const float *values) {
     if (dtype_bytes(to->dtype) == 1)
-        store_scaled_octet(true, to, head.target, channel, values, head.divisor);
+        store_scaled_octet(true, to, head.target, channel, values, divisor_of(head.divisor));
     else
         store_wide_octet(true, to, head.target, channel, values);
 }

@@ -11,8 +11,7 @@
 #include "core/total.h"
 #include "cuda/kernels/octet.h"
 
-/* Parts in flight: 128 bytes a thread, for a known type. */
-enum { DEPTH = !V_Q_TYPE ? 1 : V_Q_TYPE == FOVEA_F32 ? 2 : 4 };
+enum { DEPTH = V_Q_TYPE ? 2 : 1 }; /* parts in flight */
 
 /* A thread's share of a row: MERGE_OCTETS octets from `channel` on, `spacing` channels apart. */
 typedef struct {

@@ -87,11 +87,12 @@ INLINE void store_encoded(int type, const fv_view *view, int64_t row, int32_t ch
     store_raw_octet(type, view, row, channel, &raw);
 }
 
-INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, const float *values) {
+INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, const float *values,
+                           float scale) {
     float queue[OCTET];
     FOR_UNROLLED (i, OCTET) queue[i] = values[i];
     NO_UNROLL for (int32_t c = channel; c < min_i32(channel + OCTET, view->shape[CHANNEL]); c++) {
-        store_channel(view, row, c, queue[0]);
+        store_channel(view, row, c, divide_by_scale(queue[0], scale));
         FOR_UNROLLED (i, OCTET - 1) queue[i] = queue[i + 1];
     }
 }
@@ -100,7 +101,7 @@ INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, co
 INLINE void store_wide_octet(bool aligned, const fv_view *view, int64_t row, int32_t channel,
                              const float *values) {
     if (!aligned)
-        store_elements(view, row, channel, values);
+        store_elements(view, row, channel, values, 1);
     else if (view->dtype == FOVEA_F32)
         store_encoded(FOVEA_F32, view, row, channel, values);
     else if (view->dtype == FOVEA_F16)
@@ -109,14 +110,35 @@ INLINE void store_wide_octet(bool aligned, const fv_view *view, int64_t row, int
         store_encoded(FOVEA_BF16, view, row, channel, values);
 }
 
-/* For a view of 8 bits: stores each value over `scale`. */
+/* A scale to divide many values by. */
+typedef struct {
+    float scale, reciprocal;
+    bool moderate; /* no step of fast_quotient() can leave the normal range where it matters */
+} divisor;
+
+INLINE divisor divisor_of(float scale) {
+    divisor result = {scale, 1.0f / scale, scale > 1e-18f && scale < 1e18f};
+    return result;
+}
+
+/* A product with the reciprocal misses exact ties, so its remainder corrects it. That takes 5
+ * instructions where a division takes 18, which is more than the speed of memory allows. */
+INLINE float fast_quotient(float value, divisor d) {
+    float estimate = value * d.reciprocal;
+    float corrected = fmaf(-fmaf(estimate, d.scale, -value), d.reciprocal, estimate);
+    return fabsf(estimate) < 1e6f ? corrected : estimate; /* infinity has no remainder */
+}
+
+/* For a view of 8 bits: stores each value over a scale. */
 INLINE void store_scaled_octet(bool aligned, const fv_view *view, int64_t row, int32_t channel,
-                               const float *values, float scale) {
+                               const float *values, divisor d) {
+    if (!aligned || !d.moderate) {
+        store_elements(view, row, channel, values, d.scale);
+        return;
+    }
     float stored[OCTET];
-    FOR_UNROLLED (i, OCTET) stored[i] = divide_by_scale(values[i], scale);
-    if (!aligned)
-        store_elements(view, row, channel, stored);
-    else if (view->dtype == FOVEA_E4M3)
+    FOR_UNROLLED (i, OCTET) stored[i] = fast_quotient(values[i], d);
+    if (view->dtype == FOVEA_E4M3)
         store_encoded(FOVEA_E4M3, view, row, channel, stored);
     else if (view->dtype == FOVEA_E5M2)
         store_encoded(FOVEA_E5M2, view, row, channel, stored);

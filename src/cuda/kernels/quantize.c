@@ -12,8 +12,7 @@
 enum {
     ALIGNED = V_Q_TYPE != 0,
     MEAN_TYPE = ALIGNED ? FOVEA_F32 : 0,
-    DEPTH = ALIGNED ? 4 : 1, /* tokens in flight per thread */
-    WARPS = V_THREADS / 32
+    DEPTH = ALIGNED ? 4 : 1 /* tokens in flight per thread */
 };
 
 static_assert(V_THREADS * OCTET * sizeof(float) <= V_SHARED_KB * 1024, "room for each thread's sums");
@@ -27,7 +26,7 @@ typedef struct {
 } share;
 
 INLINE int64_t token_offset(const fv_view *view, const share *s, int32_t token) {
-    return row_offset(view, s->span.entry, s->span.first + token, s->head);
+    return row_offset(view, s->span.entry, s->span.first, s->head) + (uint32_t)token * view->stride[TOKEN];
 }
 
 /* Starts loading one octet of each of the share's next DEPTH tokens. Past its end the last token
@@ -108,6 +107,7 @@ INLINE void dot_with_mean(const fv_quantize_params *p, const share *s) {
  * returns their highest magnitude_rank(). */
 INLINE int32_t sweep(const fv_quantize_params *p, const share *s, bool convert, float scale) {
     const fv_view *in = &p->tensor.in, *out = &p->tensor.out;
+    divisor by = divisor_of(scale);
     int32_t rank = 0;
     for (int32_t channel = s->channel; channel < in->shape[CHANNEL]; channel += s->channel_step) {
         float mean[OCTET], values[OCTET];
@@ -121,7 +121,7 @@ INLINE int32_t sweep(const fv_quantize_params *p, const share *s, bool convert, 
                 FOR_UNROLLED (i, OCTET) rank = max_i32(rank, magnitude_rank(values[i]));
                 int32_t row = token + d * s->row_step;
                 if (convert && row < s->end)
-                    store_scaled_octet(ALIGNED, out, token_offset(out, s, row), channel, values, scale);
+                    store_scaled_octet(ALIGNED, out, token_offset(out, s, row), channel, values, by);
             }
         }
     }
@@ -129,16 +129,17 @@ INLINE int32_t sweep(const fv_quantize_params *p, const share *s, bool convert, 
 }
 
 INLINE int32_t team_max(int32_t team_shift, int32_t x) {
-    if (1 << team_shift < V_THREADS) {
+    int32_t threads = 1 << team_shift;
+    if (threads <= 32) {
         for (int32_t i = 0; i < team_shift; i++) x = max_i32(x, (int32_t)shuffle_xor((uint32_t)x, 1 << i));
         return x;
     }
-    int32_t *of_warp = (int32_t *)shared_memory();
+    int32_t *of_warp = (int32_t *)shared_memory(), team = thread_index() >> team_shift, warps = threads / 32;
     x = warp_max(x);
-    sync_block(); /* the previous tile's have been read */
+    named_sync(1 + team, threads); /* the previous tile's have been read */
     if (lane_index() == 0) of_warp[thread_index() / 32] = x;
-    sync_block();
-    FOR_UNROLLED (warp, WARPS) x = max_i32(x, of_warp[warp]);
+    named_sync(1 + team, threads);
+    NO_UNROLL for (int32_t warp = 0; warp < warps; warp++) x = max_i32(x, of_warp[team * warps + warp]);
     return x;
 }
 
