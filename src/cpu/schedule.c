@@ -49,7 +49,7 @@ static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double grain, i
         if (heads > 1) {
             heads = ceil_div(heads, 2);
         } else {
-            panels = ceil_div(panels, 2);
+            panels--;
         }
     }
     cut.tile_heads = heads;
