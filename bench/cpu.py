@@ -53,11 +53,13 @@ class Result:
 
 def make_problems(threads: int, quick: bool) -> Iterator[Problem]:
     """Prefill has more heads on more threads, so that a run takes about as long on any machine."""
-    long_heads = max(1, threads // 2) if quick else 2 * threads
+    long_heads = max(1, threads // 4) if quick else 2 * threads
     for dtype, dim in itertools.product(("fp32", "bf16"), (64, 128)):
         for (tokens, heads), causal in itertools.product(
             ((2048, 4 * long_heads), (8192, long_heads)), (False, True)
         ):
+            if quick and (tokens, dim) == (8192, 64):
+                continue
             name = f"prefill-{tokens // 1024}k{'-causal' * causal}-{dtype}-d{dim}"
             yield Problem("prefill", name, ((tokens, tokens),), heads, heads, dim, dim, causal, dtype=dtype)
         yield Problem("decode", f"decode-16k-{dtype}-d{dim}", ((1, 16384),), 32, 8, dim, dim, dtype=dtype)
@@ -127,7 +129,7 @@ def check_memory(threads: int, quick: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for both libraries")
-    parser.add_argument("--quick", action="store_true", help="the same lengths with fewer heads")
+    parser.add_argument("--quick", action="store_true", help="fewer heads, and 8k tokens only at dim 128")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the timings here")
     args = parser.parse_args()
     if args.threads < 1:
