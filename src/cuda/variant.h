@@ -18,6 +18,9 @@ typedef enum {
 #define FAMILY_PORTABLE 2
 #define FAMILY_PLAIN 3
 
+/* As a row's k_type: it takes every problem whose K has 8 bits, whatever the types of Q and V. */
+#define ANY_8_BIT 0x100
+
 /* A row of kernels/variants.def. A field that a row omits is 0. */
 typedef struct {
     const char *name;

@@ -4,15 +4,16 @@
 
 #include "fovea.h"
 #include "ptx/math.h"
+#include "ptx/target.h"
 
-#if __CUDA_ARCH__ < 890
+#if PTX_ARCH < 890
 #include "core/element.h"
 #endif
 
 /* To F16 or BF16. */
 INLINE uint32_t pack_pair(int dtype, float low, float high) {
     uint32_t pair;
-#if __CUDA_ARCH__ >= 800
+#if PTX_ARCH >= 800
     if (dtype == FOVEA_F16)
         __asm__("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else
@@ -46,7 +47,7 @@ INLINE uint16_t pack_bytes(int dtype, float low, float high) {
                 : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
         return (uint16_t)word;
     }
-#if __CUDA_ARCH__ >= 890
+#if PTX_ARCH >= 890
     if (dtype == FOVEA_E4M3)
         __asm__("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     else
@@ -71,7 +72,7 @@ INLINE uint32_t pack_e4m3_word(const float *x) {
 
 INLINE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
     uint32_t pair;
-#if __CUDA_ARCH__ >= 890
+#if PTX_ARCH >= 890
     __asm__("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
 #else
     /* Moved into F16's fields, a value is 2^8 too small. Only NaN carries into the top exponent bit

@@ -3,6 +3,7 @@
 #define FOVEA_PTX_MEMORY_H
 
 #include "core/common.h"
+#include "ptx/target.h"
 
 /* Predicated stores to global memory: no branch, so the warp stays converged. */
 #define PREDICATED(instruction) "{.reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction ";}"
@@ -81,7 +82,7 @@ INLINE void store_matrix_x4(uint32_t address, const uint32_t *r) {
 
 /* Copies 16 bytes from global memory, or writes zeros and reads nothing. A thread closes a group of
  * copies with copy_commit; COPY_WAIT(n) returns when at most n of its groups are pending. */
-#if __CUDA_ARCH__ >= 800
+#if PTX_ARCH >= 800
 INLINE void copy_async_16(uint32_t to, const void *from, bool wanted) {
     __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                      "r"(wanted ? 16 : 0)

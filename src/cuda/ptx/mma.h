@@ -4,6 +4,7 @@
 
 #include "core/common.h"
 #include "fovea.h"
+#include "ptx/target.h"
 
 #define MMA_K16(types)                                                                                \
     __asm__("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}," \
@@ -15,7 +16,7 @@
  * a[i] is columns c + 8 (i / 2) and the next of row g + 8 (i % 2); b0 and b1 are rows c and c + 8, each
  * with the next, of column g; d[i] is column c + i % 2 of row g + 8 (i / 2). */
 INLINE void mma_16x8x16(int dtype, float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
+#if PTX_ARCH >= 800
     if (dtype == FOVEA_F16)
         MMA_K16("f16.f16");
     else

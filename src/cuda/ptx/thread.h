@@ -3,6 +3,7 @@
 #define FOVEA_PTX_THREAD_H
 
 #include "core/common.h"
+#include "ptx/target.h"
 
 #define ALL_LANES 0xffffffffu
 
@@ -84,7 +85,7 @@ INLINE bool all_lanes(bool vote) {
 }
 
 INLINE int32_t warp_min(int32_t x) {
-#if __CUDA_ARCH__ >= 800
+#if PTX_ARCH >= 800
     return __reduce_min_sync(ALL_LANES, x);
 #else
     FOR_UNROLLED (i, 5) x = min_i32(x, (int32_t)shuffle_xor((uint32_t)x, 1 << i));
@@ -93,7 +94,7 @@ INLINE int32_t warp_min(int32_t x) {
 }
 
 INLINE int32_t warp_max(int32_t x) {
-#if __CUDA_ARCH__ >= 800
+#if PTX_ARCH >= 800
     return __reduce_max_sync(ALL_LANES, x);
 #else
     return ~warp_min(~x);
@@ -101,7 +102,7 @@ INLINE int32_t warp_max(int32_t x) {
 }
 
 INLINE uint32_t warp_or(uint32_t x) {
-#if __CUDA_ARCH__ >= 800
+#if PTX_ARCH >= 800
     return __reduce_or_sync(ALL_LANES, x);
 #else
     FOR_UNROLLED (i, 5) x |= shuffle_xor(x, 1 << i);
@@ -110,7 +111,7 @@ INLINE uint32_t warp_or(uint32_t x) {
 }
 
 INLINE uint32_t warp_and(uint32_t x) {
-#if __CUDA_ARCH__ >= 800
+#if PTX_ARCH >= 800
     return __reduce_and_sync(ALL_LANES, x);
 #else
     return ~warp_or(~x);
@@ -119,7 +120,7 @@ INLINE uint32_t warp_and(uint32_t x) {
 
 /* True in one lane of the warp, the same each time. */
 INLINE bool elect_one(void) {
-#if __CUDA_ARCH__ >= 900
+#if PTX_ARCH >= 900
     uint32_t elected;
     __asm__ volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
     return elected;

@@ -1,0 +1,257 @@
+/* Attention on mma.sync, for every architecture from Turing on: prefill, decode and 8-bit inputs.
+ *
+ * The grid is persistent, and every warp both copies and computes. A step takes one block of keys in
+ * two halves, S = Q K and then O += P V. Each half waits for its operand and starts to refill the
+ * buffer that the half before has finished with. A multiprocessor holds several thread blocks, so that
+ * one's softmax and change of tile overlap another's products. */
+#include "cuda/kernels/kernel.h"
+
+#include "cuda/kernels/portable/copies.h"
+#include "cuda/kernels/portable/products.h"
+#include "cuda/tile/masking.h"
+#include "cuda/tile/output.h"
+#include "cuda/tile/scores.h"
+
+/* A warp's part in a tile. */
+typedef struct {
+    strip_out out[STRIPS];
+    softmax_rows rows[STRIPS];
+    score_rules rules[STRIPS];
+    fv_interval open; /* the keys that all of its rows see */
+    int32_t reach;    /* the end of those that any of them sees */
+    float k_scale;
+    value_units units;
+
+    const fv_tiled *t;
+    shared_state *s;
+    const job *job;
+    int32_t row, key; /* its first, in a tile and in a block */
+} worker;
+
+/* ---- Starting a tile ---- */
+
+INLINE void post_job(const fv_tiled *t, int32_t item, int32_t *searched, job *next) {
+    const fv_attention *a = &t->problem;
+    fv_tile tile;
+    if (!locate_item(t, item, searched, &tile)) {
+        next->blocks.visit = 0;
+        return;
+    }
+    block_set blocks = first_blocks(t, &tile, V_KEYS);
+    if (lane_index() != 0) return;
+    next->tile = tile;
+    next->blocks = blocks;
+    next->live = band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
+    next->k_start = head_start(&a->k, &tile, a->kv_seqs.k_pages != NULL);
+    next->v_start = head_start(&a->v, &tile, a->kv_seqs.k_pages != NULL);
+}
+
+INLINE void begin_rows(worker *w) {
+    const fv_attention *a = &w->t->problem;
+    const fv_tile *tile = &w->job->tile;
+    w->open.begin = 0, w->open.end = MAX_EXTENT, w->reach = 0;
+    FOR_UNROLLED (strip, STRIPS) {
+        row_limits limits = find_limits(w->t, tile, w->row + 16 * strip);
+        w->open.begin = max_i32(w->open.begin, limits.warp.begin);
+        w->open.end = min_i32(w->open.end, limits.warp.end);
+        w->reach = max_i32(w->reach, max_i32(limits.row[0].end, limits.row[1].end));
+        w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip, a->scale, V_SCORED);
+        softmax_rows empty = {{-INFINITY, -INFINITY}, {INFINITY, INFINITY}, {0, 0}};
+ w->rows[strip] = empty;
+        FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = 0;
+    }
+    w->reach = warp_max(w->row < tile->queries * w->t->tiling.pack ? w->reach : 0);
+    if (BYTES) {
+        w->k_scale = a->k_scale.block ? 1 : scale_at(&a->k_scale, tile->index, 0, tile->kv_head);
+        w->units.unit = a->v_scale.block ? 1 : scale_at(&a->v_scale, tile->index, 0, tile->kv_head);
+        w->units.largest = 0;
+    }
+}
+
+/* ---- One block of keys ---- */
+
+INLINE void dequantize_scores(const worker *w, strip_scores *scores, int32_t first_key) {
+    FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
+        float scale = scale_of_keys(&w->t->problem.k_scale, w->job, first_key + group * SCALE_KEYS, w->k_scale);
+        FOR_UNROLLED (strip, STRIPS) {
+            float factor[2];
+            FOR_UNROLLED (r, 2) factor[r] = scale * w->s->row_factors[lane_row(w->row + 16 * strip, r)];
+            scale_rows(scores[strip] + group * SCALE_KEYS / 2, SCALE_KEYS, factor);
+        }
+    }
+}
+
+INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key, bool masked) {
+    const fv_tile *tile = &w->job->tile;
+    uint32_t q = shared_address(w->s->q) + (uint32_t)w->row * Q_PITCH, k = buffer + (uint32_t)w->key * KV_PITCH;
+    if (BYTES) {
+        WITH_BYTE_TYPE(w->t->problem.k.dtype, multiply_keys, scores, q, k);
+        dequantize_scores(w, scores, first_key);
+    } else {
+        multiply_keys(MMA_TYPE, scores, q, k);
+    }
+    if (V_SCORED) {
+        FOR_UNROLLED (strip, STRIPS) modify_scores(scores[strip], WARP_KEYS, first_key, &w->rules[strip], w->t, tile, w->row + 16 * strip);
+    }
+    if (!masked && first_key >= w->open.begin && first_key + WARP_KEYS <= w->open.end) return;
+    /* Edges are rare, and registers are scarce: the rows' limits are worked out again. */
+    FOR_UNROLLED (strip, STRIPS) {
+        row_limits limits = find_limits(w->t, tile, w->row + 16 * strip);
+        hide_keys(scores[strip], WARP_KEYS, first_key, masked, &limits, w->t, tile, w->row + 16 * strip);
+    }
+}
+
+/* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
+INLINE bool adopt_value_scale(worker *w, int32_t first_key) {
+    float scale = scale_of_keys(&w->t->problem.v_scale, w->job, first_key, w->units.unit);
+    if (scale == w->units.unit) return true;
+    float ratio = change_unit(&w->units, scale), factor[2] = {ratio, ratio};
+    if (ratio == 0) return false;
+    FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], V_DIM, factor);
+    return true;
+}
+
+INLINE void add_values(worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key) {
+    const fv_attention *a = &w->t->problem;
+    float limit = weight_limit(MMA_TYPE, V_SCORED && a->row_max.dtype);
+    strip_weights weights[STRIPS];
+    FOR_UNROLLED (strip, STRIPS)
+        softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE, w->rules[0].unit * LOG2_E, limit, w->out[strip], V_DIM);
+
+    uint32_t v = buffer + (uint32_t)w->key * KV_PITCH;
+    FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
+        if (!BYTES)
+            multiply_values(MMA_TYPE, w->out, weights, v, group * SCALE_KEYS);
+        else if (any_lane(adopt_value_scale(w, first_key + group * SCALE_KEYS)))
+            WITH_BYTE_TYPE(a->v.dtype, multiply_values, w->out, weights, v, group * SCALE_KEYS);
+    }
+}
+
+/* ---- The blocks of a tile ---- */
+
+enum { NO_BLOCK = -1 };
+
+/* Takes the tile's next block from `set`, and tells whether the mask hides any of it. */
+INLINE int32_t next_block(const worker *w, block_set *set, bool *masked) {
+    if (!set->visit) *set = later_blocks(w->t, &w->job->tile, *set, V_KEYS);
+    if (!set->visit) return NO_BLOCK;
+    int32_t block = take_block(set);
+    *masked = set->masked >> block % 32 & 1;
+    return block;
+}
+
+/* The address of the buffer `ahead` places after number `slot`. */
+INLINE uint32_t ring_buffer(const worker *w, uint32_t slot, uint32_t ahead) {
+    return shared_address(w->s->ring) + (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
+}
+
+INLINE void refill(const worker *w, bool values, int32_t block, uint32_t buffer) {
+    if (block != NO_BLOCK) copy_block(&w->t->problem, w->job, values, block, buffer);
+    copy_commit();
+}
+
+/* Afterwards the oldest operand is complete, and no warp still reads the one before. */
+INLINE void await_operand(void) {
+    COPY_WAIT(DEPTH - 2);
+    sync_block();
+}
+
+INLINE void run_blocks(worker *w) {
+    block_set set = w->job->blocks;
+    bool masked = false, next_masked = false;
+    int32_t block = next_block(w, &set, &masked);
+    if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
+    FOR_UNROLLED (i, DEPTH - 1) refill(w, i == 1, block, ring_buffer(w, 0, i));
+    if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
+    begin_rows(w);
+
+    NO_UNROLL for (uint32_t slot = 0; block != NO_BLOCK; slot = DEPTH == 2 ? 0 : (slot + 2) % DEPTH) {
+        int32_t next = next_block(w, &set, &next_masked), first_key = block * V_KEYS + w->key;
+        bool works = first_key < w->reach;
+        strip_scores scores[STRIPS];
+
+        await_operand();
+        refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(w, slot, DEPTH - 1));
+        if (works) find_scores(w, scores, ring_buffer(w, slot, 0), first_key, masked);
+
+        await_operand();
+        refill(w, DEPTH == 3, next, ring_buffer(w, slot, 0));
+        if (works) add_values(w, scores, ring_buffer(w, slot, 1), first_key);
+        block = next, masked = next_masked;
+    }
+}
+
+/* ---- Finishing a tile ---- */
+
+/* What one warp has summed over its share of the keys, as [register][lane]. */
+typedef struct {
+    float reference[2][32], sum[2][32], out[V_DIM / 2][32];
+} warp_result;
+
+static_assert(!SPLIT_KEYS || (WARPS - 1) * sizeof(warp_result) <= DEPTH * BUFFER_BYTES, "they reuse the ring");
+
+/* Adds every other warp's result to that of warp 0, in a fixed order. */
+INLINE void gather_warps(worker *w, int32_t warp) {
+    warp_result *results = (warp_result *)w->s->ring;
+    softmax_rows *rows = &w->rows[0];
+    float *out = w->out[0], rate = w->rules[0].unit * LOG2_E;
+    int32_t lane = lane_index();
+    sync_block();
+    if (warp > 0) {
+        warp_result *own = &results[warp - 1];
+        FOR_UNROLLED (r, 2) own->reference[r][lane] = rows->reference[r], own->sum[r][lane] = rows->sum[r];
+        FOR_UNROLLED (i, V_DIM / 2) own->out[i][lane] = out[i];
+    }
+    sync_block();
+    if (warp > 0) return;
+    NO_UNROLL for (const warp_result *other = results; other < results + WARPS - 1; other++) {
+        float kept[2], added[2];
+        FOR_UNROLLED (r, 2) {
+            float ours = rows->reference[r], theirs = other->reference[r][lane], top = fmaxf(ours, theirs);
+            kept[r] = ours == top ? 1 : fast_exp2((ours - top) * rate);
+            added[r] = theirs == top ? 1 : fast_exp2((theirs - top) * rate);
+            rows->reference[r] = top;
+            rows->sum[r] = rows->sum[r] * kept[r] + other->sum[r][lane] * added[r];
+        }
+        FOR_UNROLLED (i, V_DIM / 2) out[i] = out[i] * kept[row_of(i)] + other->out[i][lane] * added[row_of(i)];
+    }
+}
+
+INLINE void finish_rows(worker *w, int32_t warp) {
+    if (BYTES) {
+        float unit[2] = {w->units.unit, w->units.unit};
+        FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], V_DIM, unit);
+    }
+    if (SPLIT_KEYS) gather_warps(w, warp);
+    if (SPLIT_KEYS && warp > 0) return;
+    /* One copy of the stores, which are long, serves every strip: each moves up in its turn. */
+    NO_UNROLL for (int32_t row = w->row; row < w->row + 16 * STRIPS; row += 16) {
+        if (BYTES) restore_columns(w->out[0]);
+        store_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, w->out[0], V_DIM, 0, 1);
+        FOR_UNROLLED (strip, STRIPS - 1) {
+            w->rows[strip] = w->rows[strip + 1];
+            FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = w->out[strip + 1][i];
+        }
+    }
+}
+
+KERNEL(fv_tiled, t) {
+    await_earlier_kernels();
+    release_later_kernels();
+    int32_t warp = shuffle(thread_index() / 32, 0), item = block_index(), searched = 0;
+    bool plans = warp == WARPS - 1;
+    worker state, *w = &state;
+    w->t = t, w->s = (shared_state *)shared_memory();
+    w->row = SPLIT_KEYS ? 0 : warp * 16 * STRIPS;
+    w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
+
+    for (int32_t turn = 0;; turn ^= 1) {
+        if (plans) post_job(t, item, &searched, &w->s->jobs[turn]);
+        sync_block();
+        w->job = &w->s->jobs[turn];
+        if (!w->job->blocks.visit) return;
+        run_blocks(w);
+        if (plans) item = claim_item(t, item);
+        finish_rows(w, warp);
+    }
+}
