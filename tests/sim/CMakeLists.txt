@@ -36,3 +36,25 @@ target_link_libraries(fovea_sim_machine PRIVATE fovea_sim_options)
 # Most of the time goes here, and its accesses to shared memory are checked by hand.
 set_source_files_properties(matrix.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-sanitize=all")
 target_sources(fovea_sim PRIVATE $<TARGET_OBJECTS:fovea_sim_machine>)
+
+# The simulator has to bite: a case that passes must fail once a mistake is injected into its kernel.
+function(add_injection mistake kernel)
+    if(NOT kernel IN_LIST FOVEA_VARIANTS)
+        return()
+    endif()
+    set(command fovea_tests_sim --filter basic/bf16/128/many-keys --kernel ${kernel} ${ARGN})
+    add_test(NAME sim_catches_${mistake} COMMAND ${command})
+    set_tests_properties(sim_catches_${mistake} PROPERTIES LABELS sim
+                         ENVIRONMENT "FOVEA_SIM_ARCH=90;FOVEA_SIM_INJECT=${mistake}"
+                         PASS_REGULAR_EXPRESSION "\n0 passed, 1 failed" FAIL_REGULAR_EXPRESSION "no known mistake")
+    if(NOT TEST sim_passes_${kernel})
+        add_test(NAME sim_passes_${kernel} COMMAND ${command})
+        set_tests_properties(sim_passes_${kernel} PROPERTIES LABELS sim ENVIRONMENT "FOVEA_SIM_ARCH=90"
+                             PASS_REGULAR_EXPRESSION "\n1 passed, 0 failed")
+    endif()
+endfunction()
+
+add_injection(no_barrier_wait hopper_bf16_128)
+add_injection(no_wgmma_wait hopper_bf16_128)
+add_injection(wrong_swizzle hopper_bf16_128)
+add_injection(no_copy_wait portable_bf16_128 --portable)
