@@ -17,8 +17,7 @@ typedef struct {
     strip_out out[STRIPS];
     softmax_rows rows[STRIPS];
     score_rules rules[STRIPS];
-    fv_interval open; /* the keys that all of its rows see */
-    int32_t reach;    /* the end of those that any of them sees */
+    int32_t reach; /* none of its rows sees this key or a later one */
     float k_scale;
     value_units units;
 
@@ -27,6 +26,14 @@ typedef struct {
     const job *job;
     int32_t row, key; /* its first, in a tile and in a block */
 } worker;
+
+/* A block of keys, with its bits from a block_set. */
+typedef struct {
+    int32_t index; /* NO_BLOCK after a tile's last */
+    bool edge, masked;
+} key_block;
+
+enum { NO_BLOCK = -1 };
 
 /* ---- Starting a tile ---- */
 
@@ -49,18 +56,14 @@ INLINE void post_job(const fv_tiled *t, int32_t item, int32_t *searched, job *ne
 INLINE void begin_rows(worker *w) {
     const fv_attention *a = &w->t->problem;
     const fv_tile *tile = &w->job->tile;
-    w->open.begin = 0, w->open.end = MAX_EXTENT, w->reach = 0;
+    int32_t last_query = find_row(w->t, tile, w->row + 16 * STRIPS - 1).query;
+    w->reach = w->row < tile->queries * w->t->tiling.pack ? band_keys(a, tile->sequence, last_query).end : 0;
     FOR_UNROLLED (strip, STRIPS) {
-        row_limits limits = find_limits(w->t, tile, w->row + 16 * strip);
-        w->open.begin = max_i32(w->open.begin, limits.warp.begin);
-        w->open.end = min_i32(w->open.end, limits.warp.end);
-        w->reach = max_i32(w->reach, max_i32(limits.row[0].end, limits.row[1].end));
         w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip, a->scale, V_SCORED);
         softmax_rows empty = {{-INFINITY, -INFINITY}, {INFINITY, INFINITY}, {0, 0}};
  w->rows[strip] = empty;
         FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = 0;
     }
-    w->reach = warp_max(w->row < tile->queries * w->t->tiling.pack ? w->reach : 0);
     if (BYTES) {
         w->k_scale = a->k_scale.block ? 1 : scale_at(&a->k_scale, tile->index, 0, tile->kv_head);
         w->units.unit = a->v_scale.block ? 1 : scale_at(&a->v_scale, tile->index, 0, tile->kv_head);
@@ -81,7 +84,7 @@ INLINE void dequantize_scores(const worker *w, strip_scores *scores, int32_t fir
     }
 }
 
-INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key, bool masked) {
+INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key, key_block block) {
     const fv_tile *tile = &w->job->tile;
     uint32_t q = shared_address(w->s->q) + (uint32_t)w->row * Q_PITCH, k = buffer + (uint32_t)w->key * KV_PITCH;
     if (BYTES) {
@@ -93,12 +96,9 @@ INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, 
     if (V_SCORED) {
         FOR_UNROLLED (strip, STRIPS) modify_scores(scores[strip], WARP_KEYS, first_key, &w->rules[strip], w->t, tile, w->row + 16 * strip);
     }
-    if (!masked && first_key >= w->open.begin && first_key + WARP_KEYS <= w->open.end) return;
-    /* Edges are rare, and registers are scarce: the rows' limits are worked out again. */
-    FOR_UNROLLED (strip, STRIPS) {
-        row_limits limits = find_limits(w->t, tile, w->row + 16 * strip);
-        hide_keys(scores[strip], WARP_KEYS, first_key, masked, &limits, w->t, tile, w->row + 16 * strip);
-    }
+    if (!block.edge) return;
+    FOR_UNROLLED (strip, STRIPS)
+        hide_keys(scores[strip], WARP_KEYS, find_visible(w->t, tile, w->row + 16 * strip, first_key, WARP_KEYS, block.masked));
 }
 
 /* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
@@ -129,14 +129,12 @@ INLINE void add_values(worker *w, strip_scores *scores, uint32_t buffer, int32_t
 
 /* ---- The blocks of a tile ---- */
 
-enum { NO_BLOCK = -1 };
-
-/* Takes the tile's next block from `set`, and tells whether the mask hides any of it. */
-INLINE int32_t next_block(const worker *w, block_set *set, bool *masked) {
+INLINE key_block next_block(const worker *w, block_set *set) {
+    key_block block = {NO_BLOCK, false, false};
     if (!set->visit) *set = later_blocks(w->t, &w->job->tile, *set, V_KEYS);
-    if (!set->visit) return NO_BLOCK;
-    int32_t block = take_block(set);
-    *masked = set->masked >> block % 32 & 1;
+    if (!set->visit) return block;
+    int32_t bit = take_last(&set->visit);
+    block.index = set->first + bit, block.edge = set->edges >> bit & 1, block.masked = set->masked >> bit & 1;
     return block;
 }
 
@@ -145,8 +143,8 @@ INLINE uint32_t ring_buffer(const worker *w, uint32_t slot, uint32_t ahead) {
     return shared_address(w->s->ring) + (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
 }
 
-INLINE void refill(const worker *w, bool values, int32_t block, uint32_t buffer) {
-    if (block != NO_BLOCK) copy_block(&w->t->problem, w->job, values, block, buffer);
+INLINE void refill(const worker *w, bool values, key_block block, uint32_t buffer) {
+    if (block.index != NO_BLOCK) copy_block(&w->t->problem, w->job, values, block.index, buffer);
     copy_commit();
 }
 
@@ -158,26 +156,26 @@ INLINE void await_operand(void) {
 
 INLINE void run_blocks(worker *w) {
     block_set set = w->job->blocks;
-    bool masked = false, next_masked = false;
-    int32_t block = next_block(w, &set, &masked);
+    key_block block = next_block(w, &set);
     if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
     FOR_UNROLLED (i, DEPTH - 1) refill(w, i == 1, block, ring_buffer(w, 0, i));
     if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
     begin_rows(w);
 
-    NO_UNROLL for (uint32_t slot = 0; block != NO_BLOCK; slot = DEPTH == 2 ? 0 : (slot + 2) % DEPTH) {
-        int32_t next = next_block(w, &set, &next_masked), first_key = block * V_KEYS + w->key;
+    NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = DEPTH == 2 ? 0 : (slot + 2) % DEPTH) {
+        key_block next = next_block(w, &set);
+int32_t first_key = block.index * V_KEYS + w->key;
         bool works = first_key < w->reach;
         strip_scores scores[STRIPS];
 
         await_operand();
         refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(w, slot, DEPTH - 1));
-        if (works) find_scores(w, scores, ring_buffer(w, slot, 0), first_key, masked);
+        if (works) find_scores(w, scores, ring_buffer(w, slot, 0), first_key, block);
 
         await_operand();
         refill(w, DEPTH == 3, next, ring_buffer(w, slot, 0));
         if (works) add_values(w, scores, ring_buffer(w, slot, 1), first_key);
-        block = next, masked = next_masked;
+        block = next;
     }
 }
 
@@ -217,7 +215,7 @@ INLINE void gather_warps(worker *w, int32_t warp) {
     }
 }
 
-INLINE void finish_rows(worker *w, int32_t warp) {
+INLINE void store_tile(worker *w, int32_t warp) {
     if (BYTES) {
         float unit[2] = {w->units.unit, w->units.unit};
         FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], V_DIM, unit);
@@ -227,7 +225,8 @@ INLINE void finish_rows(worker *w, int32_t warp) {
     /* One copy of the stores, which are long, serves every strip: each moves up in its turn. */
     NO_UNROLL for (int32_t row = w->row; row < w->row + 16 * STRIPS; row += 16) {
         if (BYTES) restore_columns(w->out[0]);
-        store_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, w->out[0], V_DIM, 0, 1);
+        row_targets to = finish_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, 0, 1);
+store_rows(w->t, &to, w->out[0], V_DIM);
         FOR_UNROLLED (strip, STRIPS - 1) {
             w->rows[strip] = w->rows[strip + 1];
             FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = w->out[strip + 1][i];
@@ -252,6 +251,6 @@ KERNEL(fv_tiled, t) {
         if (!w->job->blocks.visit) return;
         run_blocks(w);
         if (plans) item = claim_item(t, item);
-        finish_rows(w, warp);
+        store_tile(w, warp);
     }
 }
