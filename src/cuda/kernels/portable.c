@@ -49,8 +49,8 @@ INLINE void post_job(const fv_tiled *t, int32_t item, int32_t *searched, job *ne
     next->tile = tile;
     next->blocks = blocks;
     next->live = band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
-    next->k_start = head_start(&a->k, &tile, a->kv_seqs.k_pages != NULL);
-    next->v_start = head_start(&a->v, &tile, a->kv_seqs.k_pages != NULL);
+    next->k_start = row_offset(&a->k, tile.sequence.kv.entry, tile.sequence.kv.first, tile.kv_head);
+    next->v_start = row_offset(&a->v, tile.sequence.kv.entry, tile.sequence.kv.first, tile.kv_head);
 }
 
 INLINE void begin_rows(worker *w) {
@@ -61,7 +61,7 @@ INLINE void begin_rows(worker *w) {
     FOR_UNROLLED (strip, STRIPS) {
         w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip, a->scale, V_SCORED);
         softmax_rows empty = {{-INFINITY, -INFINITY}, {INFINITY, INFINITY}, {0, 0}};
- w->rows[strip] = empty;
+        w->rows[strip] = empty;
         FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = 0;
     }
     if (BYTES) {
@@ -75,7 +75,8 @@ INLINE void begin_rows(worker *w) {
 
 INLINE void dequantize_scores(const worker *w, strip_scores *scores, int32_t first_key) {
     FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
-        float scale = scale_of_keys(&w->t->problem.k_scale, w->job, first_key + group * SCALE_KEYS, w->k_scale);
+        float scale =
+            scale_of_keys(&w->t->problem.k_scale, w->job, first_key + group * SCALE_KEYS, w->k_scale);
         FOR_UNROLLED (strip, STRIPS) {
             float factor[2];
             FOR_UNROLLED (r, 2) factor[r] = scale * w->s->row_factors[lane_row(w->row + 16 * strip, r)];
@@ -84,9 +85,11 @@ INLINE void dequantize_scores(const worker *w, strip_scores *scores, int32_t fir
     }
 }
 
-INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key, key_block block) {
+INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key,
+                        key_block block) {
     const fv_tile *tile = &w->job->tile;
-    uint32_t q = shared_address(w->s->q) + (uint32_t)w->row * Q_PITCH, k = buffer + (uint32_t)w->key * KV_PITCH;
+    uint32_t q = shared_address(w->s->q) + (uint32_t)w->row * Q_PITCH,
+             k = buffer + (uint32_t)w->key * KV_PITCH;
     if (BYTES) {
         WITH_BYTE_TYPE(w->t->problem.k.dtype, multiply_keys, scores, q, k);
         dequantize_scores(w, scores, first_key);
@@ -94,11 +97,24 @@ INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, 
         multiply_keys(MMA_TYPE, scores, q, k);
     }
     if (V_SCORED) {
-        FOR_UNROLLED (strip, STRIPS) modify_scores(scores[strip], WARP_KEYS, first_key, &w->rules[strip], w->t, tile, w->row + 16 * strip);
+        FOR_UNROLLED (strip, STRIPS)
+            modify_scores(scores[strip], WARP_KEYS, first_key, &w->rules[strip], w->t, tile,
+                          w->row + 16 * strip);
     }
-    if (!block.edge) return;
+    if (__builtin_expect(!block.edge, 1)) return;
     FOR_UNROLLED (strip, STRIPS)
-        hide_keys(scores[strip], WARP_KEYS, find_visible(w->t, tile, w->row + 16 * strip, first_key, WARP_KEYS, block.masked));
+        hide_keys(scores[strip], WARP_KEYS,
+                  find_visible(w->t, tile, w->row + 16 * strip, first_key, WARP_KEYS, block.masked));
+}
+
+INLINE void find_weights(worker *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
+                         key_block block) {
+    strip_scores scores[STRIPS];
+    find_scores(w, scores, buffer, first_key, block);
+    float limit = weight_limit(MMA_TYPE, V_SCORED && w->t->problem.row_max.dtype);
+    FOR_UNROLLED (strip, STRIPS)
+        softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE,
+                     w->rules[0].unit * LOG2_E, limit, w->out[strip], V_DIM);
 }
 
 /* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
@@ -111,19 +127,13 @@ INLINE bool adopt_value_scale(worker *w, int32_t first_key) {
     return true;
 }
 
-INLINE void add_values(worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key) {
-    const fv_attention *a = &w->t->problem;
-    float limit = weight_limit(MMA_TYPE, V_SCORED && a->row_max.dtype);
-    strip_weights weights[STRIPS];
-    FOR_UNROLLED (strip, STRIPS)
-        softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE, w->rules[0].unit * LOG2_E, limit, w->out[strip], V_DIM);
-
+INLINE void add_values(worker *w, strip_weights *weights, uint32_t buffer, int32_t first_key) {
     uint32_t v = buffer + (uint32_t)w->key * KV_PITCH;
     FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
         if (!BYTES)
             multiply_values(MMA_TYPE, w->out, weights, v, group * SCALE_KEYS);
         else if (any_lane(adopt_value_scale(w, first_key + group * SCALE_KEYS)))
-            WITH_BYTE_TYPE(a->v.dtype, multiply_values, w->out, weights, v, group * SCALE_KEYS);
+            WITH_BYTE_TYPE(w->t->problem.v.dtype, multiply_values, w->out, weights, v, group * SCALE_KEYS);
     }
 }
 
@@ -140,7 +150,8 @@ INLINE key_block next_block(const worker *w, block_set *set) {
 
 /* The address of the buffer `ahead` places after number `slot`. */
 INLINE uint32_t ring_buffer(const worker *w, uint32_t slot, uint32_t ahead) {
-    return shared_address(w->s->ring) + (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
+    return shared_address(w->s->ring) +
+           (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
 }
 
 INLINE void refill(const worker *w, bool values, key_block block, uint32_t buffer) {
@@ -164,17 +175,17 @@ INLINE void run_blocks(worker *w) {
 
     NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = DEPTH == 2 ? 0 : (slot + 2) % DEPTH) {
         key_block next = next_block(w, &set);
-int32_t first_key = block.index * V_KEYS + w->key;
+        int32_t first_key = block.index * V_KEYS + w->key;
         bool works = first_key < w->reach;
-        strip_scores scores[STRIPS];
+        strip_weights weights[STRIPS];
 
         await_operand();
         refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(w, slot, DEPTH - 1));
-        if (works) find_scores(w, scores, ring_buffer(w, slot, 0), first_key, block);
+        if (works) find_weights(w, weights, ring_buffer(w, slot, 0), first_key, block);
 
         await_operand();
         refill(w, DEPTH == 3, next, ring_buffer(w, slot, 0));
-        if (works) add_values(w, scores, ring_buffer(w, slot, 1), first_key);
+        if (works) add_values(w, weights, ring_buffer(w, slot, 1), first_key);
         block = next;
     }
 }
@@ -186,7 +197,8 @@ typedef struct {
     float reference[2][32], sum[2][32], out[V_DIM / 2][32];
 } warp_result;
 
-static_assert(!SPLIT_KEYS || (WARPS - 1) * sizeof(warp_result) <= DEPTH * BUFFER_BYTES, "they reuse the ring");
+static_assert(!SPLIT_KEYS || (WARPS - 1) * sizeof(warp_result) <= DEPTH * BUFFER_BYTES,
+              "they reuse the ring");
 
 /* Adds every other warp's result to that of warp 0, in a fixed order. */
 INLINE void gather_warps(worker *w, int32_t warp) {
@@ -211,7 +223,8 @@ INLINE void gather_warps(worker *w, int32_t warp) {
             rows->reference[r] = top;
             rows->sum[r] = rows->sum[r] * kept[r] + other->sum[r][lane] * added[r];
         }
-        FOR_UNROLLED (i, V_DIM / 2) out[i] = out[i] * kept[row_of(i)] + other->out[i][lane] * added[row_of(i)];
+        FOR_UNROLLED (i, V_DIM / 2)
+            out[i] = out[i] * kept[row_of(i)] + other->out[i][lane] * added[row_of(i)];
     }
 }
 
@@ -226,7 +239,7 @@ INLINE void store_tile(worker *w, int32_t warp) {
     NO_UNROLL for (int32_t row = w->row; row < w->row + 16 * STRIPS; row += 16) {
         if (BYTES) restore_columns(w->out[0]);
         row_targets to = finish_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, 0, 1);
-store_rows(w->t, &to, w->out[0], V_DIM);
+        store_rows(w->t, &to, w->out[0], V_DIM);
         FOR_UNROLLED (strip, STRIPS - 1) {
             w->rows[strip] = w->rows[strip + 1];
             FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = w->out[strip + 1][i];

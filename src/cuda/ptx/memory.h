@@ -84,9 +84,11 @@ INLINE void store_matrix_x4(uint32_t address, const uint32_t *r) {
  * copies with copy_commit; COPY_WAIT(n) returns when at most n of its groups are pending. */
 #if PTX_ARCH >= 800
 INLINE void copy_async_16(uint32_t to, const void *from, bool wanted) {
-    __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(wanted ? 16 : 0)
-                     : "memory");
+    __asm__ volatile(
+        "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(
+            to),
+        "l"(from), "r"((int)wanted)
+        : "memory");
 }
 
 INLINE void copy_commit(void) {

@@ -27,7 +27,8 @@ enum { SCALE_KEYS = 32 };
     } while (0)
 
 INLINE void widen_words(int dtype, uint32_t *pairs, const uint32_t *words, int count) {
-    FOR_UNROLLED (i, 2 * count) pairs[i] = widen_pair(FOVEA_F16, dtype, (uint16_t)(words[i / 2] >> i % 2 * 16));
+    FOR_UNROLLED (i, 2 * count)
+        pairs[i] = widen_pair(FOVEA_F16, dtype, (uint16_t)(words[i / 2] >> i % 2 * 16));
 }
 
 /* Sixteen channels of a row of Q as pairs: of BF16 if that is Q's type, else of F16. */
@@ -37,7 +38,7 @@ INLINE void load_query_pairs(uint32_t *pairs, const fv_view *q, int64_t row, int
     int64_t at = row + channel;
     if (dtype_bytes(q->dtype) == 2) {
         load_global_128(pairs, (const uint16_t *)q->data + at);
-if (channel + 8 < q->shape[CHANNEL]) load_global_128(pairs + 4, (const uint16_t *)q->data + at + 8);
+        if (channel + 8 < q->shape[CHANNEL]) load_global_128(pairs + 4, (const uint16_t *)q->data + at + 8);
     } else {
         uint32_t words[4];
         load_global_128(words, (const uint8_t *)q->data + at);
@@ -54,7 +55,8 @@ INLINE float narrow_exponents(uint32_t *pairs, int count) {
     uint32_t exponent = (uint32_t)max_i32((int32_t)(float_bits(largest) >> 23) - 14, 1);
     float inverse = bits_float((254 - exponent) << 23);
     FOR_UNROLLED (i, count)
-        pairs[i] = pack_pair(FOVEA_F16, unpack_pair(FOVEA_BF16, pairs[i], 0) * inverse, unpack_pair(FOVEA_BF16, pairs[i], 1) * inverse);
+        pairs[i] = pack_pair(FOVEA_F16, unpack_pair(FOVEA_BF16, pairs[i], 0) * inverse,
+                             unpack_pair(FOVEA_BF16, pairs[i], 1) * inverse);
     return bits_float(exponent << 23);
 }
 
@@ -67,13 +69,16 @@ INLINE void stage_queries(const fv_tiled *t, const fv_tile *tile, shared_state *
     NO_UNROLL for (int32_t row = thread_index() / 8; row < V_ROWS; row += V_THREADS / 8) {
         tile_row found = find_row(t, tile, row);
         uint32_t pairs[8 * SPANS];
-        FOR_UNROLLED (i, SPANS) load_query_pairs(pairs + 8 * i, &a->q, offset_of_row(&a->q, tile, found), 128 * i + 16 * column);
+        FOR_UNROLLED (i, SPANS)
+            load_query_pairs(pairs + 8 * i, &a->q, offset_of_row(&a->q, tile, found), 128 * i + 16 * column);
         float factor = scale_at(&a->q_scale, tile->index, found.query, found.head);
         if (a->q.dtype == FOVEA_BF16) factor *= narrow_exponents(pairs, 8 * SPANS);
         if (column == 0) s->row_factors[row] = factor;
         FOR_UNROLLED (i, 2 * SPANS) {
             const uint32_t *x = pairs + i / 2 * 8 + i % 2;
-            store_shared_128(shared_address(s->q) + chunk_offset(row, i / 2 * 16 + 2 * column + i % 2, Q_PITCH), x[0], x[2], x[4], x[6]);
+            store_shared_128(shared_address(s->q) +
+                                 chunk_offset(row, i / 2 * 16 + 2 * column + i % 2, Q_PITCH),
+                             x[0], x[2], x[4], x[6]);
         }
     }
 }
@@ -108,7 +113,8 @@ INLINE void restore_columns(float *out) {
         float *x = out + i / 2 * 8 + i % 2 * 2; /* a row's columns 0 and 2; 1 and 3 are 4 further on */
         float held[4] = {x[0], x[4], x[1], x[5]};
         FOR_UNROLLED (k, 4) {
-            float first = shuffle_float(held[k % 2], source + k / 2 * 2), second = shuffle_float(held[k % 2 + 2], source + k / 2 * 2);
+            float first = shuffle_float(held[k % 2], source + k / 2 * 2),
+                  second = shuffle_float(held[k % 2 + 2], source + k / 2 * 2);
             x[k / 2 * 4 + k % 2] = lane % 2 ? second : first;
         }
     }

@@ -28,9 +28,9 @@ enum {
 /* A tile, and what one warp works out about it for all. */
 typedef struct {
     fv_tile tile;
-    block_set blocks; /* nothing to visit when no work is left */
-    fv_interval live; /* the keys that may be read */
-    int64_t k_start, v_start; /* elements to the KV head; without pages, to its key 0 */
+    block_set blocks;         /* nothing to visit when no work is left */
+    fv_interval live;         /* the keys that may be read */
+    int64_t k_start, v_start; /* elements to the KV head's key 0, when there are no pages */
 } job;
 
 typedef struct {
@@ -42,7 +42,8 @@ typedef struct {
 static_assert(V_DIM == V_DIM_V, "K and V share their buffers");
 static_assert(KV_PITCH % 128 == 0, "rows are whole swizzled lines");
 static_assert(WARP_KEYS % 32 == 0 && WARP_KEYS <= 128, "a lane's visible columns fit a word");
-static_assert(V_KEYS % (4 * WARPS) == 0 && V_KEYS <= 32 * WARPS, "a warp copies 4 rows at a time, and up to 32");
+static_assert(V_KEYS % (4 * WARPS) == 0 && V_KEYS <= 32 * WARPS,
+              "a warp copies 4 rows at a time, and up to 32");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
 /* The place of a row's 16-byte chunk. Flipping its index by the row's puts the 8 rows of a matrix load

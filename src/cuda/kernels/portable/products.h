@@ -22,7 +22,8 @@ INLINE void multiply_keys(int dtype, strip_scores *scores, uint32_t q, uint32_t 
     FOR_UNROLLED (slice, KV_PITCH / 32) {
         uint32_t a[STEPS][STRIPS][4];
         FOR_UNROLLED (step, STEPS)
-            FOR_UNROLLED (strip, STRIPS) load_matrix_x4(a[step][strip], slice_address(q, slice * STEPS + step) + strip * 16 * Q_PITCH);
+            FOR_UNROLLED (strip, STRIPS)
+                load_matrix_x4(a[step][strip], slice_address(q, slice * STEPS + step) + strip * 16 * Q_PITCH);
         FOR_UNROLLED (n, WARP_KEYS / 16) {
             uint32_t words[4], widened[8];
             load_matrix_x4(words, slice_address(k, slice) + n * 16 * KV_PITCH);
@@ -30,7 +31,8 @@ INLINE void multiply_keys(int dtype, strip_scores *scores, uint32_t q, uint32_t 
             FOR_UNROLLED (step, STEPS)
                 FOR_UNROLLED (half, 2) {
                     const uint32_t *b = BYTES ? widened + 4 * half + 2 * step : words + 2 * half;
-                    FOR_UNROLLED (strip, STRIPS) mma_16x8x16(MMA_TYPE, scores[strip] + 8 * n + 4 * half, a[step][strip], b[0], b[1]);
+                    FOR_UNROLLED (strip, STRIPS)
+                        mma_16x8x16(MMA_TYPE, scores[strip] + 8 * n + 4 * half, a[step][strip], b[0], b[1]);
                 }
         }
     }
@@ -52,7 +54,9 @@ INLINE void multiply_values(int dtype, strip_out *out, strip_weights *weights, u
             FOR_UNROLLED (i, FRAGMENTS) {
                 uint32_t b0 = BYTES ? widened[i / 2 * 4 + i % 2] : words[2 * i % 4];
                 uint32_t b1 = BYTES ? widened[i / 2 * 4 + i % 2 + 2] : words[2 * i % 4 + 1];
-                FOR_UNROLLED (strip, STRIPS) mma_16x8x16(MMA_TYPE, out[strip] + 4 * (slice * FRAGMENTS + i), weights[strip] + key / 4, b0, b1);
+                FOR_UNROLLED (strip, STRIPS)
+                    mma_16x8x16(MMA_TYPE, out[strip] + 4 * (slice * FRAGMENTS + i), weights[strip] + key / 4,
+                                b0, b1);
             }
         }
 }
