@@ -1,5 +1,6 @@
 #include "cuda/choose.h"
 
+#include "core/element.h"
 #include "cuda/params.h"
 
 fv_sequence fv_typical_sequence(const fv_attention *a) {
@@ -19,12 +20,17 @@ static bool takes_scales(const fv_variant *v, const fv_attention *a) {
     return !v->scale_keys || (a->k_scale.block % v->scale_keys == 0 && a->v_scale.block % v->scale_keys == 0);
 }
 
+static bool takes_types(const fv_variant *v, const fv_attention *a) {
+    if (v->k_type == ANY_8_BIT) return dtype_bytes(a->k.dtype) == 1;
+    return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
+}
+
 static bool serves(const fv_variant *v, const fv_attention *a) {
     bool family =
         v->family == FAMILY_PORTABLE || (v->family == FAMILY_HOPPER && !(a->flags & FOVEA_PORTABLE));
-    return family && v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype &&
-           v->dim >= a->dim && v->dim_v >= a->dim_v && (v->scored || !modifies_scores(a)) &&
-           takes_scales(v, a) && (v->latent != 0) == (a->q_v.dtype != 0);
+    return family && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
+           (v->scored || !modifies_scores(a)) && takes_scales(v, a) &&
+           (v->latent != 0) == (a->q_v.dtype != 0);
 }
 
 /* Rows of the table that differ only in the shape of their tile. */
@@ -57,6 +63,11 @@ static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_ti
     return sequence_steps(a, tiling, s) * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
 }
 
+/* Some GPUs lack the shared memory for a row's count. The system takes 1 KiB for each block. */
+static int32_t resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
+    return max_i32(min_i32(v->resident, gpu->shared_bytes_per_sm / ((v->shared_kb + 1) * 1024)), 1);
+}
+
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
     fv_choice choice = {.kernel = KERNEL_plain, .fewest_keys = MAX_EXTENT};
     fv_sequence typical = fv_typical_sequence(a);
@@ -65,7 +76,7 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
         if ((best && !are_siblings(v, best)) || !serves(v, a) || !fv_kernel_runs_on(kernel, gpu)) continue;
-        int32_t resident = max_i32(v->resident, 1);
+        int32_t resident = resident_blocks(v, gpu);
         choice.most_rows = max_i32(choice.most_rows, gpu->multiprocessors * resident * v->rows);
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
 

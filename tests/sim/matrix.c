@@ -261,7 +261,7 @@ void sim_wgmma_commit(void) {
 
 void sim_wgmma_wait(int32_t pending) {
     sim_pipeline *pipeline = &sim_self->products;
-    if (sim_running->injection == INJECT_NO_WGMMA_WAIT && pending > 0) return;
+    if (sim_running->injection == INJECT_NO_WGMMA_WAIT) pending++;
     uint32_t due = pipeline_due(pipeline, pending);
     uint32_t range[2] = {pipeline->completed, due > pipeline->completed ? due : pipeline->completed};
     sim_rendezvous("wgmma.wait_group", range, execute_products);
