@@ -60,8 +60,7 @@ INLINE void begin_rows(worker *w) {
     w->reach = w->row < tile->queries * w->t->tiling.pack ? band_keys(a, tile->sequence, last_query).end : 0;
     FOR_UNROLLED (strip, STRIPS) {
         w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip, a->scale, V_SCORED);
-        softmax_rows empty = {{-INFINITY, -INFINITY}, {INFINITY, INFINITY}, {0, 0}};
-        w->rows[strip] = empty;
+        w->rows[strip] = empty_rows();
         FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = 0;
     }
     if (BYTES) {
