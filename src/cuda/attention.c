@@ -30,7 +30,7 @@ static void *within(void *workspace, int64_t offset) {
 
 static void bind_workspace(fv_attention_plan *plan, void *workspace) {
     fv_tiled *t = &plan->tiled;
-    t->counter = within(workspace, plan->workspace.counter);
+    t->claims = within(workspace, plan->workspace.claims);
     t->entries = within(workspace, plan->workspace.entries);
     t->mask_summary.data = within(workspace, plan->workspace.mask_summary);
     t->partial_statistics = within(workspace, plan->workspace.partial_statistics);

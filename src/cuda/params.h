@@ -11,6 +11,14 @@ typedef struct __attribute__((aligned(8))) {
     float reference, sum;
 } fv_statistics;
 
+/* Slots claim items from the front of the list, which has the longest. In a batch that mixes prefill
+ * with decode some claim from the back, so that the tensor cores and the memory are busy together. */
+typedef struct {
+    uint64_t counts; /* claims so far: from the front in the low half, from the back in the high one */
+    int32_t items;
+    int32_t front_slots;
+} fv_claims;
+
 enum { COMBINE_CHANNELS = 128 }; /* of a row, that one warp of kernels/combine.c takes */
 
 typedef struct {
@@ -19,7 +27,7 @@ typedef struct {
 
     fv_entry uniform;  /* stands for every sequence when `entries` is null */
     fv_entry *entries; /* [batch], longest tiles first */
-    uint32_t *counter; /* items claimed so far; null when slots take them in turn */
+    fv_claims *claims; /* null when slots take the items in turn */
 
     float *partial_out; /* rows of `partial_dim` weighted sums, not yet divided */
     fv_statistics *partial_statistics;

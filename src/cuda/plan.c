@@ -179,10 +179,10 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
     used->entries = reserve(used, uniform ? 0 : a->batch * (int64_t)sizeof(fv_entry));
     fv_workspace bound = *used;
     fv_view finest;
-    reserve(&bound, sizeof *t->counter);
+    reserve(&bound, sizeof *t->claims);
     reserve_results(&bound, t, lay_out_summary(a, choice.fewest_keys, &finest), most_partials);
     plan->workspace_bound = bound.bytes;
-    used->counter = reserve(used, plan->schedule_blocks ? sizeof *t->counter : 0);
+    used->claims = reserve(used, plan->schedule_blocks ? sizeof *t->claims : 0);
     reserve_results(used, t, lay_out_summary(a, t->tiling.keys, &t->mask_summary), t->partial_rows);
 
     const int32_t *summary = t->mask_summary.shape;

@@ -66,6 +66,11 @@ INLINE int32_t query_tiles(const fv_tiling *tiling, int32_t queries) {
     return ceil_div(queries, tiling->queries);
 }
 
+/* Whether one tile holds all the rows that read a KV head, as in decoding: memory is then the limit. */
+INLINE bool reads_keys_once(const fv_tiling *tiling, fv_sequence s) {
+    return s.q.length <= tiling->queries && tiling->group_tiles == 1;
+}
+
 /* Blocks that the tile starting at `query` visits. */
 INLINE int32_t tile_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t query) {
     int32_t last = min_i32(query + tiling->queries, s.q.length) - 1;

@@ -61,16 +61,7 @@ INLINE void clear_padding(const fv_tiled *t) {
 /* Row `index` of those to be combined: its first partial row goes into tile->partial. */
 INLINE fv_entry find_split_row(const fv_tiled *t, int64_t index, fv_tile *tile, tile_row *row) {
     const fv_attention *a = &t->problem;
-    fv_entry entry = t->uniform;
-    if (t->entries) {
-        int32_t first = 0; /* each round leaves a 32nd of the candidates */
-        for (int32_t count = a->batch, step; count > 1; count = step) {
-            step = ceil_div(count, 32);
-            int32_t last = min_i32(first + (lane_index() + 1) * step, a->batch) - 1;
-            first += step * count_bits(ballot(t->entries[last].end_row <= index));
-        }
-        entry = t->entries[first];
-    }
+    fv_entry entry = find_entry(t, index, true);
     int64_t rows = (int64_t)entry.sequence.q.length * a->heads;
     int32_t later = t->entries ? 0 : (int32_t)(index / rows);
     int64_t at = t->entries ? index - (entry.end_row - rows) : index - later * rows;

@@ -37,10 +37,10 @@ enum { NO_BLOCK = -1 };
 
 /* ---- Starting a tile ---- */
 
-INLINE void post_job(const fv_tiled *t, int32_t item, int32_t *searched, job *next) {
+INLINE void post_job(const fv_tiled *t, int32_t item, job *next) {
     const fv_attention *a = &t->problem;
     fv_tile tile;
-    if (!locate_item(t, item, searched, &tile)) {
+    if (!locate_item(t, item, &tile)) {
         next->blocks.visit = 0;
         return;
     }
@@ -249,7 +249,7 @@ INLINE void store_tile(worker *w, int32_t warp) {
 KERNEL(fv_tiled, t) {
     await_earlier_kernels();
     release_later_kernels();
-    int32_t warp = shuffle(thread_index() / 32, 0), item = block_index(), searched = 0;
+    int32_t warp = shuffle(thread_index() / 32, 0), item = block_index();
     bool plans = warp == WARPS - 1;
     worker state, *w = &state;
     w->t = t, w->s = (shared_state *)shared_memory();
@@ -257,7 +257,7 @@ KERNEL(fv_tiled, t) {
     w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
 
     for (int32_t turn = 0;; turn ^= 1) {
-        if (plans) post_job(t, item, &searched, &w->s->jobs[turn]);
+        if (plans) post_job(t, item, &w->s->jobs[turn]);
         sync_block();
         w->job = &w->s->jobs[turn];
         if (!w->job->blocks.visit) return;

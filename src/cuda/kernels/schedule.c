@@ -1,4 +1,4 @@
-/* Runs ahead of a matrix kernel, as one block: clears its counter and, when the lengths are in device
+/* Runs ahead of a matrix kernel, as one block: resets its claims and, when the lengths are in device
  * memory, turns them into entries (cuda/schedule.h). */
 #include "cuda/kernels/kernel.h"
 
@@ -10,27 +10,43 @@ typedef struct {
     int32_t items, steps;
 } demand;
 
+/* Blocks of keys that the batch visits: all, and those of decoding sequences. */
+typedef struct {
+    float all, decoding;
+} step_counts;
+
 typedef struct {
     demand demands[V_THREADS];
-    float warp_steps[V_THREADS / 32];
+    step_counts warp_steps[V_THREADS / 32];
 } shared_state;
 
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
 /* Summed in a fixed order, so that the same lengths always give the same splits. */
-INLINE float count_steps(const fv_tiled *t, shared_state *s) {
+INLINE step_counts count_steps(const fv_tiled *t, shared_state *s) {
     const fv_attention *a = &t->problem;
-    float steps = 0;
+    step_counts own = {0, 0}, sum = {0, 0};
     for (int32_t i = thread_index(); i < a->batch; i += V_THREADS) {
         fv_sequence sequence = find_sequence(a, i);
-        if (sequence.q.length) steps += sequence_steps(a, &t->tiling, sequence);
+        float steps = sequence.q.length ? sequence_steps(a, &t->tiling, sequence) : 0;
+        own.all += steps;
+        if (reads_keys_once(&t->tiling, sequence)) own.decoding += steps;
     }
-    FOR_UNROLLED (i, 5) steps += shuffle_xor_float(steps, 1 << i);
-    if (lane_index() == 0) s->warp_steps[thread_index() / 32] = steps;
+    FOR_UNROLLED (i, 5) {
+        own.all += shuffle_xor_float(own.all, 1 << i);
+        own.decoding += shuffle_xor_float(own.decoding, 1 << i);
+    }
+    if (lane_index() == 0) s->warp_steps[thread_index() / 32] = own;
     sync_block();
-    steps = 0;
-    FOR_UNROLLED (i, V_THREADS / 32) steps += s->warp_steps[i];
-    return steps;
+    FOR_UNROLLED (i, V_THREADS / 32)
+        sum.all += s->warp_steps[i].all, sum.decoding += s->warp_steps[i].decoding;
+    return sum;
+}
+
+/* Slots are shared out as the work is, unless nearly all of it is of one kind. */
+INLINE int32_t count_front_slots(int32_t slots, step_counts steps) {
+    bool mixed = steps.decoding > 0.1f * steps.all && steps.decoding < 0.9f * steps.all;
+    return mixed ? slots - (int32_t)((float)slots * steps.decoding / steps.all) : slots;
 }
 
 typedef struct {
@@ -74,12 +90,15 @@ INLINE void schedule_sequences(const fv_tiled *t, shared_state *s, int32_t first
 KERNEL(fv_tiled, t) {
     release_later_kernels(); /* at once, so that the matrix kernel is ready to start when this one ends */
     await_earlier_kernels();
-    if (thread_index() == 0) *t->counter = 0;
-    if (!t->entries) return;
-
-    shared_state *s = (shared_state *)shared_memory();
-    float steps = count_steps(t, s);
-    totals sum = {0, 0, 0};
-    for (int32_t first = 0; first < t->problem.batch; first += V_THREADS)
-        schedule_sequences(t, s, first, min_i32(t->problem.batch - first, V_THREADS), steps, &sum);
+    fv_claims claims = {0, t->uniform.end_item, t->tiling.slots};
+    if (t->entries) {
+        shared_state *s = (shared_state *)shared_memory();
+        step_counts steps = count_steps(t, s);
+        totals sum = {0, 0, 0};
+        for (int32_t first = 0; first < t->problem.batch; first += V_THREADS)
+            schedule_sequences(t, s, first, min_i32(t->problem.batch - first, V_THREADS), steps.all, &sum);
+        claims.items = (int32_t)min_i64(sum.items, MAX_EXTENT);
+        claims.front_slots = count_front_slots(t->tiling.slots, steps);
+    }
+    if (thread_index() == 0) *t->claims = claims;
 }

@@ -139,8 +139,8 @@ INLINE int32_t leading_zeros(uint32_t x) {
 }
 
 /* On global memory; returns the old value. */
-INLINE uint32_t atomic_add(uint32_t *counter, uint32_t amount) {
-    return atomicAdd(counter, amount);
+INLINE uint64_t atomic_add(uint64_t *counter, uint64_t amount) {
+    return atomicAdd((unsigned long long *)counter, (unsigned long long)amount);
 }
 
 INLINE void atomic_max(int32_t *largest, int32_t x) {

@@ -36,11 +36,31 @@ INLINE int64_t offset_of_row(const fv_view *view, const fv_tile *tile, tile_row 
     return row_offset(view, tile->sequence.q.entry, tile->sequence.q.first + row.query, row.head);
 }
 
-/* The item after `item`. A thread block's first item is its index. */
+/* The item after `item`, or one past the last. A thread block's first item is its index. */
 INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
-    if (!t->counter) return item + block_count();
-    int32_t claimed = lane_index() == 0 ? (int32_t)atomic_add(t->counter, 1) : 0;
-    return block_count() + shuffle(claimed, 0);
+    if (!t->claims) return item + block_count();
+    bool from_back = block_index() >= t->claims->front_slots;
+    if (lane_index() == 0) {
+        uint64_t counts = atomic_add(&t->claims->counts, from_back ? (uint64_t)1 << 32 : 1);
+        int32_t front = block_count() + (int32_t)(uint32_t)counts,
+                back = t->claims->items - 1 - (int32_t)(counts >> 32);
+        item = front > back ? (int32_t)MAX_EXTENT : from_back ? back : front;
+    }
+    return shuffle(item, 0);
+}
+
+/* The entry that holds item `index`, or row `index` of those to be combined; past the end, the last
+ * entry. Each round leaves a 32nd of the candidates. */
+INLINE fv_entry find_entry(const fv_tiled *t, int64_t index, bool of_rows) {
+    if (!t->entries) return t->uniform;
+    int32_t first = 0, last = t->problem.batch - 1;
+    for (int32_t count = last + 1, step; count > 1; count = step) {
+        step = ceil_div(count, 32);
+        const fv_entry *probe = &t->entries[min_i32(first + (lane_index() + 1) * step - 1, last)];
+        int32_t passed = count_bits(ballot((of_rows ? probe->end_row : probe->end_item) <= index));
+        first = min_i32(first + step * passed, last);
+    }
+    return t->entries[first];
 }
 
 /* Narrows a tile's blocks to those that its row ranges reach. */
@@ -57,19 +77,10 @@ INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
     tile->blocks.end = min_i32(tile->blocks.end, hull.end);
 }
 
-/* False when no work is left. A block's items only increase, so the search for an item's entry goes
- * on from `*searched`, which starts at 0. */
-INLINE bool locate_item(const fv_tiled *t, int32_t item, int32_t *searched, fv_tile *tile) {
+/* False when no work is left. */
+INLINE bool locate_item(const fv_tiled *t, int32_t item, fv_tile *tile) {
     const fv_attention *a = &t->problem;
-    fv_entry entry = t->uniform;
-    if (t->entries) {
-        for (int32_t passed = 32; passed == 32; *searched += passed) {
-            int32_t i = *searched + lane_index();
-            passed = count_bits(ballot(i < a->batch && t->entries[i].end_item <= item));
-        }
-        if (*searched == a->batch) return false;
-        entry = t->entries[*searched];
-    }
+    fv_entry entry = find_entry(t, item, false);
     if (item >= entry.end_item) return false;
     *tile = find_tile(a, &t->tiling, &entry, t->entries ? 1 : a->batch, item);
     if (a->row_starts.dtype || a->row_ends.dtype) narrow_to_ranges(t, tile);

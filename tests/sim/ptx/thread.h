@@ -114,8 +114,8 @@ INLINE int32_t leading_zeros(uint32_t x) {
     return x ? __builtin_clz(x) : 32;
 }
 
-INLINE uint32_t atomic_add(uint32_t *counter, uint32_t amount) {
-    uint32_t old = *(uint32_t *)sim_global(counter, 4, 4);
+INLINE uint64_t atomic_add(uint64_t *counter, uint64_t amount) {
+    uint64_t old = *(uint64_t *)sim_global(counter, 8, 8);
     *counter = old + amount;
     return old;
 }

@@ -68,9 +68,9 @@ INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layo
                         panel_layout latent, int32_t keys) {
     const fv_tiled *t = &p->tiled;
     ring jobs = job_ring(queue);
-    int32_t item = block_index(), searched = 0;
+    int32_t item = block_index();
     fv_tile tile;
-    for (uint32_t phase = 0; locate_item(t, item, &searched, &tile); phase ^= 1) {
+    for (uint32_t phase = 0; locate_item(t, item, &tile); phase ^= 1) {
         block_set blocks = first_blocks(t, &tile, keys);
         for (bool first = true; blocks.visit; first = false) {
             block_set later = later_blocks(t, &tile, blocks, keys);
@@ -124,8 +124,7 @@ INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_sou
 
 /* Keys that no other tile reads need not stay in L2. */
 INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
-    bool read_once = tile->sequence.q.length <= tiling->queries && tiling->group_tiles == 1;
-    return read_once ? EVICT_FIRST : EVICT_NORMAL;
+    return reads_keys_once(tiling, tile->sequence) ? EVICT_FIRST : EVICT_NORMAL;
 }
 
 /* One of the loaders `asks` the planner for the next tile. */
