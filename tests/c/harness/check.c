@@ -161,7 +161,7 @@ static void compare_group(comparison *c, int64_t sequence, int64_t kv_head, int6
     }
     if (!count) return;
     reference_keys keys = gather_keys(a, sequence, kv_head);
-#pragma omp parallel for schedule(dynamic) if (count * keys.keys >= 8192)
+#pragma omp parallel for schedule(dynamic) if (count * (keys.keys + a->v.shape[3]) >= WORTH_THREADS / 8)
     for (int64_t i = 0; i < count; i++)
         compare_row(c, &keys, chosen[i] / group, kv_head * group + chosen[i] % group);
     release_keys(&keys);

@@ -47,7 +47,7 @@ static fovea_tensor new_pattern(const fovea_tensor *q, const pattern *m, const f
     bool is_mask = m->dtype == FOVEA_BOOL || m->dtype == FOVEA_BIT;
     uint64_t key = draw_key();
     /* Rows of bits may share a byte. */
-#pragma omp parallel for if (m->dtype != FOVEA_BIT && row_count(&t) * shape[3] >= 1 << 18)
+#pragma omp parallel for if (m->dtype != FOVEA_BIT && row_count(&t) * shape[3] >= WORTH_THREADS)
     for (int64_t row = 0; row < row_count(&t); row++) {
         place at = nth_row(&t, row);
         uint64_t row_key = mix(key, -1 - row);

@@ -205,7 +205,7 @@ static void fill_tokens(const fovea_tensor *t, const fovea_sequences *seqs, cons
                         int64_t sequence, interval tokens, uint64_t key, double deviation) {
     int64_t heads = t->shape[2], rows = (tokens.end - tokens.begin) * heads;
     for (int64_t i = tokens.begin; i < tokens.end; i++) set_scale(&t->scale, key, heads, sequence, i);
-#pragma omp parallel for if (rows >= 4096)
+#pragma omp parallel for if (rows * t->shape[3] >= WORTH_THREADS)
     for (int64_t row = 0; row < rows; row++) {
         int64_t i = tokens.begin + row / heads, h = row % heads;
         set_row_normal(t, locate(t, seqs, pages, sequence, i, h), mix(mix(key, i), h), 0,

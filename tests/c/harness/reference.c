@@ -29,7 +29,7 @@ reference_keys gather_keys(const fovea_attention_args *a, int64_t sequence, int6
     const fovea_sequences *seqs = &a->kv_seqs;
     int64_t keys = sequence_length(&a->k, seqs, sequence), dim = a->k.shape[3], dim_v = a->v.shape[3];
     double *k = allocate(keys * dim), *v = allocate(keys * dim_v);
-#pragma omp parallel for if (keys >= 2048)
+#pragma omp parallel for if (keys * (dim + dim_v) >= WORTH_THREADS)
     for (int64_t j = 0; j < keys; j++) {
         read_token(&a->k, seqs, seqs->pages.k, sequence, j, kv_head, k + j * dim);
         read_token(&a->v, seqs, v_pages(seqs), sequence, j, kv_head, v + j * dim_v);

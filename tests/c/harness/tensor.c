@@ -124,11 +124,13 @@ void set_row_normal(const fovea_tensor *t, place at, uint64_t key, double mean, 
 }
 
 void set_all(const fovea_tensor *t, double value) {
+#pragma omp parallel for if (t->dtype != FOVEA_BIT && row_count(t) * t->shape[3] >= WORTH_THREADS)
     for (int64_t row = 0; row < row_count(t); row++) set_row_to(t, nth_row(t, row), value);
 }
 
 void set_all_normal(const fovea_tensor *t, double mean, double deviation) {
     uint64_t key = draw_key();
+#pragma omp parallel for if (row_count(t) * t->shape[3] >= WORTH_THREADS)
     for (int64_t row = 0; row < row_count(t); row++)
         set_row_normal(t, nth_row(t, row), mix(key, row), mean, deviation);
 }

@@ -6,7 +6,10 @@
 #include "harness/memory.h"
 #include "harness/numbers.h"
 
-enum { MAX_CHANNELS = 1024 };
+enum {
+    MAX_CHANNELS = 1024,
+    WORTH_THREADS = 1 << 14 /* elements in a loop */
+};
 
 typedef enum {
     DENSE,
