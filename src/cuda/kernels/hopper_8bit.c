@@ -99,18 +99,23 @@ INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
 
 /* ---- Consumer ---- */
 
-/* A product of up to 128 columns. A kernel uses one of the two arrays. */
-typedef struct {
+/* A product of up to 128 columns. Integers are converted in place. */
+typedef union {
     float real[64];
     int32_t whole[64];
 } product;
 
 typedef struct {
     float out[V_DIM_V / 2];
-    uint32_t weights[V_KEYS / 8];
-    float share[2]; /* of the product of `weights` with V */
     softmax_rows rows;
     score_rules rules;
+
+    /* The current block. */
+    product scores;
+    const block_factors *factors;
+    block_levels levels;
+    uint32_t weights[4 * SLICES];
+    float share[2];
 
     const fv_tiled *t;
     const shared_state *s;
@@ -130,126 +135,159 @@ INLINE void finish_product(product *x, int columns, bool integer) {
 }
 
 #ifndef TURNS
-#define TURNS OVERLAPPED
+#define TURNS (OVERLAPPED ? 2 : 0)
+#endif
+#ifndef SLICED
+#define SLICED 1
 #endif
 
-INLINE void take_turn(const consumer *c) {
-    if (TURNS) named_sync(TURN_BARRIER + c->group, 256);
+INLINE void take_turn(const consumer *c, int at) {
+    if (TURNS == at) named_sync(TURN_BARRIER + c->group, 256);
 }
 
-INLINE void pass_turn(const consumer *c) {
-    if (TURNS) named_arrive(TURN_BARRIER + 1 - c->group, 256);
+INLINE void pass_turn(const consumer *c, int at) {
+    if (TURNS == at) named_arrive(TURN_BARRIER + 1 - c->group, 256);
 }
 
-INLINE void issue_scores(consumer *c, product *scores) {
-    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES,
-             k = ring_buffer(&c->rings.k);
+INLINE void issue_scores(consumer *c) {
+    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES;
+    uint32_t k = ring_buffer(&c->rings.k);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 32) {
         uint64_t left = channel_slice(q, V_ROWS, i), right = channel_slice(k, V_KEYS, i);
         if (INTEGER_SCORES)
-            WGMMA_SS_I8(V_KEYS, scores->whole, left, right, i > 0);
+            WGMMA_SS_I8(V_KEYS, c->scores.whole, left, right, i > 0);
         else
-            WGMMA_SS(V_KEYS, V_Q_TYPE, scores->real, left, right, i > 0, 0);
+            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores.real, left, right, i > 0, 0);
     }
     wgmma_commit();
+}
+
+/* A unit of 0 would make NaN of a hidden key's -inf. No product is large enough to tell it from this. */
+#define LEAST_UNIT 0x1p-100f
+
+/* Waits for the next block's product and readies it for weighing. The factors of Q and K stay in the
+ * units unless scores are modified. */
+INLINE void finish_scores(consumer *c) {
+    key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
+    const job_factors *factors = &c->s->factors[ring_stage(&c->reader.ring)];
+    c->factors = &factors->blocks[(uint32_t)block.first_key / V_KEYS % 32];
+    float factor[SPANS][2], *scores = c->scores.real;
+    FOR_UNROLLED (s, SPANS)
+        FOR_UNROLLED (r, 2) {
+            factor[s][r] = factors->q[lane_row(c->warp_row, r)] * c->factors->k[s];
+            c->levels.unit[r][s] = V_SCORED ? c->rules.unit : fmaxf(factor[s][r], LEAST_UNIT);
+        }
+    WGMMA_WAIT(0);
+    release(&c->rings.k);
+    finish_product(&c->scores, V_KEYS, INTEGER_SCORES);
+    if (V_SCORED) {
+        FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
+        modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
+                      c->warp_row);
+    }
+    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+    find_levels(&c->levels, scores, c->factors);
+    float headroom = V_SCORED && c->t->problem.row_max.dtype ? 0 : HEADROOM;
+    prepare_rows(&c->rows, &c->levels, scores, headroom, c->out, V_DIM_V);
 }
 
 INLINE void await_values(const consumer *c) {
     barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
 }
 
-INLINE void issue_values(consumer *c, product *values, int part) {
+/* Slices `first` to `end` of the product of the weights with a part of V. */
+INLINE void issue_values(consumer *c, product *values, int part, int first, int end) {
     uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * V_PANEL_BYTES;
-    pin_words(c->weights, V_KEYS / 8);
+    pin_words(c->weights + 4 * first, 4 * (end - first));
     wgmma_fence();
-    FOR_UNROLLED (i, V_KEYS / 32) {
+    UNROLL for (int i = first; i < end; i++) {
         uint64_t right = channel_slice(v, PART, i);
         if (INTEGER_VALUES)
             WGMMA_RS_U8(PART, values->whole, c->weights + 4 * i, right, i > 0);
         else
             WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, values->real, c->weights + 4 * i, right, i > 0);
     }
-    wgmma_commit();
+    if (end == SLICES) wgmma_commit();
 }
 
-INLINE void finish_values(consumer *c, product *values, int part) {
-    WGMMA_WAIT(0);
-    pin_words(c->weights, V_KEYS / 8);
+/* Once that product is complete. */
+INLINE void add_values(consumer *c, product *values, int part) {
+    pin_words(c->weights, 4 * SLICES);
     if (part == PARTS - 1) release(&c->rings.v);
     finish_product(values, PART, INTEGER_VALUES);
     float *out = c->out + part * PART / 2;
     FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values->real[i], c->share[row_of(i)], out[i]);
 }
 
-/* Reusing the caller's `values` for its next product keeps ptxas from delaying the additions past it,
- * for which there are no registers. */
-INLINE void add_values(consumer *c, product *values) {
-    await_values(c);
-    FOR_UNROLLED (part, PARTS) {
-        issue_values(c, values, part);
-        finish_values(c, values, part);
+/* Weighs the current block. With `values`, P V is issued as the weights appear. */
+INLINE void weigh_block(consumer *c, product *values) {
+    float sum[2];
+    take_turn(c, 2);
+    FOR_UNROLLED (i, SLICES) {
+        weigh_slice(c->weights, sum, c->scores.real, &c->levels, c->factors, i);
+        if (i == SLICES - 2) pass_turn(c, 2);
+        if (values && (i + 1) % SLICED == 0) issue_values(c, values, 0, i + 1 - SLICED, i + 1);
     }
+    count_block(&c->rows, c->share, sum, &c->levels, c->factors);
 }
 
-/* A unit of 0 would make NaN of a hidden key's -inf. No product is large enough to tell it from this. */
-#define LEAST_UNIT 0x1p-100f
-
-/* Applies the score options and the masks. The factors of Q and K stay in the units if they can. */
-INLINE void make_scores(consumer *c, float *scores, block_levels *levels, key_block block, const float *q,
-                        const float *k) {
-    FOR_UNROLLED (s, SPANS) {
-        float factor[2] = {q[lane_row(c->warp_row, 0)] * k[s], q[lane_row(c->warp_row, 1)] * k[s]};
-        if (V_SCORED) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor);
-        FOR_UNROLLED (r, 2) levels->unit[r][s] = V_SCORED ? c->rules.unit : fmaxf(factor[r], LEAST_UNIT);
-    }
-    if (V_SCORED)
-        modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
-                      c->warp_row);
-    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+INLINE bool tile_goes_on(consumer *c) {
+    return c->reader.visit || continue_tile(&c->reader);
 }
 
-/* Weighs the next block. Unless it is its tile's `first`, also adds the values of the one before. */
-INLINE void step(consumer *c, bool first) {
-    product scores, values;
-    bool overlapped = OVERLAPPED && !first;
-    if (!OVERLAPPED && !first) add_values(c, &scores);
+/* One product at a time, all in the same registers. The other group fills the gaps. */
+INLINE void run_blocks_in_turn(consumer *c) {
+    do {
+        await_full(&c->rings.k);
+        take_turn(c, 1);
+        issue_scores(c);
+        pass_turn(c, 1);
+        finish_scores(c);
+        weigh_block(c, NULL);
+        await_values(c);
+        FOR_UNROLLED (part, PARTS) {
+            issue_values(c, &c->scores, part, 0, SLICES);
+            WGMMA_WAIT(0);
+            add_values(c, &c->scores, part);
+        }
+    } while (tile_goes_on(c));
+}
+
+/* P V runs beside the exponentials, and is added to O while the next Q K runs. */
+INLINE void run_blocks_overlapped(consumer *c) {
+    product values;
     await_full(&c->rings.k);
-    take_turn(c);
-    issue_scores(c, &scores);
-    if (overlapped) await_values(c), issue_values(c, &values, 0);
-    pass_turn(c);
-
-    key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
-    const job_factors *factors = &c->s->factors[ring_stage(&c->reader.ring)];
-    const block_factors *f = &factors->blocks[(uint32_t)block.first_key / V_KEYS % 32];
-    if (overlapped)
+    issue_scores(c);
+    finish_scores(c);
+    while (tile_has_blocks(&c->reader)) {
+        await_values(c);
+        await_full(&c->rings.k);
+        weigh_block(c, &values);
+        take_turn(c, 1);
+        issue_scores(c);
+        pass_turn(c, 1);
         WGMMA_WAIT(1);
-    else
-        WGMMA_WAIT(0);
-    release(&c->rings.k);
-    finish_product(&scores, V_KEYS, INTEGER_SCORES);
-
-    block_levels levels;
-    make_scores(c, scores.real, &levels, block, factors->q, f->k);
-    find_levels(&levels, scores.real, f);
-    float headroom = V_SCORED && c->t->problem.row_max.dtype ? 0 : HEADROOM;
-    prepare_rows(&c->rows, &levels, scores.real, headroom, c->out, first ? 0 : V_DIM_V, c->share);
-    if (overlapped) finish_values(c, &values, 0);
-    weigh_block(&c->rows, c->weights, c->share, scores.real, &levels, f, V_V_TYPE);
+        add_values(c, &values, 0);
+        if (!c->reader.visit) continue_tile(&c->reader);
+        finish_scores(c);
+    }
+    await_values(c);
+    weigh_block(c, &values);
+    WGMMA_WAIT(0);
+    add_values(c, &values, 0);
 }
 
 INLINE void run_tile(consumer *c) {
     c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
-    await_full(&c->rings.q);
-    step(c, true);
+    c->rows = empty_rows();
     FOR_UNROLLED (i, V_DIM_V / 2) c->out[i] = 0;
-    do {
-        NO_UNROLL while (c->reader.visit) step(c, false);
-    } while (continue_tile(&c->reader));
+    await_full(&c->rings.q);
+    if (OVERLAPPED)
+        run_blocks_overlapped(c);
+    else
+        run_blocks_in_turn(c);
     release(&c->rings.q);
-    product values;
-    add_values(c, &values);
     row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows, 1, 0, 1);
     close_job(&c->reader);
     store_rows(c->t, &to, c->out, V_DIM_V);
@@ -260,10 +298,10 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
     c->group = warp / 4, c->warp_row = 16 * warp;
     if (!open_job(&c->reader)) return;
-    if (c->group == 1) pass_turn(c);
+    if (c->group == 1) pass_turn(c, TURNS ? TURNS : 1);
     do run_tile(c);
     while (open_job(&c->reader));
-    if (c->group == 0) take_turn(c); /* leaves no arrival pending */
+    if (c->group == 0) take_turn(c, TURNS ? TURNS : 1); /* leaves no arrival pending */
 }
 
 KERNEL(fv_hopper, p) {

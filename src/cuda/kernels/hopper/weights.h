@@ -9,7 +9,11 @@
 #include "cuda/kernels/hopper/factors.h"
 #include "cuda/tile/softmax.h"
 
-enum { SPAN_SCORES = V_SCALE_KEYS / 2 }; /* a lane's registers for one span */
+enum {
+    SPAN_SCORES = V_SCALE_KEYS / 2, /* a lane's registers for one span */
+    SLICE_KEYS = 32,                /* that one instruction of P V sums over */
+    SLICES = V_KEYS / SLICE_KEYS
+};
 
 /* How far a score may exceed its row's reference. */
 #define HEADROOM 20.0f
@@ -23,13 +27,10 @@ typedef struct {
     float origin[2];      /* what remains to be subtracted from the scores */
 } block_levels;
 
-/* Weights are unsigned bytes beside integer values, and otherwise E4M3. The largest is exact in both. */
-INLINE float log2_of_largest_weight(int v_type) {
-    return v_type == FOVEA_I8 ? 7.99435344f /* 255 */ : 8;
-}
+/* Weights are unsigned bytes up to 255 beside integer values, and otherwise E4M3 up to 256. */
+#define LOG2_OF_LARGEST_WEIGHT (V_V_TYPE == FOVEA_I8 ? 7.99435344f : 8.0f)
 
-INLINE uint32_t pack_weights(int v_type, const float *w) {
-    if (v_type != FOVEA_I8) return pack_e4m3_word(w);
+INLINE uint32_t pack_unsigned_word(const float *w) {
     uint32_t rounded[4]; /* adding 2^23 leaves the nearest integer in the low byte */
     FOR_UNROLLED (i, 4) rounded[i] = float_bits(w[i] + 0x1p23f);
     return byte_permute(byte_permute(rounded[0], rounded[1], 0x40),
@@ -71,50 +72,50 @@ INLINE void subtract_huge_peaks(block_levels *b, float *scores) {
     }
 }
 
-/* The rare work before a block can be weighed. `out`, and the `share` of a product that is still to be
- * added to it, follow the references; a tile's first block has no `columns` of either. */
+/* The rare work before a block can be weighed. `out` has `columns` columns and follows the references. */
 INLINE void prepare_rows(softmax_rows *rows, block_levels *b, float *scores, float headroom, float *out,
-                         int columns, float *share) {
-    bool outgrown[2], huge = is_huge(b, 0) || is_huge(b, 1);
-    FOR_UNROLLED (r, 2) {
-        if (!columns) rows->reference[r] = b->peak[r], rows->sum[r] = 0;
-        outgrown[r] = columns && b->peak[r] > rows->reference[r] + headroom;
-    }
-    if (__builtin_expect(!any_lane(outgrown[0] || outgrown[1] || huge), 1)) return;
+                         int columns) {
+    bool outgrown[2], huge = is_huge(b, 0) | is_huge(b, 1);
+    FOR_UNROLLED (r, 2) outgrown[r] = b->peak[r] > rows->reference[r] + headroom;
+    if (__builtin_expect(!any_lane(outgrown[0] | outgrown[1] | huge), 1)) return;
     if (any_lane(huge)) subtract_huge_peaks(b, scores);
-    if (!columns) return;
     float factor[2];
     FOR_UNROLLED (r, 2) {
         factor[r] = move_reference(rows, r, outgrown[r] ? b->peak[r] : rows->reference[r], LOG2_E);
         rows->sum[r] *= factor[r];
-        share[r] *= factor[r];
     }
     scale_rows(out, columns, factor);
 }
 
-/* Packs the weights as the left operand of P V, for keys in the order of hopper/transpose.h, and gives
- * the share of that product. */
-INLINE void weigh_block(softmax_rows *rows, uint32_t *weights, float *share, const float *scores,
-                        const block_levels *b, const block_factors *f, int v_type) {
-    float top = log2_of_largest_weight(v_type), sum[2] = {0, 0};
-    FOR_UNROLLED (s, SPANS) {
-        float span_sum[2];
-        FOR_UNROLLED (i, SPAN_SCORES / 4) {
-            int r = i % 2;
-            const float *x = scores + s * SPAN_SCORES + i / 2 * 8 + 2 * r;
-            float offset = fmaf(SPANS > 1 ? f->log_ratio[s] - b->origin[r] : -b->origin[r], LOG2_E, top),
-                  w[4];
-            FOR_UNROLLED (j, 4) {
-                w[j] = fast_exp2(fmaf(x[j / 2 * 4 + j % 2], b->unit[r][s] * LOG2_E, offset));
-                span_sum[r] = i < 2 && j == 0 ? w[j] : span_sum[r] + w[j];
-            }
-            weights[s * SPAN_SCORES / 4 + i] = pack_weights(v_type, w);
+/* Packs the weights of a slice of keys as the left operand of P V, in the order of hopper/transpose.h.
+ * `sum` runs over the slices of a block. */
+INLINE void weigh_slice(uint32_t *weights, float *sum, const float *scores, const block_levels *b,
+                        const block_factors *f, int slice) {
+    int span = slice * SLICE_KEYS / V_SCALE_KEYS;
+    float part[2];
+    FOR_UNROLLED (i, 4) {
+        int r = i % 2;
+        const float *x = scores + slice * SLICE_KEYS / 2 + i / 2 * 8 + 2 * r;
+        float shift = SPANS > 1 ? f->log_ratio[span] - b->origin[r] : -b->origin[r];
+        float offset = fmaf(shift, LOG2_E, LOG2_OF_LARGEST_WEIGHT), w[4];
+        FOR_UNROLLED (j, 4) {
+            w[j] = fast_exp2(fmaf(x[j / 2 * 4 + j % 2], b->unit[r][span] * LOG2_E, offset));
+            part[r] = i < 2 && j == 0 ? w[j] : part[r] + w[j];
         }
-        FOR_UNROLLED (r, 2) sum[r] = SPANS > 1 ? fmaf(span_sum[r], f->inverse_ratio[s], sum[r]) : span_sum[r];
+        weights[4 * slice + i] = V_V_TYPE == FOVEA_I8 ? pack_unsigned_word(w) : pack_e4m3_word(w);
     }
     FOR_UNROLLED (r, 2) {
-        /* fmaxf also turns the NaN of a row that has seen nothing into -inf. */
-        float weight = fast_exp2(fmaxf(fmaf(b->level[r] - rows->reference[r], LOG2_E, -top), -INFINITY));
+        if (SPANS > 1) part[r] *= f->inverse_ratio[span];
+        sum[r] = slice == 0 ? part[r] : sum[r] + part[r];
+    }
+}
+
+/* Adds a weighed block to its rows' sums, and gives the share of its product with V. */
+INLINE void count_block(softmax_rows *rows, float *share, const float *sum, const block_levels *b,
+                        const block_factors *f) {
+    FOR_UNROLLED (r, 2) {
+        float exponent = fmaf(b->level[r] - rows->reference[r], LOG2_E, -LOG2_OF_LARGEST_WEIGHT);
+        float weight = fast_exp2(fmaxf(exponent, -INFINITY)); /* NaN if the row has seen nothing */
         rows->sum[r] = fmaf(sum[r], weight, rows->sum[r]);
         share[r] = weight * f->v;
     }
