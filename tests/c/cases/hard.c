@@ -229,6 +229,8 @@ static void long_8_bit_cases(const char *name, int queries, int dim) {
     p.q = p.k = p.v = (operand){FOVEA_I8, .scale = HOST_SCALE};
     CASE ("hard/8-bit-long/%s/i8", name) check_problem(&p);
     CASE ("hard/int32-overflow/%s", name) {
+        p.keys.length = KEYS; /* fewer would not overflow */
+        p.queries.length = by_size(4, queries, queries);
         fovea_attention_args a = make_attention(&p);
         set_all(&a.q, 0);
         set_all(&a.v, 127);

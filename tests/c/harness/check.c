@@ -154,11 +154,14 @@ static void compare_group(comparison *c, int64_t sequence, int64_t kv_head, int6
     int64_t rows = sequence_length(&a->q, &a->q_seqs, sequence) * group;
     bool is_last = sequence == sequence_count(a) - 1 && kv_head == a->k.shape[2] - 1;
     uint64_t key = mix3(case_seed(), -1, sequence, kv_head);
+#pragma omp parallel for if (c->share < 1 && rows * a->v.shape[3] >= WORTH_THREADS)
     for (int64_t r = 0; r < rows; r++) {
         place at = locate(&a->q, &a->q_seqs, NULL, sequence, r / group, kv_head * group + r % group);
-        bool sampled = uniform(mix(key, r)) < c->share || (is_last && r == rows - 1);
-        if (sampled || (c->wrong + count < 4096 && !row_is_finite(c, at))) chosen[count++] = r;
+        chosen[r] = uniform(mix(key, r)) < c->share || (is_last && r == rows - 1) ||
+                    (!c->wrong && !row_is_finite(c, at));
     }
+    for (int64_t r = 0; r < rows; r++)
+        if (chosen[r]) chosen[count++] = r;
     if (!count) return;
     reference_keys keys = gather_keys(a, sequence, kv_head);
 #pragma omp parallel for schedule(dynamic) if (count * (keys.keys + a->v.shape[3]) >= WORTH_THREADS / 8)
