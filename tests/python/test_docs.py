@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,23 @@ def test_python_page():
 def test_example(capsys):
     runpy.run_path(str(ROOT / "examples/attention.py"))
     assert "relative error" in capsys.readouterr().out
+
+
+def readme_example(language):
+    (code,) = re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    return code
+
+
+def test_readme_python_example():
+    names = {}
+    exec(readme_example("python"), names)
+    # The first token sees only itself.
+    assert torch.equal(names["out"][0, 0, 0], names["v"][0, 0, 0])
+
+
+def test_readme_c_example(tmp_path):
+    library = Path(fovea.__file__).parent / "libfovea.so.0"
+    (tmp_path / "main.c").write_text(readme_example("c"))
+    flags = ["-std=c11", "-Wall", "-Werror", f"-I{ROOT / 'include'}", f"-Wl,-rpath,{library.parent}"]
+    subprocess.run(["cc", "main.c", library, *flags], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "a.out"], check=False).returncode == 0
