@@ -17,15 +17,15 @@ _SHARED_OPTIONS = (
 class Quantized(NamedTuple):
     """8-bit arrays and their scales, ready for attention(). What was not asked for is None."""
 
-    q: Array | None
-    k: Array | None
-    v: Array | None
+    q: Array
+    k: Array
+    v: Array
     q_scale: Scale | None
     k_scale: Scale | None
     v_scale: Scale | None
-    k_mean: Array | None
+    k_mean: Array
     """float32 [batch, kv_heads, dim]: what was subtracted from the keys."""
-    q_dot_mean: Array | None
+    q_dot_mean: Array
     """float32 [batch, queries, heads]: the scores of a row fell by attention's scale times this."""
 
 

@@ -1,7 +1,11 @@
 """Streams, CUDA graphs and host threads."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,3 +97,14 @@ def test_a_call_runs_on_the_device_of_its_tensors():
     q, k, v = operands("cuda:1")
     assert_close(fovea.attention(q, k, v), attend(q, k, v)[0])
     assert torch.cuda.current_device() == 0
+
+
+def test_stream_and_workspace_reach_a_simulated_gpu():
+    """Also shows that LD_LIBRARY_PATH swaps the library under the extension."""
+    simulator = Path(fovea.__file__).parents[2] / "sim"
+    if not (simulator / "libfovea.so.0").exists():
+        pytest.skip("the simulator is not built beside this package")
+    script = Path(__file__).with_name("on_simulator.py")
+    subprocess.run(
+        [sys.executable, script], env={**os.environ, "LD_LIBRARY_PATH": str(simulator)}, check=True
+    )
