@@ -23,9 +23,10 @@ typedef struct {
 FORCE_INLINE void add_products(int width, int dtype, workbench *w, const void *const *rows,
                                const float *queries, int64_t channels, vec sums[LANES]) {
     int64_t pitch = w->size.query;
+    int keys = LANES / width; /* in the loop's bound, UBSan's check would stop GCC from unrolling */
     for (int64_t c = 0; c < channels; c += LANES) {
         if (c / LANES % PREFETCH_PERIOD == 0) prefetch_row(&w->ahead);
-        FOR_UNROLLED (key, LANES / width) {
+        FOR_UNROLLED (key, keys) {
             vec x = load_vector(rows[key], dtype, c);
             FOR_UNROLLED (row, width) {
                 vec *sum = &sums[key * width + row];
