@@ -47,6 +47,11 @@ INLINE bool unit_is_safe(float unit) {
 
 enum { PANEL_BYTES = 128 }; /* the width of a box of the copy engine, and of its swizzle */
 
+/* Of a planned V: any other has contiguous channels. Only kernels/hopper_8bit.c is given one. */
+INLINE bool keys_are_contiguous(const fv_view *v) {
+    return v->stride[CHANNEL] != 1;
+}
+
 /* K or V for the copy engine. */
 typedef struct {
     tensor_map boxes; /* fv_hopper.box_keys rows at a time */

@@ -24,6 +24,19 @@ static bool is_loadable(const fv_view *view) {
            view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && rows_are_aligned(view, ROW_ALIGNMENT);
 }
 
+/* Hopper's 8-bit kernels also take a V whose keys are contiguous, if each block of them is one box that
+ * starts at an aligned address. */
+static bool is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
+    const fv_sequences *kv = &a->kv_seqs;
+    if (kernel->family != FAMILY_HOPPER || dtype_bytes(a->v.dtype) != 1 || a->v.stride[CHANNEL] == 1)
+        return false;
+    if (kv->offsets || kv->starts || (kv->v_pages && kv->page_size % kernel->keys)) return false;
+    fv_view turned = a->v;
+    turned.stride[TOKEN] = a->v.stride[CHANNEL], turned.stride[CHANNEL] = a->v.stride[TOKEN];
+    turned.shape[CHANNEL] = ROW_ALIGNMENT; /* any number of keys will do */
+    return turned.stride[TOKEN] != 0 && is_loadable(&turned);
+}
+
 /* tile/output.h stores up to four channels, and eight bytes, at a time. */
 static bool is_storable(const fv_view *view) {
     bool pairs =
@@ -109,12 +122,12 @@ static void reserve_results(fv_workspace *workspace, const fv_tiled *t, int64_t 
 }
 
 /* Lays out copies of the operands that need one. False if one of them is a cache. */
-static bool plan_repacking(fv_attention_plan *plan) {
+static bool plan_repacking(fv_attention_plan *plan, const fv_variant *kernel) {
     fv_attention *a = &plan->tiled.problem;
     for (int i = 0; i < OPERAND_COUNT; i++) {
         fv_view *view = operand_of(a, i);
         plan->workspace.operands[i] = -1;
-        if (!view->dtype || is_loadable(view)) continue;
+        if (!view->dtype || is_loadable(view) || (view == &a->v && is_loadable_by_keys(a, kernel))) continue;
         if ((view == &a->k || view == &a->v) && keys_are_cached(a)) return false;
         int32_t bytes = dtype_bytes(view->dtype);
         view->shape[CHANNEL] = (int32_t)round_up(view->shape[CHANNEL], ROW_ALIGNMENT / bytes);
@@ -194,9 +207,10 @@ fovea_status fv_plan_attention(const fv_attention *a, const fv_gpu *gpu, int32_t
                                fv_attention_plan *plan) {
     *plan = (fv_attention_plan){.tiled.problem = *a};
     separate_latent(&plan->tiled.problem);
-    if (a->dim && a->dim_v && a->kv_seqs.capacity && plan_repacking(plan)) {
+    if (a->dim && a->dim_v && a->kv_seqs.capacity) {
         fv_choice choice = fv_choose_kernel(&plan->tiled.problem, gpu, sm_margin);
-        if (choice.kernel != KERNEL_plain) return plan_tiled(gpu, choice, plan);
+        if (choice.kernel != KERNEL_plain && plan_repacking(plan, &fv_variants[choice.kernel]))
+            return plan_tiled(gpu, choice, plan);
     }
 
     /* The plain kernel reads everything in place. */

@@ -83,7 +83,10 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
             if (!tile_has_blocks(&reader)) barrier_arrive_elected(shared_address(&reader.queue->tile_wanted));
             fv_interval here = {live.begin - first_key, live.end - first_key};
             load_keys(p, tile, &rings.k, k, first_key, here, policy);
-            load_keys(p, tile, &rings.v, v, first_key, here, policy);
+            if (keys_are_contiguous(&a->v))
+                load_channel_rows(p, tile, &rings.v, first_key, here, policy);
+            else
+                load_keys(p, tile, &rings.v, v, first_key, here, policy);
         }
     }
 }
@@ -94,7 +97,7 @@ INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
         run_planner(p, &s->control.queue, rings.q, make_layout(0, V_ROWS, V_DIM, 1),
                     make_layout(0, V_ROWS, 0, 1), V_KEYS);
     if (warp == 1) load_operands(p, s, rings);
-    if (warp >= 2) run_transposer(&s->control.queue, rings.v, s->turned, V_DIM_V, warp - 2);
+    if (warp >= 2) run_transposer(&p->tiled.problem, &s->control.queue, rings.v, s->turned, warp - 2);
 }
 
 /* ---- Consumer ---- */

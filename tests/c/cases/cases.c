@@ -7,6 +7,7 @@ void all_cases(void) {
     kernel_cases();
     random_cases();
     hard_cases();
+    scale_cases();
     promise_cases();
     append_cases();
     merge_cases();

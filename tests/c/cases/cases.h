@@ -11,6 +11,7 @@ void edge_cases(void);
 void kernel_cases(void);
 void random_cases(void);
 void hard_cases(void);
+void scale_cases(void);
 void promise_cases(void);
 void append_cases(void);
 void merge_cases(void);

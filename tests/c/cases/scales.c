@@ -1,0 +1,89 @@
+/* scales/: 8-bit inputs whose factors are zero, far apart or huge, and a V whose keys are contiguous. */
+#include <math.h>
+#include <string.h>
+
+#include "cases/cases.h"
+
+typedef struct {
+    const char *name;
+    int qk_type, v_type;
+    int block; /* of K's and V's scales; each size takes another kernel on Hopper */
+} mode;
+
+static problem scaled_problem(const mode *m) {
+    return (problem){.heads = 2,
+                     .kv_heads = 1,
+                     .dim = 128,
+                     .queries = {150},
+                     .keys = {420},
+                     .flags = FOVEA_CAUSAL,
+                     .q = {m->qk_type, .scale = BLOCK_SCALE, .block = 16},
+                     .k = {m->qk_type, .scale = BLOCK_SCALE, .block = m->block},
+                     .v = {m->v_type, .scale = BLOCK_SCALE, .block = m->block}};
+}
+
+/* Multiplies every `period`-th entry of a contiguous scale. */
+static void multiply_entries(const fovea_scale *scale, int first, int period, float factor) {
+    for (int64_t i = first; i < scale->shape[0] * scale->stride[0]; i += period) scale->data[i] *= factor;
+}
+
+static void factor_cases(const mode *m) {
+    problem p = scaled_problem(m);
+    CASE ("scales/zero/%s", m->name) {
+        fovea_attention_args a = make_attention(&p);
+        multiply_entries(&a.q.scale, 1, 3, 0);
+        multiply_entries(&a.k.scale, 0, 3, 0);
+        multiply_entries(&a.v.scale, 1, 2, 0);
+        check_attention(&a);
+    }
+    /* Some rows see only the neighbours of the large values, within the same block of keys. */
+    CASE ("scales/far-apart/%s", m->name) {
+        p.flags |= FOVEA_HAS_WINDOW_LEFT, p.window_left = 60;
+        fovea_attention_args a = make_attention(&p);
+        multiply_entries(&a.v.scale, 351 / m->block, (int)a.v.scale.stride[0], 1e6f);
+        check_attention(&a);
+    }
+    /* All keys are the same, so that the answer does not hang on the rounding of huge scores. */
+    CASE ("scales/huge/%s", m->name) {
+        p = scaled_problem(m);
+        p.k.scale = HOST_SCALE;
+        fovea_attention_args a = make_attention(&p);
+        set_all(&a.q, 3);
+        set_all(&a.k, -5);
+        multiply_entries(&a.q.scale, 0, 2, 1e12f);
+        check_attention(&a);
+    }
+}
+
+static void check_in_place(const problem *p) {
+    fovea_attention_args a = make_attention(p), on_device = attention_on_device(&a);
+    fovea_plan plan = {.size = sizeof plan};
+    if (EXPECT_OK(fovea_attention_plan(&on_device, &plan)) && !strncmp(plan.kernel, "hopper", 6) &&
+        plan.repacked)
+        fail("%s would repack operands %#x", plan.kernel, (unsigned)plan.repacked);
+    check_attention(&a);
+}
+
+static void key_contiguous_cases(const mode *m) {
+    for (int dim = 64; dim <= 256; dim *= 2) {
+        problem p = scaled_problem(m);
+        p.batch = 2, p.dim = dim, p.v.order = KEY_CONTIGUOUS;
+        p.queries = (side){.lengths = LENGTHS(40, 3)};
+        p.keys = (side){.lengths = LENGTHS(301, 130), .spare = 20};
+        p.flags |= FOVEA_HAS_WINDOW_LEFT, p.window_left = 150;
+        CASE ("scales/key-contiguous/%s/%03d", m->name, dim) check_in_place(&p);
+        p.keys.page_size = 128;
+        CASE ("scales/key-contiguous/%s/%03d/paged", m->name, dim) check_in_place(&p);
+    }
+}
+
+void scale_cases(void) {
+    static const mode modes[] = {{"e4m3-128", FOVEA_E4M3, FOVEA_E4M3, 128},
+                                 {"e4m3-32", FOVEA_E4M3, FOVEA_E4M3, 32},
+                                 {"i8-e4m3-64", FOVEA_I8, FOVEA_E4M3, 64},
+                                 {"i8-32", FOVEA_I8, FOVEA_I8, 32}};
+    for (int i = 0; i < COUNT_OF(modes); i++) {
+        factor_cases(&modes[i]);
+        key_contiguous_cases(&modes[i]);
+    }
+}
