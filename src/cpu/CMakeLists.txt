@@ -8,10 +8,12 @@ set_target_properties(fovea_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBI
 target_compile_options(fovea_cpu PRIVATE -ffp-contract=off)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  target_sources(fovea_cpu PRIVATE isa/avx2.c isa/avx512.c)
-  set_source_files_properties(isa/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(isa/avx512.c PROPERTIES COMPILE_OPTIONS
-                              "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma")
+    target_sources(fovea_cpu PRIVATE isa/avx2.c isa/avx512.c)
+    set_source_files_properties(isa/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+    set_source_files_properties(isa/avx512.c PROPERTIES COMPILE_OPTIONS
+                                "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
-  target_sources(fovea_cpu PRIVATE isa/neon.c)
+    target_sources(fovea_cpu PRIVATE isa/neon.c)
+    # GCC's first scheduling pass hoists so many loads that the products' sums spill.
+    target_compile_options(fovea_cpu PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
