@@ -24,38 +24,46 @@ typedef struct {
 /* A ratio of 0 would take a span's weights out of the row's sum as well. */
 #define LEAST_RATIO 0x1p-60f
 
+/* scale_at without its multiplication, which would wait for the load. */
+INLINE float load_entry(const fv_scale *scale, const fv_tile *tile, int32_t token, int32_t head) {
+    return scale->data ? scale->data[scale_offset(scale, tile->index, token, head)] : 1;
+}
+
 /* The factors of dead keys may be NaN, so they are not read. */
 INLINE block_factors find_block_factors(const fv_attention *a, const fv_tile *tile, int32_t first_key,
                                         fv_interval live) {
     block_factors f;
-    float v[SPANS];
-    f.v = 0;
+    float v[SPANS], largest = 0;
     FOR_UNROLLED (s, SPANS) {
         int32_t key = first_key + s * V_SCALE_KEYS;
         bool is_live = max_i32(key, live.begin) < min_i32(key + V_SCALE_KEYS, live.end);
-        f.k[s] = is_live ? scale_at(&a->k_scale, tile->index, key, tile->kv_head) : 0;
-        v[s] = is_live ? scale_at(&a->v_scale, tile->index, key, tile->kv_head) : 0;
-        f.v = s == 0 ? v[s] : fmaxf(f.v, v[s]);
+        f.k[s] = is_live ? load_entry(&a->k_scale, tile, key, tile->kv_head) : 0;
+        v[s] = is_live ? load_entry(&a->v_scale, tile, key, tile->kv_head) : 0;
     }
+    FOR_UNROLLED (s, SPANS) largest = fmaxf(largest, v[s]);
+    f.v = largest * a->v_scale.value;
     FOR_UNROLLED (s, SPANS) {
-        float ratio = v[s] == f.v ? 1 : fmaxf(v[s] * fast_reciprocal(f.v), LEAST_RATIO);
+        float ratio = v[s] == largest ? 1 : fmaxf(v[s] * fast_reciprocal(largest), LEAST_RATIO);
+        f.k[s] *= a->k_scale.value;
         f.log_ratio[s] = fast_log2(ratio) * LN_2;
         f.inverse_ratio[s] = fast_reciprocal(ratio);
     }
     return f;
 }
 
-/* A lane takes one block and a few rows, whose factors it multiplies by `scale`. */
+/* A lane takes one block and a few rows, whose factors it multiplies by `scale`. The loads overlap,
+ * since the next tile's first keys wait for them. */
 INLINE void gather_factors(job_factors *to, const fv_tiled *t, const job *current, fv_interval live,
                            float scale) {
-    const fv_tile *tile = &current->tile;
+    const fv_attention *a = &t->problem;
+    float q[V_ROWS / 32];
     FOR_UNROLLED (i, V_ROWS / 32) {
-        tile_row row = find_row(t, tile, 32 * i + lane_index());
-        to->q[32 * i + lane_index()] =
-            scale * scale_at(&t->problem.q_scale, tile->index, row.query, row.head);
+        tile_row row = find_row(t, &current->tile, 32 * i + lane_index());
+        q[i] = load_entry(&a->q_scale, &current->tile, row.query, row.head);
     }
     to->blocks[lane_index()] =
-        find_block_factors(&t->problem, tile, (current->blocks.first + lane_index()) * V_KEYS, live);
+        find_block_factors(a, &current->tile, (current->blocks.first + lane_index()) * V_KEYS, live);
+    FOR_UNROLLED (i, V_ROWS / 32) to->q[32 * i + lane_index()] = q[i] * a->q_scale.value * scale;
     sync_warp();
 }
 
