@@ -30,6 +30,7 @@ enum {
     INTEGER_VALUES = V_V_TYPE == FOVEA_I8,
     /* With registers for S, P, P V and O at once, P V runs beside the next block's scores. */
     OVERLAPPED = V_KEYS * 5 / 8 + V_DIM_V + (V_SCORED ? 64 : 24) <= CONSUMER_REGISTERS,
+    MODIFIED_KEYS = PARTS == 1 ? V_KEYS : 32, /* at a time: a bias is loaded into what O leaves */
 
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM / 2),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM / 2),
@@ -186,8 +187,9 @@ INLINE void finish_scores(consumer *c) {
     finish_product(&c->scores, V_KEYS, INTEGER_SCORES);
     if (V_SCORED) {
         FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
-        modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
-                      c->warp_row);
+        FOR_UNROLLED (i, V_KEYS / MODIFIED_KEYS)
+            modify_scores(scores + i * MODIFIED_KEYS / 2, MODIFIED_KEYS, block.first_key + i * MODIFIED_KEYS,
+                          &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
     }
     if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
     find_levels(&c->levels, scores, c->factors);
