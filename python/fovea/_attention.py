@@ -53,6 +53,10 @@ def attention(
         The result; or a tuple of it, then the lse, then the maximum, as far as they were asked for.
     """
     library = library_of(q, "q")
+    if out_dtype is None and quantize is None and not (return_lse or return_max):
+        result = library.shortcut(q, k, v, out, options)
+        if result is not None:
+            return result
     arguments = _prepare(library, q, k, v, out, out_dtype, return_lse, return_max, options)
     shift = None if quantize is None else quantize_operands(library, arguments, quantize)
     library.run("attention", arguments)

@@ -140,6 +140,30 @@ fv_array fv_read_array(fv_call *call, const char *name, PyObject *object, fv_acc
     return call->failed ? (fv_array){0} : found.array;
 }
 
+static void ignore_error(void *Py_UNUSED(context), const char *Py_UNUSED(kind),
+                         const char *Py_UNUSED(message)) {
+}
+
+void *fv_borrow_workspace(fv_call *call, uint64_t bytes) {
+    int64_t size = (int64_t)bytes;
+    dl_tensor prototype = {.device_type = DL_CUDA,
+                           .device_id = call->device - FOVEA_CUDA(0),
+                           .rank = 1,
+                           .code = DL_UINT,
+                           .bits = 8,
+                           .lanes = 1,
+                           .shape = &size};
+    dl_owned *scratch = NULL;
+    if (call->exchange && call->exchange->allocate(&prototype, &scratch, NULL, ignore_error) == 0) {
+        call->scratch = scratch;
+        return (char *)scratch->tensor.data + scratch->tensor.byte_offset;
+    }
+    /* Also after a failure above, so that the error is the library's own. */
+    PyObject *array =
+        fv_hold(call, PyObject_CallMethod(call->library, "workspace", "OL", call->first, (long long)size));
+    return array == Py_None ? NULL : fv_read_array(call, "the workspace", array, WRITE).data;
+}
+
 bool fv_require_dtype(fv_call *call, const char *name, const fv_array *array, int32_t dtype) {
     if (array->dtype && array->dtype != dtype)
         fv_refuse(call, PyExc_TypeError, "%s must have dtype %s, not %s", name, dtype_name(dtype),

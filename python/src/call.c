@@ -25,6 +25,7 @@ PyObject *fv_close_call(fv_call *call) {
     PyObject *type = NULL, *error = NULL, *traceback = NULL;
     PyErr_Fetch(&type, &error, &traceback);
     Py_XDECREF(call->held);
+    if (call->scratch && call->scratch->release) call->scratch->release(call->scratch);
     PyErr_Restore(type, error, traceback);
     return call->failed ? NULL : Py_NewRef(Py_None);
 }

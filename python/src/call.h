@@ -22,6 +22,7 @@ typedef struct {
     const char *function;
     PyObject *library; /* a module of fovea._arrays */
     PyObject *held;    /* a list of what must outlive the call, or null */
+    dl_owned *scratch; /* or null */
     bool failed;
 
     /* The first array that was read. It decides the device. */
@@ -76,6 +77,9 @@ typedef struct {
 
 /* Describes an array of the call's library, which must be on the call's device. `object` may be null. */
 fv_array fv_read_array(fv_call *call, const char *name, PyObject *object, fv_access access);
+/* Memory on the call's GPU from its library's allocator, which is ordered by the call's stream and knows
+ * of its graphs. Null if the library has none to lend. */
+void *fv_borrow_workspace(fv_call *call, uint64_t bytes);
 /* Whether the array is present and of this type. Another type fails the call. */
 bool fv_require_dtype(fv_call *call, const char *name, const fv_array *array, int32_t dtype);
 

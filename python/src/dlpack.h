@@ -19,11 +19,23 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
+/* An array that its library has allocated for us. */
+typedef struct dl_owned {
+    uint32_t major, minor;
+    void *owner;
+    void (*release)(struct dl_owned *self);
+    uint64_t flags;
+    dl_tensor tensor;
+} dl_owned;
+
 /* The start of what a capsule named "dlpack_exchange_api" points to. */
 typedef struct {
     uint32_t major, minor;
     const void *older_version;
-    void (*unused[3])(void);
+    /* Allocates an array like `prototype`, or calls `report` and returns -1. */
+    int (*allocate)(dl_tensor *prototype, dl_owned **array, void *context,
+                    void (*report)(void *context, const char *kind, const char *message));
+    void (*unused[2])(void);
     /* Describes an array without allocating or synchronising; fails with a Python error. May be null. */
     int (*describe)(void *object, dl_tensor *tensor);
 } dl_exchange;

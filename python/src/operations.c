@@ -128,15 +128,11 @@ static fovea_plan make_plan(fv_call *call, const fovea_attention_args *a) {
     return plan;
 }
 
-/* From the array library's allocator, which is ordered by the call's stream and knows of its graphs. */
 static void lend_workspace(fv_call *call, fovea_attention_args *a) {
-    unsigned long long bytes = make_plan(call, a).workspace_bytes;
+    uint64_t bytes = make_plan(call, a).workspace_bytes;
     if (call->failed || bytes == 0) return;
-    PyObject *memory =
-        fv_hold(call, PyObject_CallMethod(call->library, "workspace", "OK", call->first, bytes));
-    if (memory == Py_None) return;
-    a->on.workspace = fv_read_array(call, "the workspace", memory, WRITE).data;
-    a->on.workspace_bytes = bytes;
+    a->on.workspace = fv_borrow_workspace(call, bytes);
+    a->on.workspace_bytes = a->on.workspace ? bytes : 0;
 }
 
 PyObject *fv_py_attention(PyObject *Py_UNUSED(module), PyObject *args) {

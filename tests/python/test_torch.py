@@ -5,17 +5,10 @@ import io
 import pytest
 import torch
 from reference import assert_close, attend, ints, operands, randn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fovea
 from fovea.compat import fa2, fa3
-
-
-@pytest.fixture(autouse=True)
-def forget_compiled_code():
-    yield
-    torch.compiler.reset()
 
 
 def decode_step(q, k, v, k_cache, v_cache, lengths):
@@ -80,6 +73,15 @@ def test_tensors_also_go_by_pointer(device, monkeypatch):
     assert_same(decode_step(*decode_inputs(device)), expected)
 
 
+def test_the_shortcut_agrees_with_the_general_way(device):
+    q, k, v = operands(device)
+    for inputs in [(q, k, v), (q.transpose(1, 2).contiguous().transpose(1, 2), k, v), (q, k, v[..., :32])]:
+        out = fovea.attention(*inputs, causal=True)
+        assert out.is_contiguous()
+        assert_same(out, fovea.attention(*inputs, causal=True, out_dtype=q.dtype))
+    assert fovea.attention(q, k, v, bias=randn(70, device=device).requires_grad_()).requires_grad
+
+
 def test_the_operator_has_every_option():
     fovea.attention(*operands("meta"), **dict.fromkeys(fovea.AttentionOptions.__annotations__))
     fovea.attention(*operands("cpu"), **dict.fromkeys(fovea.AttentionOptions.__annotations__))
@@ -116,6 +118,9 @@ def test_opcheck(device):
 
 @pytest.mark.compiler
 def test_one_graph_serves_every_size(device):
+    from torch._dynamo.testing import CompileCounterWithBackend  # slow to import
+
+    torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(decode_step, backend=counter, fullgraph=True, dynamic=True)
     for sizes in [(3, 5, 40), (7, 6, 50)]:

@@ -44,6 +44,9 @@ class Library(Protocol):
     def run(self, operation: str, arguments: dict[str, Any]) -> None:
         """Calls a function of the extension. The first argument is an array or a list of them."""
 
+    def shortcut(self, q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:
+        """attention() in as few steps as can be, or None if this call needs the general ones."""
+
 
 def library_of(array: Array, name: str) -> Library:
     """The module that serves `array`. A library that nobody has imported cannot have made it."""

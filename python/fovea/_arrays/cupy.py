@@ -47,3 +47,7 @@ def workspace(like: Array, size: int) -> Array:
 
 def run(operation: str, arguments: dict[str, Any]) -> None:
     getattr(_native, operation)(sys.modules[__name__], arguments)
+
+
+def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:
+    return None

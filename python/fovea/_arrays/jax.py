@@ -60,3 +60,7 @@ def run(operation: str, arguments: dict[str, Any]) -> None:
     kind, ordinal = jax.tree.leaves(list(arguments.values()))[0].__dlpack_device__()
     if kind == _DLPACK_CUDA:
         _native.synchronize(1 + ordinal)
+
+
+def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:
+    return None

@@ -45,3 +45,7 @@ def export(array: Array, name: str) -> Description:
 
 def run(operation: str, arguments: dict[str, Any]) -> None:
     getattr(_native, operation)(sys.modules[__name__], arguments)
+
+
+def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:
+    return None
