@@ -38,11 +38,7 @@ file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/cuda/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/driver_libcuda\\.c$")
 add_library(fovea_host OBJECT ${host_sources})
 target_link_libraries(fovea_host PRIVATE fovea_options)
-set(host_objects $<TARGET_OBJECTS:fovea_host>)
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/cpu/CMakeLists.txt)
-    add_subdirectory(src/cpu)
-    list(APPEND host_objects $<TARGET_OBJECTS:fovea_cpu>)
-endif()
+add_subdirectory(src/cpu)
 
 # What the simulator replaces: the way to the driver, and the compiled kernels.
 add_library(fovea_hardware OBJECT src/cuda/driver_libcuda.c)
@@ -51,7 +47,7 @@ fovea_embed_kernels(fovea_hardware)
 
 # Adds a libfovea made of the host code and the given sources.
 function(fovea_add_library target type)
-    add_library(${target} ${type} ${host_objects} ${ARGN})
+    add_library(${target} ${type} $<TARGET_OBJECTS:fovea_host> $<TARGET_OBJECTS:fovea_cpu> ${ARGN})
     target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
     target_link_libraries(${target} PRIVATE
         $<BUILD_INTERFACE:fovea_options> $<INSTALL_INTERFACE:${FOVEA_OPENMP_RUNTIME}> ${FOVEA_SYSTEM_LIBRARIES})
@@ -69,6 +65,7 @@ add_library(fovea::fovea_static ALIAS fovea_static)
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(fovea_cli ${cli_sources})
 target_link_libraries(fovea_cli PRIVATE fovea fovea_options)
+target_link_options(fovea_cli PRIVATE LINKER:--enable-new-dtags) # LD_LIBRARY_PATH can substitute the simulator
 set_target_properties(fovea_cli PROPERTIES OUTPUT_NAME fovea)
 
 if(FOVEA_INSTALL)
@@ -77,19 +74,13 @@ endif()
 
 if(FOVEA_TESTS)
     enable_testing()
-    if(EXISTS ${PROJECT_SOURCE_DIR}/tests/sim/CMakeLists.txt)
-        # tests/sim adds fv_open_driver and fv_kernel_images.
-        fovea_add_library(fovea_sim SHARED)
-        fovea_describe_targets(fovea_sim ARCHITECTURES 75 PTX 75 OLDER_PATHS ON DRIVER 12000)
-        set_target_properties(fovea_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim)
-    endif()
+    # tests/sim adds fv_open_driver and fv_kernel_images.
+    fovea_add_library(fovea_sim SHARED)
+    fovea_describe_targets(fovea_sim ARCHITECTURES 75 PTX 75 OLDER_PATHS ON DRIVER 12000)
+    set_target_properties(fovea_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim)
     foreach(directory tests/sim tests/c tests/driver tests/cli examples)
-        if(EXISTS ${PROJECT_SOURCE_DIR}/${directory}/CMakeLists.txt)
-            add_subdirectory(${directory})
-        endif()
+        add_subdirectory(${directory})
     endforeach()
 endif()
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
-    add_subdirectory(python)
-endif()
+add_subdirectory(python)

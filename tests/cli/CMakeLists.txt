@@ -21,3 +21,11 @@ add_cli_test(bad_type 2 "--dtype needs" "bench --dtype f64")
 add_cli_test(flag_of_bench 2 "check takes only --device" "check --device cpu --causal")
 add_cli_test(refused_problem 1 "invalid argument: .*heads" "bench --heads 6 --kv-heads 4")
 add_cli_test(absent_gpu 1 "cuda:99: not used" "check --device cuda:99")
+
+# The same program on a simulated GPU, whose library the loader finds first.
+if(NOT FOVEA_KERNELS)
+    add_cli_test(simulated_check 0 "Simulated.* 0 failed, 0 skipped" "check --device cuda")
+    add_cli_test(simulated_bench 0 "Simulated.*check +ok.*host" "bench --keys 100 --heads 2 --portable")
+    set_tests_properties(cli.simulated_check cli.simulated_bench PROPERTIES
+                         ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fovea_sim>)
+endif()
