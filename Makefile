@@ -45,7 +45,8 @@ test-build: $(call set_up,$(TEST_PYTHON)) | $(CMAKE)
 	@$(CMAKE) --build $(BUILD) --parallel $(JOBS)
 
 test-c: test-build
-	OMP_WAIT_POLICY=passive $(dir $(CMAKE))ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure $(CTEST_FLAGS)
+	OMP_WAIT_POLICY=passive $(dir $(CMAKE))ctest --test-dir $(BUILD) --parallel $(JOBS) --timeout 1200 \
+	    --output-on-failure $(CTEST_FLAGS)
 
 test-python: test-build
 	PYTHONPATH=$(abspath $(BUILD))/python $(TEST_PYTHON) -m pytest -rs $(PYTEST_FLAGS)
