@@ -138,9 +138,17 @@ INLINE void add_values(worker *w, strip_weights *weights, uint32_t buffer, int32
 
 /* ---- The blocks of a tile ---- */
 
+/* Every lane has the same set already. The shuffles prove that to ptxas, which then keeps the loop's
+ * state in uniform registers and compiles no second path for a diverged warp. */
+INLINE block_set uniform_set(block_set set) {
+    block_set same = {shuffle(set.first, 0), (uint32_t)shuffle((int32_t)set.visit, 0),
+                      (uint32_t)shuffle((int32_t)set.edges, 0), (uint32_t)shuffle((int32_t)set.masked, 0)};
+    return same;
+}
+
 INLINE key_block next_block(const worker *w, block_set *set) {
     key_block block = {NO_BLOCK, false, false};
-    if (!set->visit) *set = later_blocks(w->t, &w->job->tile, *set, V_KEYS);
+    if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set, V_KEYS));
     if (!set->visit) return block;
     int32_t bit = take_last(&set->visit);
     block.index = set->first + bit, block.edge = set->edges >> bit & 1, block.masked = set->masked >> bit & 1;
@@ -164,8 +172,7 @@ INLINE void await_operand(void) {
     sync_block();
 }
 
-INLINE void run_blocks(worker *w) {
-    block_set set = w->job->blocks;
+INLINE void run_blocks(worker *w, block_set set) {
     key_block block = next_block(w, &set);
     if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
     FOR_UNROLLED (i, DEPTH - 1) refill(w, i == 1, block, ring_buffer(w, 0, i));
@@ -175,7 +182,7 @@ INLINE void run_blocks(worker *w) {
     NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = DEPTH == 2 ? 0 : (slot + 2) % DEPTH) {
         key_block next = next_block(w, &set);
         int32_t first_key = block.index * V_KEYS + w->key;
-        bool works = first_key < w->reach;
+        bool works = any_lane(first_key < w->reach);
         strip_weights weights[STRIPS];
 
         await_operand();
@@ -260,8 +267,9 @@ KERNEL(fv_tiled, t) {
         if (plans) post_job(t, item, &w->s->jobs[turn]);
         sync_block();
         w->job = &w->s->jobs[turn];
-        if (!w->job->blocks.visit) return;
-        run_blocks(w);
+        block_set blocks = uniform_set(w->job->blocks);
+        if (!blocks.visit) return;
+        run_blocks(w, blocks);
         if (plans) item = claim_item(t, item);
         store_tile(w, warp);
     }

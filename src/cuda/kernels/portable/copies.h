@@ -49,7 +49,7 @@ INLINE void copy_block(const fv_attention *a, const job *j, bool values, int32_t
     uint32_t to = buffer + chunk_offset(row + lane / 8, lane % 8, KV_PITCH);
     fv_interval live = {j->live.begin - first_key, j->live.end - first_key};
 
-    if (!pages && live.begin <= 0 && live.end >= SHARE) {
+    if (!pages && all_lanes(live.begin <= 0 && live.end >= SHARE)) {
         uintptr_t from = lane_address(view, (values ? j->v_start : j->k_start) +
                                                 (first_key + lane / 8) * view->stride[TOKEN]);
         FOR_UNROLLED (i, SHARE / 4) {
