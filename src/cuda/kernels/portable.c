@@ -64,8 +64,8 @@ INLINE void begin_rows(worker *w) {
         FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = 0;
     }
     if (BYTES) {
-        w->k_scale = a->k_scale.block ? 1 : scale_at(&a->k_scale, tile->index, 0, tile->kv_head);
-        w->units.unit = a->v_scale.block ? 1 : scale_at(&a->v_scale, tile->index, 0, tile->kv_head);
+        w->k_scale = scale_of_sequence(&a->k_scale, w->job);
+        w->units.unit = scale_of_sequence(&a->v_scale, w->job);
         w->units.largest = 0;
     }
 }

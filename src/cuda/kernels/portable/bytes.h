@@ -83,10 +83,17 @@ INLINE void stage_queries(const fv_tiled *t, const fv_tile *tile, shared_state *
     }
 }
 
-/* The factor of K or V from `first_key`; `whole` is that of the whole sequence, if it has only one. */
+/* The one factor of K or V, if there is only one. A dead scale may be NaN, so neither this function
+ * nor the next reads it. */
+INLINE float scale_of_sequence(const fv_scale *scale, const job *j) {
+    bool live = j->live.begin < j->live.end;
+    return live && !scale->block ? scale_at(scale, j->tile.index, 0, j->tile.kv_head) : 1;
+}
+
+/* The factor of SCALE_KEYS keys; `whole` is scale_of_sequence. */
 INLINE float scale_of_keys(const fv_scale *scale, const job *j, int32_t first_key, float whole) {
     if (!scale->block) return whole;
-    bool live = first_key < j->live.end && first_key + SCALE_KEYS > j->live.begin;
+    bool live = max_i32(first_key, j->live.begin) < min_i32(first_key + SCALE_KEYS, j->live.end);
     return live ? scale_at(scale, j->tile.index, first_key, j->tile.kv_head) : 0;
 }
 
