@@ -47,8 +47,8 @@ void *new_array(int64_t bytes, array_role role) {
     return a->host + a->guard;
 }
 
-int32_t *new_integers(const int32_t *values, int64_t length) {
-    return memcpy(new_array(length * 4, INPUT), values, (size_t)length * 4);
+int32_t *new_integers(const int32_t *values, int64_t entries) {
+    return memcpy(new_array(entries * 4, INPUT), values, (size_t)entries * 4);
 }
 
 void *new_scratch(int64_t bytes) {

@@ -14,9 +14,9 @@ typedef enum { INPUT, OUTPUT } array_role;
 
 /* All of these last until the case ends. */
 void *new_array(int64_t bytes, array_role role);
-int32_t *new_integers(const int32_t *values, int64_t count); /* an input that holds `values` */
-void *new_scratch(int64_t bytes);                            /* zeros, on the host only */
-void *new_workspace(uint64_t bytes);                         /* garbage, aligned to just 16 bytes */
+int32_t *new_integers(const int32_t *values, int64_t entries); /* an input that holds `values` */
+void *new_scratch(int64_t bytes);                              /* zeros, on the host only */
+void *new_workspace(uint64_t bytes);                           /* garbage, aligned to just 16 bytes */
 
 /* Where a pointer into an array lies in its other copies. Null stays null. */
 void *on_device(const void *pointer);

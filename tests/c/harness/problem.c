@@ -176,10 +176,10 @@ static void allocate_inputs(fovea_attention_args *a, const problem *p, const arr
         a->v = slice(all, 2, fused ? heads + kv_heads : 2, kv_heads, fused ? 1 : 3);
         return;
     }
-    a->q = new_tensor(INPUT, p->q.dtype, p->q.order, q->entries, q->rows, heads, p->dim);
+    array_role role = p->writable_cache ? OUTPUT : INPUT;
+    a->q = new_tensor(role, p->q.dtype, p->q.order, q->entries, q->rows, heads, p->dim);
     int64_t entries = p->stored == BROADCAST_KV ? 1 : kv->entries;
     int64_t k_heads = p->stored == INTERLEAVED_KV ? 2 * kv_heads : kv_heads;
-    array_role role = p->writable_cache ? OUTPUT : INPUT;
     a->k = new_tensor(role, p->k.dtype, p->k.order, entries, kv->rows, k_heads, p->dim);
     if (p->stored == INTERLEAVED_KV) {
         a->v = slice(a->k, 2, 1, kv_heads, 2);

@@ -66,7 +66,7 @@ typedef struct {
     operand q, k, v, out;
     storage stored;
     bool q_v;
-    bool writable_cache; /* K and V get guard bytes, for an append */
+    bool writable_cache; /* Q, K and V are outputs too, of an append */
     float q_gain;        /* multiplies Q, which sharpens the softmax; 1 */
 
     uint32_t flags;
