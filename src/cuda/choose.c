@@ -25,11 +25,16 @@ static bool takes_types(const fv_variant *v, const fv_attention *a) {
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
 }
 
+/* Hopper's FP8 tensor cores keep too few bits of a score to report it alone. */
+static bool is_precise_enough(const fv_variant *v, const fv_attention *a) {
+    return !a->row_max.dtype || (v->q_type != FOVEA_E4M3 && v->q_type != FOVEA_E5M2);
+}
+
 static bool serves(const fv_variant *v, const fv_attention *a) {
     bool family =
         v->family == FAMILY_PORTABLE || (v->family == FAMILY_HOPPER && !(a->flags & FOVEA_PORTABLE));
     return family && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
-           (v->scored || !modifies_scores(a)) && takes_scales(v, a) &&
+           (v->scored || !modifies_scores(a)) && takes_scales(v, a) && is_precise_enough(v, a) &&
            (v->latent != 0) == (a->q_v.dtype != 0);
 }
 

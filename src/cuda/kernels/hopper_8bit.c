@@ -15,33 +15,41 @@
 /* ---- Limits and shared memory ---- */
 
 /* The channels of one product with V: a panel's. */
-#if V_DIM_V > 128
+#ifndef HALVES
+#define HALVES 0
+#endif
+#if HALVES
+#define PART 64
+#elif V_DIM_V > 128
 #define PART 128
 #else
 #define PART V_DIM_V
 #endif
 
 enum {
-    CONSUMER_WARPS = 8,
-    PRODUCER_REGISTERS = 40,
-    CONSUMER_REGISTERS = 232,
+    GROUPS = V_ROWS / 64, /* of consumers */
+    CONSUMER_WARPS = 4 * GROUPS,
+    PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
+    CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160,
     PARTS = V_DIM_V / PART,
     INTEGER_SCORES = V_Q_TYPE == FOVEA_I8,
     INTEGER_VALUES = V_V_TYPE == FOVEA_I8,
     /* With registers for S, P, P V and O at once, P V runs beside the next block's scores. */
-    OVERLAPPED = V_KEYS * 5 / 8 + V_DIM_V + (V_SCORED ? 64 : 24) <= CONSUMER_REGISTERS,
-    MODIFIED_KEYS = PARTS == 1 ? V_KEYS : 32, /* at a time: a bias is loaded into what O leaves */
+    OVERLAPPED = !HALVES && V_KEYS * 5 / 8 + V_DIM_V + (V_SCORED ? 64 : 24) <= CONSUMER_REGISTERS,
+    MODIFIED_KEYS = V_DIM_V <= 128 ? V_KEYS : 32, /* at a time: a bias is loaded into what O leaves */
 
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM / 2),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM / 2),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V / 2),
     BUFFER_BYTES = (V_SHARED_KB - 1) * 1024 - MAX_DEPTH * (int)sizeof(job_factors),
     Q_DEPTH = V_DIM <= PANEL_BYTES ? 2 : 1,
-    V_DEPTH = PARTS == 1 ? 4 : 3, /* one each to load, transpose and multiply */
+    V_DEPTH = V_DIM_V <= 128 ? 4 : 3, /* one each to load, transpose and multiply */
     K_FIT = (BUFFER_BYTES - Q_DEPTH * Q_BYTES - V_DEPTH * V_BYTES) / K_BYTES,
     K_DEPTH = K_FIT < MAX_DEPTH ? K_FIT : MAX_DEPTH,
 
-    TURN_BARRIER = 1 /* and the next, for the second group */
+    /* Steps are short and factors must be gathered, so the next tile is asked for this much earlier. */
+    NOTICE_BLOCKS = 2,
+    TURN_BARRIER = 1 /* and one more for each further group */
 };
 
 typedef struct {
@@ -51,8 +59,8 @@ typedef struct {
     job_factors factors[MAX_DEPTH]; /* one for each place in the queue of jobs */
 } shared_state;
 
-static_assert(V_THREADS == 384 && V_ROWS == 128, "one producer warpgroup beside two of consumers");
-static_assert(128 * (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) <= 65536, "the register file");
+static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
+static_assert(128 * (PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536, "the register file");
 static_assert(V_KEYS == PANEL_BYTES, "a panel of V is square");
 static_assert(K_DEPTH >= 2, "one block loads while another is in use");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
@@ -79,9 +87,13 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
         gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, current, live,
                        V_SCORED ? 1 : a->scale);
         uint64_t policy = eviction_policy(&p->tiled.tiling, tile);
+        bool asks = any_lane(current->ends_tile);
         while (reader.visit) {
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
-            if (!tile_has_blocks(&reader)) barrier_arrive_elected(shared_address(&reader.queue->tile_wanted));
+            if (asks && count_bits(reader.visit) <= NOTICE_BLOCKS) {
+                barrier_arrive_elected(shared_address(&reader.queue->tile_wanted));
+                asks = false;
+            }
             fv_interval here = {live.begin - first_key, live.end - first_key};
             load_keys(p, tile, &rings.k, k, first_key, here, policy);
             if (keys_are_contiguous(&a->v))
@@ -139,7 +151,7 @@ INLINE void finish_product(product *x, int columns, bool integer) {
 }
 
 #ifndef TURNS
-#define TURNS (OVERLAPPED ? 2 : 0)
+#define TURNS 0
 #endif
 #ifndef SLICED
 #define SLICED 1
@@ -150,7 +162,7 @@ INLINE void take_turn(const consumer *c, int at) {
 }
 
 INLINE void pass_turn(const consumer *c, int at) {
-    if (TURNS == at) named_arrive(TURN_BARRIER + 1 - c->group, 256);
+    if (TURNS == at) named_arrive(TURN_BARRIER + (c->group == GROUPS - 1 ? 0 : c->group + 1), 256);
 }
 
 INLINE void issue_scores(consumer *c) {
@@ -203,7 +215,7 @@ INLINE void await_values(const consumer *c) {
 
 /* Slices `first` to `end` of the product of the weights with a part of V. */
 INLINE void issue_values(consumer *c, product *values, int part, int first, int end) {
-    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * V_PANEL_BYTES;
+    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * PART * PANEL_BYTES;
     pin_words(c->weights + 4 * first, 4 * (end - first));
     wgmma_fence();
     UNROLL for (int i = first; i < end; i++) {
@@ -243,20 +255,39 @@ INLINE bool tile_goes_on(consumer *c) {
 
 /* One product at a time, all in the same registers. The other group fills the gaps. */
 INLINE void run_blocks_in_turn(consumer *c) {
+    take_turn(c, 3);
     do {
         await_full(&c->rings.k);
         take_turn(c, 1);
         issue_scores(c);
-        pass_turn(c, 1);
+        pass_turn(c, 1), pass_turn(c, 3);
         finish_scores(c);
         weigh_block(c, NULL);
+        if (Q_DEPTH == 1 && !tile_has_blocks(&c->reader)) release(&c->rings.q);
         await_values(c);
-        FOR_UNROLLED (part, PARTS) {
-            issue_values(c, &c->scores, part, 0, SLICES);
-            WGMMA_WAIT(0);
-            add_values(c, &c->scores, part);
+        take_turn(c, 3);
+        if (HALVES) {
+            product halves[2];
+            FOR_UNROLLED (i, 64) halves[i / 32].real[i % 32] = c->scores.real[i];
+            issue_values(c, &halves[0], 0, 0, SLICES);
+            FOR_UNROLLED (part, PARTS) {
+                if (part + 1 < PARTS) {
+                    issue_values(c, &halves[(part + 1) % 2], part + 1, 0, SLICES);
+                    WGMMA_WAIT(1);
+                } else {
+                    WGMMA_WAIT(0);
+                }
+                add_values(c, &halves[part % 2], part);
+            }
+        } else {
+            FOR_UNROLLED (part, PARTS) {
+                issue_values(c, &c->scores, part, 0, SLICES);
+                WGMMA_WAIT(0);
+                add_values(c, &c->scores, part);
+            }
         }
     } while (tile_goes_on(c));
+    pass_turn(c, 3);
 }
 
 /* P V runs beside the exponentials, and is added to O while the next Q K runs. */
@@ -292,7 +323,7 @@ INLINE void run_tile(consumer *c) {
         run_blocks_overlapped(c);
     else
         run_blocks_in_turn(c);
-    release(&c->rings.q);
+    if (Q_DEPTH > 1 || OVERLAPPED) release(&c->rings.q);
     row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows, 1, 0, 1);
     close_job(&c->reader);
     store_rows(c->t, &to, c->out, V_DIM_V);
@@ -303,7 +334,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
     c->group = warp / 4, c->warp_row = 16 * warp;
     if (!open_job(&c->reader)) return;
-    if (c->group == 1) pass_turn(c, TURNS ? TURNS : 1);
+    if (c->group == GROUPS - 1) pass_turn(c, TURNS ? TURNS : 1);
     do run_tile(c);
     while (open_job(&c->reader));
     if (c->group == 0) take_turn(c, TURNS ? TURNS : 1); /* leaves no arrival pending */
