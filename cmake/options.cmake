@@ -25,6 +25,7 @@ target_link_libraries(fovea_options INTERFACE ${FOVEA_SYSTEM_LIBRARIES})
 target_compile_options(fovea_options INTERFACE
     -Wall -Wextra -Wshadow -Wno-missing-field-initializers
     $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes -Werror=implicit-function-declaration>
+    $<$<C_COMPILER_ID:Clang>:-Wno-bitwise-instead-of-logical> # kernels use | to avoid a branch
     $<$<BOOL:${FOVEA_WERROR}>:-Werror>)
 
 if(FOVEA_SANITIZE)

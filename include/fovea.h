@@ -199,10 +199,10 @@ enum fovea_flags {
     FOVEA_HAS_SCALE = 1 << 3,        /* `scale` is given, even if it is zero */
     FOVEA_HAS_WINDOW_LEFT = 1 << 4,  /* likewise `window_left` */
     FOVEA_HAS_WINDOW_RIGHT = 1 << 5, /* likewise `window_right` */
-    FOVEA_TREE_MASK = 1 << 6,        /* `mask` covers only the last `queries` keys; earlier ones are visible */
-    FOVEA_KEEP_PADDING = 1 << 7,     /* leave output rows outside every sequence as they are */
-    FOVEA_BATCH_INVARIANT = 1 << 8,  /* a sequence's bits do not depend on the rest of the batch */
-    FOVEA_PORTABLE = 1 << 9,         /* GPU: use the kernels that serve every architecture */
+    FOVEA_TREE_MASK = 1 << 6,       /* `mask` covers only the last `queries` keys; earlier ones are visible */
+    FOVEA_KEEP_PADDING = 1 << 7,    /* leave output rows outside every sequence as they are */
+    FOVEA_BATCH_INVARIANT = 1 << 8, /* a sequence's bits do not depend on the rest of the batch */
+    FOVEA_PORTABLE = 1 << 9,        /* GPU: use the kernels that serve every architecture */
 
     /* Append. */
     FOVEA_ROTARY_INTERLEAVED = 1 << 10, /* rotate channels (2c, 2c + 1), not (c, c + pairs) */
@@ -388,7 +388,7 @@ typedef struct fovea_quantize_args {
      * without, values are divided by scale.value. Rows outside every sequence are left as they are. */
     fovea_tensor q_out, k_out, v_out;
 
-    int64_t batch; /* the number of sequences; needed only when a tensor is packed */
+    int64_t batch;                   /* the number of sequences; needed only when a tensor is packed */
     fovea_sequences q_seqs, kv_seqs; /* without `slots` or `pages` */
 
     /* f32 [sequences, 1, kv_heads, dim], optional: receives each sequence's mean key, which is then

@@ -117,7 +117,8 @@ INLINE int64_t scale_offset(const fv_scale *scale, int32_t sequence, int32_t tok
 }
 
 INLINE float scale_at(const fv_scale *scale, int32_t sequence, int32_t token, int32_t head) {
-    return scale->data ? scale->value * scale->data[scale_offset(scale, sequence, token, head)] : scale->value;
+    return scale->data ? scale->value * scale->data[scale_offset(scale, sequence, token, head)]
+                       : scale->value;
 }
 
 #endif

@@ -5,7 +5,8 @@
 #include "fovea.h"
 
 /* Sets this thread's message and returns `status`. */
-__attribute__((cold, format(printf, 2, 3))) fovea_status fv_fail(fovea_status status, const char *format, ...);
+__attribute__((cold, format(printf, 2, 3))) fovea_status fv_fail(fovea_status status, const char *format,
+                                                                 ...);
 
 /* Returns from the calling function if `call` fails. */
 #define TRY(call)                                \
