@@ -93,6 +93,10 @@ INLINE fv_interval band_union(const fv_attention *a, fv_sequence s, int32_t firs
     return keys;
 }
 
+INLINE bool has_row_ranges(const fv_attention *a) {
+    return a->row_starts.dtype || a->row_ends.dtype;
+}
+
 /* band_keys within the query's row range: everything but the mask and the bias. Both ends lie in
  * [0, keys], in order. */
 INLINE fv_interval visible_keys(const fv_attention *a, fv_sequence s, int32_t query) {

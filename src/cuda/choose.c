@@ -31,16 +31,14 @@ static bool is_precise_enough(const fv_variant *v, const fv_attention *a) {
 }
 
 static bool serves(const fv_variant *v, const fv_attention *a) {
-    bool family =
-        v->family == FAMILY_PORTABLE || (v->family == FAMILY_HOPPER && !(a->flags & FOVEA_PORTABLE));
-    return family && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
+    return takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
            (v->scored || !modifies_scores(a)) && takes_scales(v, a) && is_precise_enough(v, a) &&
            (v->latent != 0) == (a->q_v.dtype != 0);
 }
 
 /* Rows of the table that differ only in the shape of their tile. */
 static bool are_siblings(const fv_variant *x, const fv_variant *y) {
-    return x->family == y->family && x->dim == y->dim && x->dim_v == y->dim_v && x->scored == y->scored;
+    return x->dim == y->dim && x->dim_v == y->dim_v && x->scored == y->scored;
 }
 
 static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32_t pack) {
@@ -73,14 +71,17 @@ static int32_t resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
     return max_i32(min_i32(v->resident, gpu->shared_bytes_per_sm / ((v->shared_kb + 1) * 1024)), 1);
 }
 
-fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
+static fv_choice choose_in_family(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin,
+                                  int32_t family) {
     fv_choice choice = {.kernel = KERNEL_plain, .fewest_keys = MAX_EXTENT};
     fv_sequence typical = fv_typical_sequence(a);
     const fv_variant *best = NULL;
     float best_cost = 0;
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
-        if ((best && !are_siblings(v, best)) || !serves(v, a) || !fv_kernel_runs_on(kernel, gpu)) continue;
+        if (v->family != family || (best && !are_siblings(v, best)) || !serves(v, a) ||
+            !fv_kernel_runs_on(kernel, gpu))
+            continue;
         int32_t resident = resident_blocks(v, gpu);
         choice.most_rows = max_i32(choice.most_rows, gpu->multiprocessors * resident * v->rows);
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
@@ -92,5 +93,29 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
             best = v, best_cost = cost, choice.kernel = kernel, choice.tiling = tiling;
         if (a->flags & FOVEA_BATCH_INVARIANT) break; /* lengths must not choose the arithmetic */
     }
+    return choice;
+}
+
+/* The copy engine takes about 20 ns a box, so with smaller boxes than this it is the limit. */
+enum { LEAST_BOX_KEYS = 8 };
+
+/* A decode so short that the Hopper kernel's start and its idle rows would be most of it. */
+static bool is_brief(const fv_attention *a, const fv_tiling *hopper) {
+    fv_sequence s = fv_typical_sequence(a);
+    return !(a->flags & FOVEA_BATCH_INVARIANT) && s.q.length <= 16 / a->group &&
+           sequence_steps(a, hopper, s) * (float)a->batch <= 4.0f * (float)hopper->slots;
+}
+
+fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
+    fv_choice portable = choose_in_family(a, gpu, sm_margin, FAMILY_PORTABLE);
+    if (a->flags & FOVEA_PORTABLE) return portable;
+    fv_choice hopper = choose_in_family(a, gpu, sm_margin, FAMILY_HOPPER);
+    if (hopper.kernel == KERNEL_plain) return portable;
+    if (portable.kernel == KERNEL_plain) return hopper;
+
+    bool small_boxes = keys_per_box(&a->kv_seqs, hopper.tiling.keys) < LEAST_BOX_KEYS;
+    fv_choice choice = small_boxes || is_brief(a, &hopper.tiling) ? portable : hopper;
+    choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
+    choice.fewest_keys = min_i32(portable.fewest_keys, hopper.fewest_keys);
     return choice;
 }

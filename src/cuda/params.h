@@ -45,21 +45,30 @@ INLINE bool unit_is_safe(float unit) {
     return unit >= 0x1p-60f && unit <= 0x1p60f;
 }
 
-enum { PANEL_BYTES = 128 }; /* the width of a box of the copy engine, and of its swizzle */
+enum {
+    PANEL_BYTES = 128, /* the width of a box of the copy engine, and of its swizzle */
+    ROW_AXIS = 1 << 30
+};
 
 /* Of a planned V: any other has contiguous channels. Only kernels/hopper_8bit.c is given one. */
 INLINE bool keys_are_contiguous(const fv_view *v) {
     return v->stride[CHANNEL] != 1;
 }
 
-/* K or V for the copy engine. */
+/* A view for the copy engine; see kernels/hopper/boxes.h. */
 typedef struct {
-    tensor_map boxes; /* fv_hopper.box_keys rows at a time */
-    tensor_map rows;  /* one row at a time; only encoded when there is a left window or a chunk */
+    tensor_map map;
+    int32_t entry_step, token_step; /* along its offset axis */
+} fv_map;
+
+typedef struct {
+    fv_map boxes; /* fv_hopper.box_keys rows at a time */
+    fv_map rows;  /* one row at a time; only encoded when there is a left window or a chunk */
 } fv_key_maps;
 
 typedef struct {
-    tensor_map q, q_v;
+    fv_map q, q_v;
+    fv_map out; /* a warp's 16 rows at a time; only encoded for fv_tiling.staged */
     fv_key_maps k, v;
     fv_tiled tiled;
     int32_t box_keys; /* divides a block, into boxes that never cross a page */

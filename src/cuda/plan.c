@@ -2,9 +2,11 @@
 
 #include "core/element.h"
 #include "core/status.h"
+#include "cuda/tensor_map.h"
 
 enum {
     ROW_ALIGNMENT = 16, /* bytes: what TMA and cp.async ask of every row */
+    SORTED_WAVES = 2,   /* see find_tile */
     BLOCKS_PER_SM = 4   /* for the kernels that stride over their work */
 };
 
@@ -19,9 +21,10 @@ static bool rows_are_aligned(const fv_view *view, int64_t alignment) {
 static bool is_loadable(const fv_view *view) {
     int64_t bytes = dtype_bytes(view->dtype);
     for (int axis = BATCH; axis <= HEAD; axis++)
-        if (view->stride[axis] < 0 || view->stride[axis] * bytes >= (int64_t)1 << 40) return false;
+        if (view->stride[axis] < 0) return false;
     return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1 &&
-           view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && rows_are_aligned(view, ROW_ALIGNMENT);
+           view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && rows_are_aligned(view, ROW_ALIGNMENT) &&
+           fv_view_is_mappable(view);
 }
 
 /* Hopper's 8-bit kernels also take a V whose keys are contiguous, if each block of them is one box that
@@ -42,6 +45,13 @@ static bool is_storable(const fv_view *view) {
     bool pairs =
         view->layout == FOVEA_BLOCKED_32 ? view->stride[CHANNEL] % 2 == 0 : view->stride[CHANNEL] == 1;
     return pairs && view->shape[CHANNEL] % 4 == 0 && rows_are_aligned(view, 8);
+}
+
+/* kernels/hopper/staging.h stores a warp's 16 rows as one box of whole queries. */
+static bool is_stageable(const fv_attention *a, const fv_variant *kernel, int32_t pack) {
+    int dtype = dtype_bytes(a->q.dtype) == 2 ? a->q.dtype : FOVEA_BF16;
+    return kernel->family == FAMILY_HOPPER && a->out.dtype == dtype && is_loadable(&a->out) &&
+           16 % pack == 0 && a->group % pack == 0;
 }
 
 /* Key lengths without query lengths mean a dense cache; with them, a padded batch. */
@@ -166,6 +176,8 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
     fv_tiled *t = &plan->tiled;
     const fv_attention *a = &t->problem;
     choice.tiling.via_partials = !is_storable(&a->out);
+    choice.tiling.staged = is_stageable(a, &fv_variants[choice.kernel], choice.tiling.pack);
+    choice.tiling.sorted_items = tiles_are_alike(a) ? 0 : SORTED_WAVES * choice.tiling.slots;
     plan->kernel = choice.kernel, t->tiling = choice.tiling;
     t->partial_dim = (int32_t)round_up(a->dim_v, 4), t->out_bytes = dtype_bytes(a->out.dtype);
 
@@ -183,6 +195,11 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
         t->partial_rows = most_partials;
         plan->blocks = t->tiling.slots, plan->schedule_blocks = 1;
     }
+    if (t->partial_rows * ceil_div(a->dim_v, COMBINE_CHANNELS) > MAX_EXTENT)
+        return fv_fail(FOVEA_UNSUPPORTED,
+                       "the call needs %lld rows of partial results, which is too many: "
+                       "use fewer splits, or align `out` to 8 bytes",
+                       (long long)t->partial_rows);
     int64_t rows = uniform ? t->uniform.end_row : query_tokens(a) * a->heads;
     if (t->partial_rows || !(lengths_are_static(&a->q_seqs) || a->flags & FOVEA_KEEP_PADDING))
         plan->combine_blocks =

@@ -17,9 +17,7 @@ enum {
     /* Batch-invariant splitting treats a sequence as if it were alone on this many multiprocessors,
      * and leaves sequences of more queries than this whole. */
     INVARIANT_SLOTS = 128,
-    INVARIANT_QUERIES = 8,
-    /* Waves of items at the end of an entry that are sorted by length; see find_tile. */
-    SORTED_WAVES = 3
+    INVARIANT_QUERIES = 8
 };
 
 typedef struct {
@@ -30,6 +28,8 @@ typedef struct {
     int32_t group_tiles;  /* tiles that cover the heads of one KV head */
     int32_t slots;        /* thread blocks that run at once */
     int32_t via_partials; /* the kernels cannot address `out`, so kernels/combine.c writes all of it */
+    int32_t staged;       /* the copy engine can write `out`; see kernels/hopper/staging.h */
+    int32_t sorted_items; /* about how many at the end of an entry go longest first */
 } fv_tiling;
 
 typedef struct {
@@ -56,6 +56,14 @@ INLINE fv_interval blocks_of(fv_interval keys, int32_t size) {
     fv_interval blocks = {0, 0};
     if (keys.begin < keys.end) blocks.begin = keys.begin / size, blocks.end = ceil_div(keys.end, size);
     return blocks;
+}
+
+/* The most keys, dividing a block, that are always together in one page. */
+INLINE int32_t keys_per_box(const fv_sequences *seqs, int32_t keys) {
+    if (!seqs->k_pages) return keys;
+    if (seqs->starts) return 1; /* blocks may start anywhere in a page */
+    int32_t both = keys | seqs->page_size;
+    return both & -both;
 }
 
 INLINE int32_t head_tiles(const fv_attention *a, const fv_tiling *tiling) {
@@ -157,8 +165,7 @@ INLINE fv_tile find_tile(const fv_attention *a, const fv_tiling *tiling, const f
     uint32_t length = (uint32_t)tile.sequence.q.length, splits = (uint32_t)entry->splits;
     uint32_t tiles = (uint32_t)query_tiles(tiling, (int32_t)length), lane_items = tiles * splits;
     uint32_t sequence_lanes = (uint32_t)head_tiles(a, tiling), lanes = (uint32_t)count * sequence_lanes;
-    uint32_t sorted =
-        (uint32_t)min_i32((int32_t)lanes, ceil_div(SORTED_WAVES * tiling->slots, (int32_t)lane_items));
+    uint32_t sorted = (uint32_t)min_i32((int32_t)lanes, ceil_div(tiling->sorted_items, (int32_t)lane_items));
 
     uint32_t at = (uint32_t)(item - entry->first_item), lane = at / lane_items, rank = at % lane_items;
     if (lane >= lanes - sorted) {

@@ -128,6 +128,8 @@ static transfer describe(uint32_t shared, const tensor_map *map, const int32_t *
     memcpy(&t.map, map, sizeof t.map);
     memcpy(t.corner, corner, sizeof t.corner);
     if (t.map.tag != MAP_TAG || t.map.rank != RANK) sim_fault("the tensor map was not encoded with 5 axes");
+    /* An H200 faults on it even when no element of the box is near. */
+    if (!sim_is_allocated((const void *)t.map.address, 1)) sim_fault("a tensor map's base is not allocated");
     if (corner[0] * t.map.stride[0] % CHUNK)
         sim_fault("a box starts at element %d, off a 16-byte boundary", corner[0]);
     return t;

@@ -6,7 +6,8 @@
 
 enum {
     WARPS = V_THREADS / 32,
-    IN_FLIGHT = 16 /* loads of partial results that a lane issues before it uses the first */
+    LOG2_IN_FLIGHT = 4,
+    IN_FLIGHT = 1 << LOG2_IN_FLIGHT /* loads of partial results that a lane issues before it uses the first */
 };
 
 /* ---- Padding ---- */
@@ -58,74 +59,88 @@ INLINE void clear_padding(const fv_tiled *t) {
 
 /* ---- Split sequences ---- */
 
-/* Row `index` of those to be combined: its first partial row goes into tile->partial. */
-INLINE fv_entry find_split_row(const fv_tiled *t, int64_t index, fv_tile *tile, tile_row *row) {
-    const fv_attention *a = &t->problem;
-    fv_entry entry = find_entry(t, index, true);
-    int64_t rows = (int64_t)entry.sequence.q.length * a->heads;
-    int32_t later = t->entries ? 0 : (int32_t)(index / rows);
-    int64_t at = t->entries ? index - (entry.end_row - rows) : index - later * rows;
-    tile->sequence = entry.sequence;
-    tile->sequence.q.entry += later;
-    tile->index = entry.index + later;
-    tile->partial = entry.first_partial + later * rows * entry.splits + at;
-    row->query = (int32_t)(at / a->heads);
-    row->head = (int32_t)(at - (int64_t)row->query * a->heads);
-    return entry;
+/* A warp's share of the work: COMBINE_CHANNELS channels of one row. */
+typedef struct {
+    fv_tile tile; /* its `partial` is the row's first */
+    tile_row row;
+    int32_t splits, pitch; /* partial rows from one split to the next */
+    int32_t channel;       /* the first of this lane's four */
+} piece;
+
+INLINE piece find_piece(const fv_tiled *t, uint32_t index, uint32_t row_pieces) {
+    piece p;
+    uint32_t row = index / row_pieces, heads = (uint32_t)t->problem.heads;
+    fv_entry entry = find_entry(t, row, true);
+    uint32_t rows = (uint32_t)entry.sequence.q.length * heads, later = t->entries ? 0 : row / rows;
+    uint32_t at = t->entries ? row - ((uint32_t)entry.end_row - rows) : row - later * rows;
+    p.tile.sequence = entry.sequence;
+    p.tile.sequence.q.entry += (int32_t)later;
+    p.tile.index = entry.index + (int32_t)later;
+    p.tile.partial = entry.first_partial + (int64_t)later * rows * entry.splits + at;
+    p.row.query = (int32_t)(at / heads), p.row.head = (int32_t)(at % heads);
+    p.splits = entry.splits, p.pitch = (int32_t)rows;
+    p.channel = (int32_t)(index % row_pieces) * COMBINE_CHANNELS + 4 * lane_index();
+    return p;
 }
 
-/* A warp combines COMBINE_CHANNELS channels of a row, from `first_channel`. */
-INLINE void combine_row(const fv_tiled *t, int64_t index, int32_t first_channel) {
-    const fv_attention *a = &t->problem;
-    fv_tile tile;
-    tile_row row;
-    fv_entry entry = find_split_row(t, index, &tile, &row);
-    int64_t pitch = (int64_t)entry.sequence.q.length * a->heads; /* from one split to the next */
-    int32_t channel = first_channel + 4 * lane_index();
-    const float *parts =
-        t->partial_out + tile.partial * t->partial_dim + min_i32(channel, t->partial_dim - 4);
+/* Adds IN_FLIGHT splits from `first`. All their loads are issued at once, and a lane weighs one each. */
+INLINE void add_splits(const fv_tiled *t, const piece *p, int32_t first, fv_statistics *whole, float *sums) {
+    int32_t count = p->splits - first, own = lane_index() % IN_FLIGHT;
+    int64_t row = p->tile.partial + (int64_t)first * p->pitch, pitch = (int64_t)p->pitch * t->partial_dim;
+    const float *from = t->partial_out + row * t->partial_dim + min_i32(p->channel, t->partial_dim - 4);
+    fv_statistics part = t->partial_statistics[row + (int64_t)min_i32(own, count - 1) * p->pitch];
+    uint32_t values[IN_FLIGHT][4] = {{0}};
+    FOR_UNROLLED (i, IN_FLIGHT)
+        if (i < count) load_global_128(values[i], from + i * pitch);
 
-    fv_statistics whole = {-INFINITY, 0};
-    float sums[4] = {0, 0, 0, 0};
-    for (int32_t first = 0; first < entry.splits; first += IN_FLIGHT) {
-        uint32_t values[IN_FLIGHT][4];
-        fv_statistics part[IN_FLIGHT];
-        float top = whole.reference;
-        FOR_UNROLLED (i, IN_FLIGHT) {
-            int64_t offset = min_i32(first + i, entry.splits - 1) * pitch;
-            part[i] = t->partial_statistics[tile.partial + offset];
-            load_global_128(values[i], parts + offset * t->partial_dim);
-            top = fmaxf(top, part[i].reference);
-        }
-        float kept = weight_below(whole.reference, top);
-        whole.reference = top, whole.sum *= kept;
-        FOR_UNROLLED (c, 4) sums[c] *= kept;
-        FOR_UNROLLED (i, IN_FLIGHT) {
-            float weight = first + i < entry.splits ? weight_below(part[i].reference, top) : 0;
-            whole.sum = fmaf(weight, part[i].sum, whole.sum);
-            FOR_UNROLLED (c, 4) sums[c] = fmaf(weight, bits_float(values[i][c]), sums[c]);
-        }
+    float top = fmaxf(part.reference, whole->reference);
+    FOR_UNROLLED (i, LOG2_IN_FLIGHT) top = fmaxf(top, shuffle_xor_float(top, 1 << i));
+    float weight = own < count ? weight_below(part.reference, top) : 0, sum = weight * part.sum;
+    FOR_UNROLLED (i, LOG2_IN_FLIGHT) sum += shuffle_xor_float(sum, 1 << i);
+    float kept = weight_below(whole->reference, top);
+    whole->reference = top, whole->sum = fmaf(whole->sum, kept, sum);
+    FOR_UNROLLED (c, 4) sums[c] *= kept;
+    FOR_UNROLLED (i, IN_FLIGHT) {
+        float factor = shuffle_float(weight, i);
+        FOR_UNROLLED (c, 4) sums[c] = fmaf(factor, bits_float(values[i][c]), sums[c]);
     }
+}
 
-    float factor = finish_row(a, &tile, row, whole, channel == 0);
-    int64_t start = offset_of_row(&a->out, &tile, row);
+INLINE void combine_piece(const fv_tiled *t, const piece *p) {
+    const fv_attention *a = &t->problem;
+    fv_statistics whole = {-INFINITY, 0};
+    float x[4] = {0, 0, 0, 0};
+    NO_UNROLL for (int32_t first = 0; first < p->splits; first += IN_FLIGHT)
+        add_splits(t, p, first, &whole, x);
+
+    float factor = finish_row(a, &p->tile, p->row, whole, p->channel == 0);
+    FOR_UNROLLED (c, 4) x[c] *= factor;
+    int64_t start = offset_of_row(&a->out, &p->tile, p->row);
+    if (t->out_bytes == 2 && !t->tiling.via_partials) {
+        store_if_64(p->channel < a->dim_v, (uint16_t *)a->out.data + start + p->channel,
+                    pack_pair(a->out.dtype, x[0], x[1]), pack_pair(a->out.dtype, x[2], x[3]));
+        return;
+    }
     FOR_UNROLLED (c, 4)
-        if (channel + c < a->dim_v)
-            store_element(a->out.data, a->out.dtype, start + channel_offset(&a->out, channel + c),
-                          sums[c] * factor);
+        if (p->channel + c < a->dim_v)
+            store_element(a->out.data, a->out.dtype, start + channel_offset(&a->out, p->channel + c), x[c]);
 }
 
 KERNEL(fv_tiled, t) {
     const fv_attention *a = &t->problem;
     release_later_kernels();
-    /* The matrix kernel let this one start only after everything before it had finished, and it writes
-     * no padding, so that can be cleared while it still runs. */
-    if (!(a->flags & FOVEA_KEEP_PADDING)) clear_padding(t);
-    await_earlier_kernels();
-
-    int32_t pieces = ceil_div(a->dim_v, COMBINE_CHANNELS);
-    int64_t rows = t->entries ? t->entries[a->batch - 1].end_row : t->uniform.end_row;
-    int64_t warps = (int64_t)block_count() * WARPS;
-    for (int64_t i = block_index() * WARPS + thread_index() / 32; i < rows * pieces; i += warps)
-        combine_row(t, i / pieces, (int32_t)(i % pieces) * COMBINE_CHANNELS);
+    /* The matrix kernel let this one start only after everything before it had finished. Only its
+     * partial results need waiting for. */
+    if (!lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING)) clear_padding(t);
+    int32_t row_pieces = ceil_div(a->dim_v, COMBINE_CHANNELS);
+    int64_t rows =
+        min_i64(t->entries ? t->entries[a->batch - 1].end_row : t->uniform.end_row, t->partial_rows);
+    int32_t pieces = (int32_t)rows * row_pieces;
+    NO_UNROLL for (int32_t i = block_index() * WARPS + thread_index() / 32; i < pieces;
+                   i += block_count() * WARPS) {
+        piece p = find_piece(t, (uint32_t)i, (uint32_t)row_pieces);
+        await_earlier_kernels();
+        combine_piece(t, &p);
+    }
+    await_earlier_kernels(); /* what follows in the stream waits for this kernel alone */
 }

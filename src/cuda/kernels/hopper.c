@@ -7,7 +7,7 @@
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/hopper/pipeline.h"
-#include "cuda/tile/output.h"
+#include "cuda/kernels/hopper/staging.h"
 #include "cuda/tile/scores.h"
 
 /* ---- Limits and shared memory ---- */
@@ -25,22 +25,27 @@ enum {
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
     BUFFER_BYTES = (V_SHARED_KB - 1) * 1024,
-    Q_DEPTH = !Q_IN_REGISTERS && 2 * (Q_BYTES + K_BYTES + V_BYTES) <= BUFFER_BYTES ? 2 : 1,
-    KV_FIT = (BUFFER_BYTES - Q_DEPTH * Q_BYTES) / (K_BYTES + V_BYTES),
-    KV_DEPTH = KV_FIT < MAX_DEPTH ? KV_FIT : MAX_DEPTH,
+    /* Two blocks of K and V come first; then staging for the output, a second Q, and more blocks. */
+    SPARE_BYTES = BUFFER_BYTES - Q_BYTES - 2 * (K_BYTES + V_BYTES),
+    STAGING_FIT = SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
+    STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : (V_DIM_V + 63) / 64,
+    LEFT_BYTES = SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64),
+    Q_DEPTH = LEFT_BYTES >= Q_BYTES ? 2 : 1,
+    KV_DEPTH = LEFT_BYTES - (Q_DEPTH - 1) * Q_BYTES >= 2 * (K_BYTES + V_BYTES) ? 4 : 2,
 
     TURN_BARRIER = 1 /* and one more for each further group */
 };
 
 typedef struct {
     uint8_t q[Q_DEPTH][Q_BYTES], k[KV_DEPTH][K_BYTES], v[KV_DEPTH][V_BYTES];
+    uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
     pipeline control;
 } shared_state;
 
 static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
 static_assert(128 * (PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536, "the register file");
 static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
-static_assert(KV_DEPTH >= 2, "one block loads while another is in use");
+static_assert(STAGED_PANELS >= 1, "two blocks of K and V, and some staging");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
 INLINE operand_rings find_rings(const shared_state *s) {
@@ -87,6 +92,8 @@ INLINE void issue_scores(consumer *c) {
     take_turn(c);
     uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES,
              k = ring_buffer(&c->rings.k);
+    /* Or the compiler keeps every slice's descriptor across the loop, and runs out of uniform registers. */
+    if (!Q_IN_REGISTERS) q = (uint32_t)shuffle((int32_t)q, 0);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 16) {
         if (Q_IN_REGISTERS)
@@ -114,10 +121,10 @@ INLINE key_block next_block(consumer *c) {
 }
 
 /* Once a block's product is complete: frees its operands, and makes scores of it. */
-INLINE void finish_scores(consumer *c, key_block block, bool starts_tile) {
+INLINE void finish_scores(consumer *c, key_block block, bool frees_q) {
     pin_floats(c->scores, V_KEYS / 2);
     release(&c->rings.k);
-    if (Q_IN_REGISTERS ? starts_tile : !tile_has_blocks(&c->reader)) release(&c->rings.q);
+    if (frees_q) release(&c->rings.q);
     if (V_SCORED)
         modify_scores(c->scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
                       c->warp_row);
@@ -136,30 +143,62 @@ INLINE key_block begin_tile(consumer *c) {
     return next_block(c);
 }
 
-/* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. */
+INLINE void begin_rows(consumer *c, key_block block) {
+    finish_scores(c, block, Q_IN_REGISTERS || !tile_has_blocks(&c->reader));
+    softmax_begin(&c->rows, c->scores, V_KEYS);
+}
+
+INLINE void weigh_first(consumer *c) {
+    softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+}
+
+INLINE void issue_step(consumer *c, bool accumulate) {
+    issue_scores(c);
+    issue_values(c, accumulate);
+    pass_turn(c);
+}
+
+INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
+    WGMMA_WAIT(1);
+    finish_scores(c, block, !Q_IN_REGISTERS && ends_tile);
+    finish_values(c);
+    softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
+                 weight_limit(V_Q_TYPE, V_SCORED && c->t->problem.row_max.dtype), c->out, V_DIM_V);
+}
+
+/* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. Blocks
+ * that need no test, nearly all, have a loop of their own, where every instruction counts. */
 INLINE bool run_blocks(consumer *c) {
-    float limit = weight_limit(V_Q_TYPE, V_SCORED && c->t->problem.row_max.dtype);
+    const key_block open = {0, false, {{0, 0}}};
     bool accumulate = false;
-    do {
-        NO_UNROLL for (; c->reader.visit; accumulate = true) {
-            issue_scores(c);
-            issue_values(c, accumulate);
-            pass_turn(c);
-            key_block block = next_block(c);
-            WGMMA_WAIT(1);
-            finish_scores(c, block, false);
-            finish_values(c);
-            softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E, limit,
-                         c->out, V_DIM_V);
+    while (c->reader.visit || continue_tile(&c->reader)) {
+        int32_t count = V_SCORED ? 0 : take_open_blocks(&c->reader);
+        int32_t last = !Q_IN_REGISTERS && !tile_has_blocks(&c->reader);
+        NO_UNROLL for (; count > 0; count--, accumulate = true) {
+            issue_step(c, accumulate);
+            finish_step(c, open, count == last);
         }
-    } while (continue_tile(&c->reader));
+        if (!c->reader.visit) continue;
+        issue_step(c, accumulate);
+        key_block block = next_block(c);
+        finish_step(c, block, !Q_IN_REGISTERS && !tile_has_blocks(&c->reader));
+        accumulate = true;
+    }
     return accumulate;
 }
 
-INLINE row_targets finish_tile(consumer *c, job_reader *done) {
-    row_targets to = finish_rows(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit, 0, 1);
+INLINE row_targets finish_tile(consumer *c, const job_reader *done) {
+    return finish_rows(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit, 0, 1);
+}
+
+INLINE void store_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
+                       const row_targets *to) {
+    if (p->tiled.tiling.staged && !to->partial)
+        store_staged(p, &current_job(done)->tile, c->warp_row, to->factor, c->out, V_DIM_V, V_Q_TYPE,
+                     shared_address(s->staging[c->warp_row / 16]), STAGED_PANELS);
+    else
+        store_rows(c->t, to, c->out, V_DIM_V);
     close_job(done);
-    return to;
 }
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
@@ -174,9 +213,8 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     issue_scores(c);
     pass_turn(c);
     WGMMA_WAIT(0);
-    finish_scores(c, block, true);
-    softmax_begin(&c->rows, c->scores, V_KEYS);
-    softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+    begin_rows(c, block);
+    weigh_first(c);
 
     for (;;) {
         bool accumulate = run_blocks(c);
@@ -186,22 +224,20 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
             issue_values(c, accumulate);
             row_targets to = finish_tile(c, &done);
             finish_values(c);
-            store_rows(c->t, &to, c->out, V_DIM_V);
+            store_tile(c, p, s, &done, &to);
+            tma_store_wait_read();
             if (c->group == 0) take_turn(c); /* leaves no arrival pending */
             return;
         }
         fetch_queries(c);
-        issue_scores(c);
-        issue_values(c, accumulate);
-        pass_turn(c);
+        issue_step(c, accumulate);
         block = begin_tile(c);
         row_targets to = finish_tile(c, &done);
         WGMMA_WAIT(1);
-        finish_scores(c, block, true);
-        softmax_begin(&c->rows, c->scores, V_KEYS);
+        begin_rows(c, block);
         finish_values(c);
-        store_rows(c->t, &to, c->out, V_DIM_V);
-        softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+        store_tile(c, p, s, &done, &to);
+        weigh_first(c);
     }
 }
 

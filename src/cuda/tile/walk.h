@@ -83,7 +83,7 @@ INLINE bool locate_item(const fv_tiled *t, int32_t item, fv_tile *tile) {
     fv_entry entry = find_entry(t, item, false);
     if (item >= entry.end_item) return false;
     *tile = find_tile(a, &t->tiling, &entry, t->entries ? 1 : a->batch, item);
-    if (a->row_starts.dtype || a->row_ends.dtype) narrow_to_ranges(t, tile);
+    if (has_row_ranges(a)) narrow_to_ranges(t, tile);
     return true;
 }
 
@@ -124,7 +124,7 @@ INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t bel
         set.first = (set.first - 1) & ~31;
         set.visit = bit_range(tile->blocks.begin - set.first, tile->blocks.end - set.first);
         if (a->mask.dtype) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
-        if (a->row_starts.dtype || a->row_ends.dtype || t->mask_summary.dtype) {
+        if (has_row_ranges(a) || t->mask_summary.dtype) {
             classify_blocks(t, tile, &set, size);
         } else { /* all rows see from where the last one begins to where the first one ends */
             fv_interval common = band_union(a, tile->sequence, tile->query + tile->queries - 1, tile->query);

@@ -3,6 +3,7 @@
 #define FOVEA_SIM_PTX_TMA_H
 
 #include "instructions.h"
+#include "ptx/thread.h"
 
 #define EVICT_NORMAL 0ull
 #define EVICT_FIRST 1ull
@@ -18,9 +19,9 @@ INLINE void tma_load_5d(uint32_t to, const tensor_map *map, uint32_t barrier, in
     sim_tma_load(to, map, barrier, (int32_t[]){c0, c1, c2, c3, c4});
 }
 
-INLINE void tma_store_5d(uint32_t from, const tensor_map *map, int32_t c0, int32_t c1, int32_t c2, int32_t c3,
-                         int32_t c4) {
-    sim_tma_store(from, map, (int32_t[]){c0, c1, c2, c3, c4});
+INLINE void tma_store_elected(uint32_t from, const tensor_map *map, int32_t c0, int32_t c1, int32_t c2,
+                              int32_t c3, int32_t c4) {
+    if (elect_one()) sim_tma_store(from, map, (int32_t[]){c0, c1, c2, c3, c4});
 }
 
 INLINE void tma_store_commit(void) {

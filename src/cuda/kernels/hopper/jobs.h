@@ -70,6 +70,14 @@ INLINE bool continue_tile(job_reader *reader) {
     return true;
 }
 
+/* Takes the blocks before the current job's next edge, and returns how many they are. */
+INLINE int32_t take_open_blocks(job_reader *reader) {
+    uint32_t edges = reader->visit & (uint32_t)shuffle((int32_t)current_job(reader)->blocks.edges, 0);
+    uint32_t open = reader->visit & ~low_bits(32 - leading_zeros(edges));
+    reader->visit ^= open;
+    return count_bits(open);
+}
+
 /* A block as a consumer sees it. */
 typedef struct {
     int32_t first_key;

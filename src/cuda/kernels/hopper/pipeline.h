@@ -6,9 +6,6 @@
 #include "ptx/memory.h"
 #include "ptx/wgmma.h"
 
-/* The bytes of a tile of 16-bit elements, in whole panels. */
-#define TILE_BYTES(rows, channels) ((rows) * (((channels) + 63) / 64) * PANEL_BYTES)
-
 enum { LOADER_WARPS = 2 }; /* of a 16-bit kernel */
 
 typedef struct {
@@ -24,14 +21,15 @@ typedef struct {
  * `producer_warps` beside the planner. */
 INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps,
                           uint32_t value_warps, uint32_t producer_warps) {
-    tma_prefetch_map(&p->q), tma_prefetch_map(&p->k.boxes), tma_prefetch_map(&p->v.boxes);
+    tma_prefetch_map(&p->q.map), tma_prefetch_map(&p->k.boxes.map), tma_prefetch_map(&p->v.boxes.map);
     init_ring(&control->q, 1, score_warps);
     init_ring(&control->k, 1, score_warps);
     init_ring(&control->v, 1, value_warps);
     init_jobs(&control->queue, value_warps + producer_warps);
 }
 
-/* Every thread calls this, and gets its warp's index. Up to the wait, it overlaps the kernel before. */
+/* Every thread calls this, and gets its warp's index. Up to the wait, it overlaps the kernel before;
+ * the planner, warp 0, goes further and waits for itself. */
 INLINE int32_t start_pipeline(const fv_tiling *tiling, ring q) {
     /* With a `pack` that does not divide the tile, its last rows are never loaded. */
     if (tiling->queries * tiling->pack != V_ROWS)
@@ -39,9 +37,9 @@ INLINE int32_t start_pipeline(const fv_tiling *tiling, ring q) {
             store_shared_128(q.buffers + at, 0, 0, 0, 0);
     fence_async_proxy();
     sync_block();
-    await_earlier_kernels();
-    release_later_kernels();
-    return shuffle(thread_index() / 32, 0);
+    int32_t warp = shuffle(thread_index() / 32, 0);
+    if (warp > 0) await_earlier_kernels(), release_later_kernels();
+    return warp;
 }
 
 /* The producer warpgroup of a 16-bit kernel. A latent kernel's q_v follows Q in the same buffer. */

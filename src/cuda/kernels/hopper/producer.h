@@ -1,39 +1,10 @@
 /* The producer warps of the Hopper kernels: a planner that finds the work and loads Q, and a loader
- * each for K and V.
- *
- * A tile in shared memory is a row of panels, each 128 bytes wide and swizzled. Tensor maps have the
- * axes [channel, head, row of the box, token, entry], of which the third and fourth both step by one
- * token (see cuda/tensor_map.c). Moving a box along the third axis and back along the fourth leaves
- * its addresses alone but pushes rows out of range, where they are not read and arrive as zeros. That
- * is how dead rows, which may hold NaN, stay out of the products. */
+ * each for K and V. */
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PRODUCER_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PRODUCER_H
 
+#include "cuda/kernels/hopper/boxes.h"
 #include "cuda/kernels/hopper/jobs.h"
-#include "ptx/tma.h"
-
-/* An operand's place within each buffer of a ring. */
-typedef struct {
-    uint32_t offset;
-    int32_t rows, panels;
-    int32_t panel_channels;
-} panel_layout;
-
-INLINE panel_layout make_layout(uint32_t offset, int32_t rows, int32_t channels, int32_t element_bytes) {
-    panel_layout layout = {offset, rows, (channels * element_bytes + PANEL_BYTES - 1) / PANEL_BYTES,
-                           PANEL_BYTES / element_bytes};
-    return layout;
-}
-
-/* Loads rows `wanted` of a box of `box` tokens at `place`, and zeros for the rest. Only one of the two
- * ends may be cut. */
-INLINE void load_box(uint32_t to, uint32_t barrier, const tensor_map *map, panel_layout layout, int32_t box,
-                     fv_interval wanted, fv_place place, int32_t head, uint64_t policy) {
-    int32_t shift = wanted.begin > 0 ? -wanted.begin : box - wanted.end;
-    FOR_UNROLLED (i, layout.panels)
-        tma_load_5d(to + layout.offset + (uint32_t)(i * layout.rows * PANEL_BYTES), map, barrier,
-                    i * layout.panel_channels, head, shift, place.token + box - shift, place.entry, policy);
-}
 
 /* `latent` has no panels in a kernel without q_v. */
 INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel_layout layout,
@@ -46,8 +17,8 @@ INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel
         uint32_t to = ring_buffer(q), full = full_barrier(q);
         int32_t panels = layout.panels + latent.panels;
         barrier_expect(full, (uint32_t)(tiling->queries * tiling->pack * panels * PANEL_BYTES));
-        load_box(to, full, &p->q, layout, tiling->queries, wanted, place, tile->head, EVICT_FIRST);
-        load_box(to, full, &p->q_v, latent, tiling->queries, wanted, place, tile->head, EVICT_FIRST);
+        load_box(to, full, &p->q, layout, find_corner(&p->q, place, tile->head, wanted), EVICT_FIRST);
+        load_box(to, full, &p->q_v, latent, find_corner(&p->q_v, place, tile->head, wanted), EVICT_FIRST);
     }
     advance(q);
 }
@@ -70,7 +41,11 @@ INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layo
     ring jobs = job_ring(queue);
     int32_t item = block_index();
     fv_tile tile;
+    /* Where nothing in memory bears on it, the first tile is found while the kernel before still runs. */
+    if (t->entries || has_row_ranges(&t->problem)) await_earlier_kernels();
     for (uint32_t phase = 0; locate_item(t, item, &tile); phase ^= 1) {
+        await_earlier_kernels();
+        release_later_kernels();
         block_set blocks = first_blocks(t, &tile, keys);
         for (bool first = true; blocks.visit; first = false) {
             block_set later = later_blocks(t, &tile, blocks, keys);
@@ -92,13 +67,13 @@ typedef struct {
     panel_layout layout;
 } key_source;
 
-/* Loads a block, a box for each lane at a time. `live` counts from the block's first key. */
-INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source, int32_t first_key,
-                      fv_interval live, uint64_t policy) {
+/* Loads any block, a box for each lane at a time. `live` counts from the block's first key. */
+INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
+                          int32_t first_key, fv_interval live, uint64_t policy) {
     int32_t keys = source.layout.rows;
     bool cut_twice = live.begin > 0 && live.end < keys && live.begin < live.end;
     int32_t box = cut_twice ? 1 : p->box_keys;
-    const tensor_map *map = cut_twice ? &source.maps->rows : &source.maps->boxes;
+    const fv_map *map = cut_twice ? &source.maps->rows : &source.maps->boxes;
 
     NO_UNROLL for (int32_t done = 0; done < keys; done += 32 * box) {
         int32_t row = done + lane_index() * box;
@@ -116,8 +91,26 @@ INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_sou
         }
         if (row < keys)
             load_box(ring_buffer(to) + (uint32_t)(row * PANEL_BYTES), full_barrier(to), map, source.layout,
-                     box, wanted, place, tile->kv_head, policy);
+                     find_corner(map, place, tile->kv_head, wanted), policy);
         sync_warp();
+    }
+    advance(to);
+}
+
+/* The usual block, unpaged and whole, takes few instructions: they compete with a consumer's. */
+INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source, int32_t first_key,
+                      fv_interval live, uint64_t policy) {
+    fv_interval whole = {0, source.layout.rows};
+    if (source.pages || live.begin > 0 || live.end < whole.end) {
+        load_in_boxes(p, tile, to, source, first_key, live, policy);
+        return;
+    }
+    fv_place place = {tile->sequence.kv.entry, tile->sequence.kv.first + first_key};
+    box_corner at = find_corner(&source.maps->boxes, place, tile->kv_head, whole);
+    await_empty(to);
+    if (elect_one()) {
+        barrier_expect(full_barrier(to), (uint32_t)(whole.end * source.layout.panels * PANEL_BYTES));
+        load_box(ring_buffer(to), full_barrier(to), &source.maps->boxes, source.layout, at, policy);
     }
     advance(to);
 }
@@ -127,7 +120,9 @@ INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
     return reads_keys_once(tiling, tile->sequence) ? EVICT_FIRST : EVICT_NORMAL;
 }
 
-/* One of the loaders `asks` the planner for the next tile. */
+enum { PLANNING_LEAD = 3 };
+
+/* One of the loaders `asks` the planner for the next tile, when PLANNING_LEAD blocks are left. */
 INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_source source, bool asks) {
     const fv_tiled *t = &p->tiled;
     job_reader reader = read_jobs(queue);
@@ -136,10 +131,11 @@ INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_
         fv_sequence s = current->tile.sequence;
         fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
         uint64_t policy = eviction_policy(&t->tiling, &current->tile);
+        int32_t ask_at = asks && current->ends_tile ? min_i32(count_bits(reader.visit), PLANNING_LEAD) : 0;
         while (reader.visit) {
-            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
-            if (asks && !tile_has_blocks(&reader))
+            if (count_bits(reader.visit) == ask_at)
                 barrier_arrive_elected(shared_address(&queue->tile_wanted));
+            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
             fv_interval here = {live.begin - first_key, live.end - first_key};
             load_keys(p, &current->tile, &to, source, first_key, here, policy);
         }

@@ -15,7 +15,7 @@ typedef struct {
 typedef struct {
     uint32_t barriers, buffers; /* shared addresses */
     uint32_t bytes, depth;
-    uint32_t step; /* counts through two laps, one for each parity of the barriers */
+    uint32_t step; /* buffers so far; modulo two laps when the depth is no power of two */
 } ring;
 
 INLINE ring make_ring(const ring_barriers *barriers, const void *buffers, uint32_t bytes, uint32_t depth) {
@@ -32,11 +32,11 @@ INLINE void init_ring(const ring_barriers *barriers, uint32_t writers, uint32_t 
 }
 
 INLINE uint32_t ring_phase(const ring *r) {
-    return r->step >= r->depth;
+    return r->depth == 3 ? r->step >= 3 : r->step / r->depth % 2;
 }
 
 INLINE uint32_t ring_stage(const ring *r) {
-    return r->step - ring_phase(r) * r->depth;
+    return r->depth == 3 ? r->step - 3 * ring_phase(r) : r->step % r->depth;
 }
 
 INLINE uint32_t ring_buffer(const ring *r) {
@@ -60,7 +60,7 @@ INLINE void await_empty(const ring *r) {
 }
 
 INLINE void advance(ring *r) {
-    r->step = r->step == 2 * r->depth - 1 ? 0 : r->step + 1;
+    r->step = r->depth == 3 && r->step == 5 ? 0 : r->step + 1;
 }
 
 /* A reading warp is done with the current buffer. */

@@ -83,7 +83,7 @@ INLINE void load_channel_rows(const fv_hopper *p, const fv_tile *tile, ring *v, 
     if (elect_one()) {
         barrier_expect(full_barrier(v), v->bytes);
         FOR_UNROLLED (i, (int)v->bytes / V_PANEL_BYTES)
-            tma_load_5d(ring_buffer(v) + (uint32_t)i * V_PANEL_BYTES, &p->v.boxes, full_barrier(v),
+            tma_load_5d(ring_buffer(v) + (uint32_t)i * V_PANEL_BYTES, &p->v.boxes.map, full_barrier(v),
                         place.token, i * PANEL_BYTES, tile->kv_head, place.entry, 0, policy);
     }
     sync_warp();
