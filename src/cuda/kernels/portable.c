@@ -21,6 +21,8 @@ typedef struct {
     float k_scale;
     value_units units;
 
+    copier copies;
+    fragment_addresses fragments;
     const fv_tiled *t;
     shared_state *s;
     const job *job;
@@ -30,7 +32,7 @@ typedef struct {
 /* A block of keys, with its bits from a block_set. */
 typedef struct {
     int32_t index; /* NO_BLOCK after a tile's last */
-    bool edge, masked;
+    uint32_t edge, masked;
 } key_block;
 
 enum { NO_BLOCK = -1 };
@@ -49,8 +51,6 @@ INLINE void post_job(const fv_tiled *t, int32_t item, job *next) {
     next->tile = tile;
     next->blocks = blocks;
     next->live = band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
-    next->k_start = row_offset(&a->k, tile.sequence.kv.entry, tile.sequence.kv.first, tile.kv_head);
-    next->v_start = row_offset(&a->v, tile.sequence.kv.entry, tile.sequence.kv.first, tile.kv_head);
 }
 
 INLINE void begin_rows(worker *w) {
@@ -58,6 +58,7 @@ INLINE void begin_rows(worker *w) {
     const fv_tile *tile = &w->job->tile;
     int32_t last_query = find_row(w->t, tile, w->row + 16 * STRIPS - 1).query;
     w->reach = w->row < tile->queries * w->t->tiling.pack ? band_keys(a, tile->sequence, last_query).end : 0;
+    w->reach = shuffle(w->reach, 0);
     FOR_UNROLLED (strip, STRIPS) {
         w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip, a->scale, V_SCORED);
         w->rows[strip] = empty_rows();
@@ -87,8 +88,7 @@ INLINE void dequantize_scores(const worker *w, strip_scores *scores, int32_t fir
 INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key,
                         key_block block) {
     const fv_tile *tile = &w->job->tile;
-    uint32_t q = shared_address(w->s->q) + (uint32_t)w->row * Q_PITCH,
-             k = buffer + (uint32_t)w->key * KV_PITCH;
+    uint32_t q = w->fragments.q, k = w->fragments.k + buffer;
     if (BYTES) {
         WITH_BYTE_TYPE(w->t->problem.k.dtype, multiply_keys, scores, q, k);
         dequantize_scores(w, scores, first_key);
@@ -127,11 +127,12 @@ INLINE bool adopt_value_scale(worker *w, int32_t first_key) {
 }
 
 INLINE void add_values(worker *w, strip_weights *weights, uint32_t buffer, int32_t first_key) {
-    uint32_t v = buffer + (uint32_t)w->key * KV_PITCH;
+    uint32_t v = w->fragments.v + buffer;
     FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
         if (!BYTES)
             multiply_values(MMA_TYPE, w->out, weights, v, group * SCALE_KEYS);
-        else if (any_lane(adopt_value_scale(w, first_key + group * SCALE_KEYS)))
+        else if (!w->t->problem.v_scale.block ||
+                 any_lane(adopt_value_scale(w, first_key + group * SCALE_KEYS)))
             WITH_BYTE_TYPE(w->t->problem.v.dtype, multiply_values, w->out, weights, v, group * SCALE_KEYS);
     }
 }
@@ -147,7 +148,7 @@ INLINE block_set uniform_set(block_set set) {
 }
 
 INLINE key_block next_block(const worker *w, block_set *set) {
-    key_block block = {NO_BLOCK, false, false};
+    key_block block = {NO_BLOCK, 1, 0};
     if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set, V_KEYS));
     if (!set->visit) return block;
     int32_t bit = take_last(&set->visit);
@@ -155,14 +156,28 @@ INLINE key_block next_block(const worker *w, block_set *set) {
     return block;
 }
 
-/* The address of the buffer `ahead` places after number `slot`. */
-INLINE uint32_t ring_buffer(const worker *w, uint32_t slot, uint32_t ahead) {
-    return shared_address(w->s->ring) +
-           (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
+/* The offset of the buffer `ahead` places after number `slot`. */
+INLINE uint32_t ring_buffer(uint32_t slot, uint32_t ahead) {
+    return (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
 }
 
-INLINE void refill(const worker *w, bool values, key_block block, uint32_t buffer) {
-    if (block.index != NO_BLOCK) copy_block(&w->t->problem, w->job, values, block.index, buffer);
+/* A block that is no edge holds only live keys. */
+INLINE bool is_plain(const worker *w, key_block block) {
+    return !block.edge && !w->t->problem.kv_seqs.k_pages;
+}
+
+/* Comes before the wait that precedes a block's copy of K, which hides the page table's latency. */
+INLINE void prepare(worker *w, key_block block) {
+    const fv_attention *a = &w->t->problem;
+    if (!is_plain(w, block) && block.index != NO_BLOCK)
+        look_up_block(a, w->job, &w->copies, a->kv_seqs.k_pages, block.index);
+}
+
+INLINE void refill(worker *w, bool values, key_block block, uint32_t buffer) {
+    if (is_plain(w, block))
+        copy_plain_block(&w->t->problem, &w->copies, values, block.index, buffer);
+    else if (block.index != NO_BLOCK)
+        copy_found_block(&w->t->problem, w->job, &w->copies, values, block.index, buffer);
     copy_commit();
 }
 
@@ -175,23 +190,29 @@ INLINE void await_operand(void) {
 INLINE void run_blocks(worker *w, block_set set) {
     key_block block = next_block(w, &set);
     if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
-    FOR_UNROLLED (i, DEPTH - 1) refill(w, i == 1, block, ring_buffer(w, 0, i));
+    w->copies = start_copies(&w->t->problem, &w->job->tile, shared_address(w->s->ring));
+    prepare(w, block);
+    FOR_UNROLLED (i, DEPTH - 1) refill(w, i == 1, block, ring_buffer(0, i));
     if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
     begin_rows(w);
 
-    NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = DEPTH == 2 ? 0 : (slot + 2) % DEPTH) {
+    NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = DEPTH == 2  ? 0
+                                                                      : slot == 0 ? 2
+                                                                                  : slot - 1) {
         key_block next = next_block(w, &set);
         int32_t first_key = block.index * V_KEYS + w->key;
-        bool works = any_lane(first_key < w->reach);
+        bool works = first_key < w->reach;
         strip_weights weights[STRIPS];
 
+        if (DEPTH == 3) prepare(w, next);
         await_operand();
-        refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(w, slot, DEPTH - 1));
-        if (works) find_weights(w, weights, ring_buffer(w, slot, 0), first_key, block);
+        refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(slot, DEPTH - 1));
+        if (works) find_weights(w, weights, ring_buffer(slot, 0), first_key, block);
 
+        if (DEPTH == 2) prepare(w, next);
         await_operand();
-        refill(w, DEPTH == 3, next, ring_buffer(w, slot, 0));
-        if (works) add_values(w, weights, ring_buffer(w, slot, 1), first_key);
+        refill(w, DEPTH == 3, next, ring_buffer(slot, 0));
+        if (works) add_values(w, weights, ring_buffer(slot, 1), first_key);
         block = next;
     }
 }
@@ -262,6 +283,7 @@ KERNEL(fv_tiled, t) {
     w->t = t, w->s = (shared_state *)shared_memory();
     w->row = SPLIT_KEYS ? 0 : warp * 16 * STRIPS;
     w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
+    w->fragments = address_fragments(w->s, w->row, w->key);
 
     for (int32_t turn = 0;; turn ^= 1) {
         if (plans) post_job(t, item, &w->s->jobs[turn]);

@@ -38,6 +38,13 @@ INLINE float bits_float(uint32_t bits) {
     return __uint_as_float(bits);
 }
 
+/* Half 0 (low) or 1 of a word. Unlike a shift, this folds into the instruction that uses it. */
+INLINE uint16_t half_of(uint32_t word, int half) {
+    uint16_t low, high;
+    __asm__("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+    return half ? high : low;
+}
+
 /* Nibble i of `selector` picks byte i of the result: 0 to 3 from `low`, 4 to 7 from `high`. */
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     return __byte_perm(low, high, selector);

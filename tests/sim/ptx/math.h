@@ -39,6 +39,10 @@ INLINE float bits_float(uint32_t bits) {
     return bits_to_float(bits);
 }
 
+INLINE uint16_t half_of(uint32_t word, int half) {
+    return (uint16_t)(word >> 16 * half);
+}
+
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = (uint64_t)high << 32 | low;
     uint32_t word = 0;

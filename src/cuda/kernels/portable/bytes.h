@@ -27,8 +27,7 @@ enum { SCALE_KEYS = 32 };
     } while (0)
 
 INLINE void widen_words(int dtype, uint32_t *pairs, const uint32_t *words, int count) {
-    FOR_UNROLLED (i, 2 * count)
-        pairs[i] = widen_pair(FOVEA_F16, dtype, (uint16_t)(words[i / 2] >> i % 2 * 16));
+    FOR_UNROLLED (i, 2 * count) pairs[i] = widen_pair(FOVEA_F16, dtype, half_of(words[i / 2], i % 2));
 }
 
 /* Sixteen channels of a row of Q as pairs: of BF16 if that is Q's type, else of F16. */
@@ -66,7 +65,8 @@ INLINE void stage_queries(const fv_tiled *t, const fv_tile *tile, shared_state *
     enum { SPANS = (V_DIM + 127) / 128 }; /* of 16 channels, for each of a row's 8 lanes */
     const fv_attention *a = &t->problem;
     int32_t column = lane_index() % 8;
-    NO_UNROLL for (int32_t row = thread_index() / 8; row < V_ROWS; row += V_THREADS / 8) {
+    NO_UNROLL for (int32_t first = 0; first < V_ROWS; first += V_THREADS / 8) {
+        int32_t row = first + thread_index() / 8;
         tile_row found = find_row(t, tile, row);
         uint32_t pairs[8 * SPANS];
         FOR_UNROLLED (i, SPANS)

@@ -28,45 +28,67 @@ INLINE void copy_queries(const fv_tiled *t, const fv_tile *tile, uint32_t to) {
                  lane_address(q, offset_of_row(q, tile, find_row(t, tile, row))), true);
 }
 
-INLINE int64_t shuffle_offset(int64_t offset, int32_t lane) {
-    uint64_t low = (uint32_t)shuffle((int32_t)offset, lane),
-             high = (uint32_t)shuffle((int32_t)(offset >> 32), lane);
-    return (int64_t)(high << 32 | low);
-}
-
 /* The address of the same chunk, a multiple of 4 rows further down. */
 INLINE uint32_t lower_row(uint32_t address, int rows) {
     return (address ^ rows % 8 * 16) + rows * KV_PITCH;
 }
 
-/* Each warp copies consecutive keys of a block. Unless they are all live and evenly spaced, each lane
- * finds one of them for the whole warp, so that every page size costs the same. */
-INLINE void copy_block(const fv_attention *a, const job *j, bool values, int32_t block, uint32_t buffer) {
-    enum { SHARE = V_KEYS / WARPS };
-    const fv_view *view = values ? &a->v : &a->k;
-    const int32_t *pages = values ? a->kv_seqs.v_pages : a->kv_seqs.k_pages;
-    int32_t lane = lane_index(), row = thread_index() / 32 * SHARE, first_key = block * V_KEYS + row;
-    uint32_t to = buffer + chunk_offset(row + lane / 8, lane % 8, KV_PITCH);
-    fv_interval live = {j->live.begin - first_key, j->live.end - first_key};
+/* Each warp copies this many consecutive keys of a block, four at a time. */
+enum { SHARE = V_KEYS / WARPS };
 
-    if (!pages && all_lanes(live.begin <= 0 && live.end >= SHARE)) {
-        uintptr_t from = lane_address(view, (values ? j->v_start : j->k_start) +
-                                                (first_key + lane / 8) * view->stride[TOKEN]);
-        FOR_UNROLLED (i, SHARE / 4) {
-            copy_row(lower_row(to, 4 * i), view, from, true);
-            from += (uintptr_t)(view->stride[TOKEN] * 4 * ELEMENT_BYTES);
-        }
-        return;
+/* A lane's part in copying the blocks of a tile. */
+typedef struct {
+    uint32_t to;       /* its first chunk, in the ring's first buffer */
+    uintptr_t from[2]; /* that chunk of K and of V in block 0, when there are no pages */
+    fv_place place;    /* of one key of the latest block that was looked up; entry -1 if it is dead */
+} copier;
+
+INLINE int64_t shuffle_wide(int64_t x, int32_t lane) {
+    uint64_t low = (uint32_t)shuffle((int32_t)x, lane), high = (uint32_t)shuffle((int32_t)(x >> 32), lane);
+    return (int64_t)(high << 32 | low);
+}
+
+INLINE copier start_copies(const fv_attention *a, const fv_tile *tile, uint32_t ring) {
+    int32_t lane = lane_index(), key = thread_index() / 32 * SHARE + lane / 8;
+    copier c = {kept(ring + chunk_offset(key, lane % 8, KV_PITCH)), {0, 0}, {0, 0}};
+    FOR_UNROLLED (i, 2) {
+        const fv_view *view = i ? &a->v : &a->k;
+        int64_t offset =
+            row_offset(view, tile->sequence.kv.entry, tile->sequence.kv.first + key, tile->kv_head);
+        c.from[i] = (uintptr_t)shuffle_wide((int64_t)lane_address(view, offset), lane); /* see kept */
     }
-    int64_t offset = 0;
-    if (lane % SHARE >= live.begin && lane % SHARE < live.end) {
-        fv_place place = find_token(&a->kv_seqs, pages, j->tile.sequence.kv, first_key + lane % SHARE);
-        offset = row_offset(view, place.entry, place.token, j->tile.kv_head);
-    }
+    return c;
+}
+
+/* For a block whose keys are all live, and evenly spaced. */
+INLINE void copy_plain_block(const fv_attention *a, const copier *c, bool values, int32_t block,
+                             uint32_t buffer) {
+    const fv_view *view = values ? &a->v : &a->k;
+    uintptr_t pitch = (uintptr_t)view->stride[TOKEN] * ELEMENT_BYTES;
+    uintptr_t from = c->from[values] + (uint32_t)block * (V_KEYS * pitch);
+    FOR_UNROLLED (i, SHARE / 4)
+        copy_row(lower_row(c->to + buffer, 4 * i), view, from + 4 * pitch * (uintptr_t)i, true);
+}
+
+/* In any other block, each lane finds one key for the whole warp, so every page size costs the same. */
+INLINE void look_up_block(const fv_attention *a, const job *j, copier *c, const int32_t *pages,
+                          int32_t block) {
+    int32_t key = block * V_KEYS + (int32_t)((uint32_t)thread_index() / 32) * SHARE + lane_index() % SHARE;
+    c->place.entry = -1;
+    if (key >= j->live.begin && key < j->live.end)
+        c->place = find_token(&a->kv_seqs, pages, j->tile.sequence.kv, key);
+}
+
+/* Follows look_up_block with K's pages. */
+INLINE void copy_found_block(const fv_attention *a, const job *j, copier *c, bool values, int32_t block,
+                             uint32_t buffer) {
+    const fv_view *view = values ? &a->v : &a->k;
+    if (values && a->kv_seqs.v_pages != a->kv_seqs.k_pages) look_up_block(a, j, c, a->kv_seqs.v_pages, block);
+    /* Strides are not negative, so the sign can mark a dead key. */
+    int64_t own = c->place.entry < 0 ? -1 : row_offset(view, c->place.entry, c->place.token, j->tile.kv_head);
     FOR_UNROLLED (i, SHARE / 4) {
-        int32_t key = lane / 8 + 4 * i;
-        copy_row(lower_row(to, 4 * i), view, lane_address(view, shuffle_offset(offset, key)),
-                 key >= live.begin && key < live.end);
+        int64_t offset = shuffle_wide(own, lane_index() / 8 + 4 * i);
+        copy_row(lower_row(c->to + buffer, 4 * i), view, lane_address(view, offset), offset >= 0);
     }
 }
 

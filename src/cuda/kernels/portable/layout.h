@@ -28,9 +28,8 @@ enum {
 /* A tile, and what one warp works out about it for all. */
 typedef struct {
     fv_tile tile;
-    block_set blocks;         /* nothing to visit when no work is left */
-    fv_interval live;         /* the keys that may be read */
-    int64_t k_start, v_start; /* elements to the KV head's key 0, when there are no pages */
+    block_set blocks; /* nothing to visit when no work is left */
+    fv_interval live; /* the keys that may be read */
 } job;
 
 typedef struct {
@@ -44,6 +43,7 @@ static_assert(KV_PITCH % 128 == 0, "rows are whole swizzled lines");
 static_assert(WARP_KEYS % 32 == 0 && WARP_KEYS <= 128, "a lane's visible columns fit a word");
 static_assert(V_KEYS % (4 * WARPS) == 0 && V_KEYS <= 32 * WARPS,
               "a warp copies 4 rows at a time, and up to 32");
+static_assert(V_ROWS % (4 * WARPS) == 0, "and Q likewise");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
 /* The place of a row's 16-byte chunk. Flipping its index by the row's puts the 8 rows of a matrix load
@@ -55,6 +55,12 @@ INLINE uint32_t chunk_offset(int32_t row, int32_t chunk, int32_t pitch) {
 /* From the address of chunk 0 or 1 of a row, that of the chunk 2 `slice` further on. */
 INLINE uint32_t slice_address(uint32_t address, int slice) {
     return (address ^ slice % 4 * 32) + slice / 4 * 128;
+}
+
+/* The same value, which ptxas must now keep in a register. It would otherwise work it out again from the
+ * thread's index at every step. */
+INLINE uint32_t kept(uint32_t x) {
+    return (uint32_t)shuffle((int32_t)x, lane_index());
 }
 
 #endif

@@ -10,12 +10,24 @@ typedef float strip_scores[WARP_KEYS / 2];
 typedef uint32_t strip_weights[WARP_KEYS / 4];
 typedef float strip_out[V_DIM / 2];
 
-/* `q` and `k` are the addresses of the warp's first row and first key. */
+/* The addresses that a lane gives to its first matrix loads; those of K and V are in the first buffer. */
+typedef struct {
+    uint32_t q, k, v;
+} fragment_addresses;
+
+/* For a warp that starts at `row` of the tile and `key` of a block. */
+INLINE fragment_addresses address_fragments(const shared_state *s, int32_t row, int32_t key) {
+    int32_t lane = lane_index();
+    uint32_t q = shared_address(s->q), ring = shared_address(s->ring);
+    fragment_addresses at = {
+        kept(q + chunk_offset(row + lane % 16, lane / 16, Q_PITCH)),
+        kept(ring + chunk_offset(key + lane % 8 + lane / 16 * 8, lane / 8 % 2, KV_PITCH)),
+        kept(ring + chunk_offset(key + lane % 16, lane / 16, KV_PITCH))};
+    return at;
+}
+
 INLINE void multiply_keys(int dtype, strip_scores *scores, uint32_t q, uint32_t k) {
     enum { STEPS = BYTES ? 2 : 1 }; /* of 16 channels, in a slice of K */
-    int32_t lane = lane_index();
-    q += chunk_offset(lane % 16, lane / 16, Q_PITCH);
-    k += chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2, KV_PITCH);
     FOR_UNROLLED (strip, STRIPS)
         FOR_UNROLLED (i, WARP_KEYS / 2) scores[strip][i] = 0;
 
@@ -38,10 +50,9 @@ INLINE void multiply_keys(int dtype, strip_scores *scores, uint32_t q, uint32_t 
     }
 }
 
-/* The SCALE_KEYS keys from key `first` of the warp's, whose first is at `v`. */
+/* The SCALE_KEYS keys from key `first` of the warp's. */
 INLINE void multiply_values(int dtype, strip_out *out, strip_weights *weights, uint32_t v, int first) {
     enum { FRAGMENTS = BYTES ? 4 : 2 }; /* of 8 columns, in a slice of V */
-    v += chunk_offset(lane_index() % 16, lane_index() / 16, KV_PITCH);
     FOR_UNROLLED (step, SCALE_KEYS / 16)
         FOR_UNROLLED (slice, KV_PITCH / 32) {
             int key = first + 16 * step;
