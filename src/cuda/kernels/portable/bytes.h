@@ -26,8 +26,11 @@ enum { SCALE_KEYS = 32 };
             function(FOVEA_I8, __VA_ARGS__);   \
     } while (0)
 
+/* E5M2 is the high byte of an F16, so one permutation takes a pair straight from its word. */
 INLINE void widen_words(int dtype, uint32_t *pairs, const uint32_t *words, int count) {
-    FOR_UNROLLED (i, 2 * count) pairs[i] = widen_pair(FOVEA_F16, dtype, half_of(words[i / 2], i % 2));
+    FOR_UNROLLED (i, 2 * count)
+        pairs[i] = dtype == FOVEA_E5M2 ? byte_permute(words[i / 2], 0, i % 2 ? 0x3424 : 0x1404)
+                                       : widen_pair(FOVEA_F16, dtype, half_of(words[i / 2], i % 2));
 }
 
 /* Sixteen channels of a row of Q as pairs: of BF16 if that is Q's type, else of F16. */
