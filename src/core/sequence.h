@@ -71,13 +71,17 @@ INLINE int32_t mask_origin(const fv_attention *a, fv_sequence s) {
     return a->flags & FOVEA_TREE_MASK ? s.kv.length - s.q.length : 0;
 }
 
+/* No query sees this key or a later one. */
+INLINE int32_t key_bound(const fv_attention *a, fv_sequence s) {
+    return min_i32(min_i32(s.kv.length, a->key_limit), mask_origin(a, s) + a->tree_limit);
+}
+
 /* The keys that length, causality, window and chunk leave to a query. Neither end ever decreases
  * from one query to the next. */
 INLINE fv_interval band_keys(const fv_attention *a, fv_sequence s, int32_t query) {
     int32_t position = query_position(a, s, query);
     fv_interval keys = {max_i32(position - a->window_left, 0),
-                        min_i32(position + a->window_right + 1, min_i32(s.kv.length, a->key_limit))};
-    keys.end = min_i32(keys.end, mask_origin(a, s) + a->tree_limit);
+                        min_i32(position + a->window_right + 1, key_bound(a, s))};
     if (a->chunk) {
         int32_t first = position < 0 ? -a->chunk : position - position % a->chunk;
         keys.begin = max_i32(keys.begin, first);

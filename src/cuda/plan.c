@@ -5,9 +5,10 @@
 #include "cuda/tensor_map.h"
 
 enum {
-    ROW_ALIGNMENT = 16, /* bytes: what TMA and cp.async ask of every row */
-    SORTED_WAVES = 2,   /* see find_tile */
-    BLOCKS_PER_SM = 4   /* for the kernels that stride over their work */
+    ROW_ALIGNMENT = 16,    /* bytes: what TMA and cp.async ask of every row */
+    CLAIMS_COST_STEPS = 5, /* as measured, in blocks of keys */
+    SORTED_WAVES = 2,      /* see find_tile */
+    BLOCKS_PER_SM = 4      /* for the kernels that stride over their work */
 };
 
 /* ---- What the matrix kernels can address ---- */
@@ -154,9 +155,25 @@ static int64_t striding_grid(const fv_gpu *gpu, fv_kernel kernel, int64_t warps)
                    (int64_t)BLOCKS_PER_SM * gpu->multiprocessors);
 }
 
+/* Whether each tile visits as many blocks as the last, or under causality a fixed number more. */
+static bool tiles_are_regular(const fv_attention *a) {
+    return a->window_left == MAX_EXTENT && !a->chunk && !a->mask.dtype && !has_row_ranges(a);
+}
+
 static bool tiles_are_alike(const fv_attention *a) {
-    return a->window_left == MAX_EXTENT && a->window_right == MAX_EXTENT && !a->chunk && !a->mask.dtype &&
-           !a->row_starts.dtype && !a->row_ends.dtype;
+    return tiles_are_regular(a) && a->window_right == MAX_EXTENT;
+}
+
+/* Pairs leave slots idle in their last wave; claims cost a kernel launch, and an uneven finish. */
+static bool pairs_beat_claims(const fv_tiled *t) {
+    const fv_attention *a = &t->problem;
+    fv_sequence s = t->uniform.sequence;
+    if (!tiles_are_regular(a) || t->uniform.splits > 1 || query_tiles(&t->tiling, s.q.length) % 2)
+        return false;
+    int32_t pairs = t->uniform.end_item / 2, slots = t->tiling.slots;
+    int64_t idle = round_up(pairs, slots) - pairs;
+    return idle * (tile_steps(a, &t->tiling, s, 0) + longest_tile(a, &t->tiling, s)) <
+           (int64_t)CLAIMS_COST_STEPS * slots;
 }
 
 /* The host knows every length, so one entry stands for the batch. */
@@ -169,7 +186,13 @@ static void plan_uniform(fv_attention_plan *plan) {
     t->uniform.end_row *= a->batch;
     t->partial_rows = t->uniform.end_row * t->uniform.splits;
     plan->blocks = min_i32(t->uniform.end_item, t->tiling.slots);
-    plan->schedule_blocks = t->uniform.end_item > t->tiling.slots && !tiles_are_alike(a);
+    if (t->uniform.end_item <= t->tiling.slots || tiles_are_alike(a)) return;
+    if (pairs_beat_claims(t)) {
+        t->tiling.paired = 1, t->tiling.sorted_items = 0;
+        plan->blocks = min_i32(t->uniform.end_item / 2, t->tiling.slots);
+    } else {
+        plan->schedule_blocks = 1;
+    }
 }
 
 static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention_plan *plan) {
@@ -177,6 +200,8 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
     const fv_attention *a = &t->problem;
     choice.tiling.via_partials = !is_storable(&a->out);
     choice.tiling.staged = is_stageable(a, &fv_variants[choice.kernel], choice.tiling.pack);
+    choice.tiling.bare =
+        choice.tiling.staged && !a->lse.dtype && !a->row_max.dtype && !a->sinks && !a->out_scale.data;
     choice.tiling.sorted_items = tiles_are_alike(a) ? 0 : SORTED_WAVES * choice.tiling.slots;
     plan->kernel = choice.kernel, t->tiling = choice.tiling;
     t->partial_dim = (int32_t)round_up(a->dim_v, 4), t->out_bytes = dtype_bytes(a->out.dtype);

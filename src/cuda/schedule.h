@@ -29,6 +29,8 @@ typedef struct {
     int32_t slots;        /* thread blocks that run at once */
     int32_t via_partials; /* the kernels cannot address `out`, so kernels/combine.c writes all of it */
     int32_t staged;       /* the copy engine can write `out`; see kernels/hopper/staging.h */
+    int32_t bare;         /* staged, and rows have no statistics, sinks or scales of their own */
+    int32_t paired;       /* slots take two items at a time, a long and a short; see find_tile */
     int32_t sorted_items; /* about how many at the end of an entry go longest first */
 } fv_tiling;
 
@@ -157,7 +159,8 @@ INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_se
  *
  * A lane is one sequence's tiles of the same heads. Most lanes are handed out one after the other,
  * which keeps few keys in L2 at a time and mixes short tiles, bound by memory, with long ones. The
- * last few are interleaved, longest tile first, so that all slots finish together. */
+ * last few are interleaved, longest tile first, so that all slots finish together. Or a lane's tiles
+ * are paired from both ends, which under causality makes equal work that needs no claims. */
 INLINE fv_tile find_tile(const fv_attention *a, const fv_tiling *tiling, const fv_entry *entry, int32_t count,
                          int32_t item) {
     fv_tile tile;
@@ -173,6 +176,8 @@ INLINE fv_tile find_tile(const fv_attention *a, const fv_tiling *tiling, const f
         lane = lanes - sorted + at % sorted;
         rank = at / sorted;
     }
+
+    if (tiling->paired) rank = rank % 2 ? lane_items - 1 - rank / 2 : rank / 2;
 
     int32_t later = (int32_t)(lane / sequence_lanes), head_tile = (int32_t)(lane % sequence_lanes);
     tile.index = entry->index + later;

@@ -17,9 +17,6 @@ enum {
     CONSUMER_WARPS = 4 * GROUPS,
     PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
     CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160,
-    /* Q in registers saves shared-memory traffic and lets the next tile's Q load early. It needs room
-     * beside S, P, O and the registers for everything else. */
-    Q_IN_REGISTERS = V_DIM / 4 + V_KEYS * 3 / 4 + V_DIM_V / 2 + (V_SCORED ? 64 : 40) <= CONSUMER_REGISTERS,
 
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
@@ -59,7 +56,7 @@ INLINE operand_rings find_rings(const shared_state *s) {
 
 typedef struct {
     float scores[V_KEYS / 2], out[V_DIM_V / 2];
-    uint32_t weights[V_KEYS / 4], queries[V_DIM / 4];
+    uint32_t weights[V_KEYS / 4];
     softmax_rows rows;
     score_rules rules;
 
@@ -77,31 +74,19 @@ INLINE void pass_turn(const consumer *c) {
     named_arrive(TURN_BARRIER + (c->group == GROUPS - 1 ? 0 : c->group + 1), 256);
 }
 
-INLINE void fetch_queries(consumer *c) {
-    await_full(&c->rings.q);
-    if (!Q_IN_REGISTERS) return;
-    uint32_t lane = (uint32_t)lane_index();
-    uint32_t row = ring_buffer(&c->rings.q) + ((uint32_t)c->warp_row + lane % 16) * PANEL_BYTES;
-    FOR_UNROLLED (i, V_DIM / 16)
-        load_matrix_x4(c->queries + 4 * i,
-                       row + i / 4 * V_ROWS * PANEL_BYTES + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16);
-}
-
+/* Q stays in shared memory. That measured 4% faster than registers, which are better spent on the
+ * exponentials that start while P V still runs. */
 INLINE void issue_scores(consumer *c) {
     await_full(&c->rings.k);
     take_turn(c);
     uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES,
              k = ring_buffer(&c->rings.k);
     /* Or the compiler keeps every slice's descriptor across the loop, and runs out of uniform registers. */
-    if (!Q_IN_REGISTERS) q = (uint32_t)shuffle((int32_t)q, 0);
+    q = (uint32_t)shuffle((int32_t)q, 0);
     wgmma_fence();
-    FOR_UNROLLED (i, V_DIM / 16) {
-        if (Q_IN_REGISTERS)
-            WGMMA_RS(V_KEYS, V_Q_TYPE, c->scores, c->queries + 4 * i, channel_slice(k, V_KEYS, i), i > 0, 0);
-        else
-            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i),
-                     i > 0, 0);
-    }
+    FOR_UNROLLED (i, V_DIM / 16)
+        WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0,
+                 0);
     wgmma_commit();
 }
 
@@ -121,10 +106,10 @@ INLINE key_block next_block(consumer *c) {
 }
 
 /* Once a block's product is complete: frees its operands, and makes scores of it. */
-INLINE void finish_scores(consumer *c, key_block block, bool frees_q) {
+INLINE void finish_scores(consumer *c, key_block block, bool ends_tile) {
     pin_floats(c->scores, V_KEYS / 2);
     release(&c->rings.k);
-    if (frees_q) release(&c->rings.q);
+    if (ends_tile) release(&c->rings.q);
     if (V_SCORED)
         modify_scores(c->scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
                       c->warp_row);
@@ -144,7 +129,7 @@ INLINE key_block begin_tile(consumer *c) {
 }
 
 INLINE void begin_rows(consumer *c, key_block block) {
-    finish_scores(c, block, Q_IN_REGISTERS || !tile_has_blocks(&c->reader));
+    finish_scores(c, block, !tile_has_blocks(&c->reader));
     softmax_begin(&c->rows, c->scores, V_KEYS);
 }
 
@@ -160,7 +145,7 @@ INLINE void issue_step(consumer *c, bool accumulate) {
 
 INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
     WGMMA_WAIT(1);
-    finish_scores(c, block, !Q_IN_REGISTERS && ends_tile);
+    finish_scores(c, block, ends_tile);
     finish_values(c);
     softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
                  weight_limit(V_Q_TYPE, V_SCORED && c->t->problem.row_max.dtype), c->out, V_DIM_V);
@@ -173,7 +158,7 @@ INLINE bool run_blocks(consumer *c) {
     bool accumulate = false;
     while (c->reader.visit || continue_tile(&c->reader)) {
         int32_t count = V_SCORED ? 0 : take_open_blocks(&c->reader);
-        int32_t last = !Q_IN_REGISTERS && !tile_has_blocks(&c->reader);
+        int32_t last = !tile_has_blocks(&c->reader);
         NO_UNROLL for (; count > 0; count--, accumulate = true) {
             issue_step(c, accumulate);
             finish_step(c, open, count == last);
@@ -181,14 +166,16 @@ INLINE bool run_blocks(consumer *c) {
         if (!c->reader.visit) continue;
         issue_step(c, accumulate);
         key_block block = next_block(c);
-        finish_step(c, block, !Q_IN_REGISTERS && !tile_has_blocks(&c->reader));
+        finish_step(c, block, !tile_has_blocks(&c->reader));
         accumulate = true;
     }
     return accumulate;
 }
 
 INLINE row_targets finish_tile(consumer *c, const job_reader *done) {
-    return finish_rows(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit, 0, 1);
+    const fv_tile *tile = &current_job(done)->tile;
+    if (c->t->tiling.bare && all_lanes(tile->partial < 0)) return finish_bare_rows(c->t, &c->rows);
+    return finish_rows(c->t, tile, c->warp_row, &c->rows, c->rules.unit, 0, 1);
 }
 
 INLINE void store_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
@@ -209,7 +196,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     if (!open_job(&c->reader)) return;
     if (c->group == GROUPS - 1) pass_turn(c);
     key_block block = begin_tile(c);
-    fetch_queries(c);
+    await_full(&c->rings.q);
     issue_scores(c);
     pass_turn(c);
     WGMMA_WAIT(0);
@@ -229,7 +216,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
             if (c->group == 0) take_turn(c); /* leaves no arrival pending */
             return;
         }
-        fetch_queries(c);
+        await_full(&c->rings.q);
         issue_step(c, accumulate);
         block = begin_tile(c);
         row_targets to = finish_tile(c, &done);

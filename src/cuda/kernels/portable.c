@@ -277,7 +277,7 @@ INLINE void store_tile(worker *w, int32_t warp) {
 KERNEL(fv_tiled, t) {
     await_earlier_kernels();
     release_later_kernels();
-    int32_t warp = shuffle(thread_index() / 32, 0), item = block_index();
+    int32_t warp = shuffle(thread_index() / 32, 0), item = first_item(t);
     bool plans = warp == WARPS - 1;
     worker state, *w = &state;
     w->t = t, w->s = (shared_state *)shared_memory();

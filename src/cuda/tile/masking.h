@@ -49,6 +49,32 @@ INLINE visibility find_visible(const fv_tiled *t, const fv_tile *tile, int32_t w
     return visible;
 }
 
+/* Without chunks or row ranges, a tile's query i sees from begin + i to the lesser of end + i and
+ * bound. Found once for a tile, this makes an edge block a few dozen instructions. */
+typedef struct __attribute__((aligned(16))) {
+    int32_t begin, end, bound;
+    int32_t last_query; /* negative when the tile has no such band */
+} sloped_band;
+
+INLINE sloped_band find_band(const fv_attention *a, const fv_tile *tile) {
+    int32_t position = query_position(a, tile->sequence, tile->query), bound = key_bound(a, tile->sequence);
+    sloped_band band = {max_i32(position - a->window_left, -tile->queries),
+                        min_i32(position + a->window_right + 1, bound), bound,
+                        a->chunk || has_row_ranges(a) ? -1 : tile->queries - 1};
+    return band;
+}
+
+INLINE visibility visible_in_band(const fv_tiling *tiling, sloped_band band, int32_t warp_row,
+                                  int32_t first_key) {
+    visibility visible;
+    FOR_UNROLLED (r, 2) {
+        int32_t query = min_i32(lane_row(warp_row, r) * tiling->pack_inverse >> 16, band.last_query);
+        visible.row[r] = columns_before(min_i32(band.end + query, band.bound) - first_key) &
+                         ~columns_before(band.begin + query - first_key);
+    }
+    return visible;
+}
+
 /* Sets the scores of hidden keys to -inf, whatever they were. */
 INLINE void hide_keys(float *scores, int keys, visibility visible) {
     FOR_UNROLLED (r, 2)

@@ -36,8 +36,13 @@ INLINE int64_t offset_of_row(const fv_view *view, const fv_tile *tile, tile_row 
     return row_offset(view, tile->sequence.q.entry, tile->sequence.q.first + row.query, row.head);
 }
 
-/* The item after `item`, or one past the last. A thread block's first item is its index. */
+INLINE int32_t first_item(const fv_tiled *t) {
+    return block_index() << t->tiling.paired;
+}
+
+/* The item after `item`, or one past the last. */
 INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
+    if (t->tiling.paired) return item % 2 ? item - 1 + 2 * block_count() : item + 1;
     if (!t->claims) return item + block_count();
     bool from_back = block_index() >= t->claims->front_slots;
     if (lane_index() == 0) {

@@ -9,6 +9,7 @@
 typedef struct {
     fv_tile tile;
     block_set blocks;
+    sloped_band band;
     int32_t ends_tile;
 } job;
 
@@ -93,9 +94,13 @@ INLINE key_block take_block(job_reader *reader, const fv_tiled *t, int32_t warp_
     block.first_key = (current->blocks.first + bit) * keys;
     block.is_edge = any_lane(current->blocks.edges >> bit & 1);
     block.visible.row[0] = block.visible.row[1] = 0;
-    if (__builtin_expect(block.is_edge, 0))
-        block.visible = find_visible(t, &current->tile, warp_row, block.first_key, keys,
-                                     any_lane(current->blocks.masked >> bit & 1));
+    if (!block.is_edge) return block;
+    bool masked = any_lane(current->blocks.masked >> bit & 1);
+    sloped_band band = current->band;
+    if (__builtin_expect(masked | any_lane(band.last_query < 0), 0))
+        block.visible = find_visible(t, &current->tile, warp_row, block.first_key, keys, masked);
+    else
+        block.visible = visible_in_band(&t->tiling, band, warp_row, block.first_key);
     return block;
 }
 

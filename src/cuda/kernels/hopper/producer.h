@@ -23,11 +23,12 @@ INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel
     advance(q);
 }
 
-INLINE void publish(job_queue *queue, ring *jobs, const fv_tile *tile, block_set blocks, bool ends_tile) {
+INLINE void publish(const fv_attention *a, job_queue *queue, ring *jobs, const fv_tile *tile,
+                    block_set blocks, bool ends_tile) {
     await_empty(jobs);
     if (elect_one()) {
         job *next = &queue->jobs[ring_stage(jobs)];
-        if (tile) next->tile = *tile;
+        if (tile) next->tile = *tile, next->band = find_band(a, tile);
         next->blocks = blocks;
         next->ends_tile = ends_tile;
         barrier_arrive(full_barrier(jobs));
@@ -39,7 +40,7 @@ INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layo
                         panel_layout latent, int32_t keys) {
     const fv_tiled *t = &p->tiled;
     ring jobs = job_ring(queue);
-    int32_t item = block_index();
+    int32_t item = first_item(t);
     fv_tile tile;
     /* Where nothing in memory bears on it, the first tile is found while the kernel before still runs. */
     if (t->entries || has_row_ranges(&t->problem)) await_earlier_kernels();
@@ -49,7 +50,7 @@ INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layo
         block_set blocks = first_blocks(t, &tile, keys);
         for (bool first = true; blocks.visit; first = false) {
             block_set later = later_blocks(t, &tile, blocks, keys);
-            publish(queue, &jobs, &tile, blocks, !later.visit);
+            publish(&t->problem, queue, &jobs, &tile, blocks, !later.visit);
             if (first) load_queries(p, &tile, &q, layout, latent);
             blocks = later;
         }
@@ -57,7 +58,7 @@ INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layo
         item = claim_item(t, item);
     }
     block_set none = {0, 0, 0, 0};
-    publish(queue, &jobs, NULL, none, true);
+    publish(&t->problem, queue, &jobs, NULL, none, true);
 }
 
 /* K or V, as its loader sees it. */
@@ -66,6 +67,9 @@ typedef struct {
     const int32_t *pages;
     panel_layout layout;
 } key_source;
+
+/* A wide kernel holds a buffer for half of the time, too long for two to hide the memory's latency. */
+enum { PREFETCHES = V_DIM_V > 256 };
 
 /* Loads any block, a box for each lane at a time. `live` counts from the block's first key. */
 INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
@@ -83,6 +87,8 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
             place = find_token(&p->tiled.problem.kv_seqs, source.pages, tile->sequence.kv, first_key + row);
         else
             wanted.begin = wanted.end = 0;
+        if (PREFETCHES && row < keys)
+            prefetch_box(map, source.layout, find_corner(map, place, tile->kv_head, wanted));
         if (done == 0) { /* after the page lookup, to hide its latency */
             await_empty(to);
             if (elect_one())
@@ -101,7 +107,7 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
 INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source, int32_t first_key,
                       fv_interval live, uint64_t policy) {
     fv_interval whole = {0, source.layout.rows};
-    if (source.pages || live.begin > 0 || live.end < whole.end) {
+    if (PREFETCHES || source.pages || live.begin > 0 || live.end < whole.end) {
         load_in_boxes(p, tile, to, source, first_key, live, policy);
         return;
     }

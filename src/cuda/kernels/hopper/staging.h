@@ -9,6 +9,16 @@
 
 enum { STAGED_PANEL_BYTES = 16 * PANEL_BYTES }; /* a warp's part of one panel */
 
+/* All of finish_rows that a tile needs under fv_tiling.bare. */
+INLINE row_targets finish_bare_rows(const fv_tiled *t, const softmax_rows *rows) {
+    row_targets to = {{NULL, NULL}, {0, 0}, {0, 0}, false};
+    FOR_UNROLLED (r, 2) {
+        float sum = quad_sum(rows->sum[r]);
+        to.factor[r] = sum == 0 ? 0 : fast_reciprocal(sum) * t->problem.out_scale.value;
+    }
+    return to;
+}
+
 /* Columns 16 * slice and on, as four 8x8 matrices. */
 INLINE void stage_slice(uint32_t panel, const float *out, int slice, const float *factor, int dtype) {
     uint32_t lane = (uint32_t)lane_index(), words[4];
