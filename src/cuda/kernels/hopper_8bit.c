@@ -3,25 +3,23 @@
  * The roles are those of hopper.c, but one warp loads both K and V so that two can transpose V. The
  * FP8 accumulator keeps about 13 bits, and an int32 one would overflow, so the tensor cores never hold
  * O: each block's P V starts from zero and is added to O in fp32, by a multiply-add that also applies
- * the block's scales of P and V (hopper/weights.h). */
+ * the block's scales of P and V (hopper/weights.h).
+ *
+ * S and P V share their registers, which leaves room for a third group of consumers up to 128 channels.
+ * A group's turn on the tensor cores is one block's P V and the next one's Q K. */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/hopper/pipeline.h"
+#include "cuda/kernels/hopper/staging.h"
 #include "cuda/kernels/hopper/transpose.h"
 #include "cuda/kernels/hopper/weights.h"
-#include "cuda/tile/output.h"
 #include "cuda/tile/scores.h"
 
 /* ---- Limits and shared memory ---- */
 
-/* The channels of one product with V: a panel's. */
-#ifndef HALVES
-#define HALVES 0
-#endif
-#if HALVES
+/* The channels of one product with V. Those of a wide V take turns in two halves of S's registers. */
+#if V_DIM_V > 128
 #define PART 64
-#elif V_DIM_V > 128
-#define PART 128
 #else
 #define PART V_DIM_V
 #endif
@@ -34,8 +32,6 @@ enum {
     PARTS = V_DIM_V / PART,
     INTEGER_SCORES = V_Q_TYPE == FOVEA_I8,
     INTEGER_VALUES = V_V_TYPE == FOVEA_I8,
-    /* With registers for S, P, P V and O at once, P V runs beside the next block's scores. */
-    OVERLAPPED = !HALVES && V_KEYS * 5 / 8 + V_DIM_V + (V_SCORED ? 64 : 24) <= CONSUMER_REGISTERS,
     MODIFIED_KEYS = V_DIM_V <= 128 ? V_KEYS : 32, /* at a time: a bias is loaded into what O leaves */
 
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM / 2),
@@ -44,7 +40,11 @@ enum {
     BUFFER_BYTES = (V_SHARED_KB - 1) * 1024 - MAX_DEPTH * (int)sizeof(job_factors),
     Q_DEPTH = V_DIM <= PANEL_BYTES ? 2 : 1,
     V_DEPTH = V_DIM_V <= 128 ? 4 : 3, /* one each to load, transpose and multiply */
-    K_FIT = (BUFFER_BYTES - Q_DEPTH * Q_BYTES - V_DEPTH * V_BYTES) / K_BYTES,
+    /* Two blocks of K come next; then staging for the output, and more blocks of K. */
+    SPARE_BYTES = BUFFER_BYTES - Q_DEPTH * Q_BYTES - V_DEPTH * V_BYTES - 2 * K_BYTES,
+    STAGING_FIT = SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
+    STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : V_DIM_V / 64,
+    K_FIT = 2 + (SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64)) / K_BYTES,
     K_DEPTH = K_FIT < MAX_DEPTH ? K_FIT : MAX_DEPTH,
 
     /* Steps are short and factors must be gathered, so the next tile is asked for this much earlier. */
@@ -54,6 +54,7 @@ enum {
 
 typedef struct {
     uint8_t q[Q_DEPTH][Q_BYTES], k[K_DEPTH][K_BYTES], v[V_DEPTH][V_BYTES];
+    uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
     pipeline control;
     uint64_t turned[V_DEPTH];
     job_factors factors[MAX_DEPTH]; /* one for each place in the queue of jobs */
@@ -62,7 +63,7 @@ typedef struct {
 static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
 static_assert(128 * (PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536, "the register file");
 static_assert(V_KEYS == PANEL_BYTES, "a panel of V is square");
-static_assert(K_DEPTH >= 2, "one block loads while another is in use");
+static_assert(STAGED_PANELS >= 1, "two blocks of K, and some staging");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
 INLINE operand_rings find_rings(const shared_state *s) {
@@ -115,10 +116,10 @@ INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
 
 /* ---- Consumer ---- */
 
-/* A product of up to 128 columns. Integers are converted in place. */
+/* The registers of a product. Integers are converted in place. */
 typedef union {
-    float real[64];
-    int32_t whole[64];
+    float real[V_KEYS / 2];
+    int32_t whole[V_KEYS / 2];
 } product;
 
 typedef struct {
@@ -127,7 +128,7 @@ typedef struct {
     score_rules rules;
 
     /* The current block. */
-    product scores;
+    product sums; /* S, and then P V */
     const block_factors *factors;
     block_levels levels;
     uint32_t weights[4 * SLICES];
@@ -140,29 +141,23 @@ typedef struct {
     int32_t group, warp_row;
 } consumer;
 
-/* Once a product is complete, leaves it in `real`. */
-INLINE void finish_product(product *x, int columns, bool integer) {
+/* Once a product is complete, gives its `count` registers from `first` as floats. */
+INLINE float *finish_product(product *x, int first, int count, bool integer) {
     if (integer) {
-        pin_ints(x->whole, columns / 2);
-        FOR_UNROLLED (i, columns / 2) x->real[i] = (float)x->whole[i];
+        pin_ints(x->whole + first, count);
+        FOR_UNROLLED (i, count) x->real[first + i] = (float)x->whole[first + i];
     } else {
-        pin_floats(x->real, columns / 2);
+        pin_floats(x->real + first, count);
     }
+    return x->real + first;
 }
 
-#ifndef TURNS
-#define TURNS 0
-#endif
-#ifndef SLICED
-#define SLICED 1
-#endif
-
-INLINE void take_turn(const consumer *c, int at) {
-    if (TURNS == at) named_sync(TURN_BARRIER + c->group, 256);
+INLINE void take_turn(const consumer *c) {
+    named_sync(TURN_BARRIER + c->group, 256);
 }
 
-INLINE void pass_turn(const consumer *c, int at) {
-    if (TURNS == at) named_arrive(TURN_BARRIER + (c->group == GROUPS - 1 ? 0 : c->group + 1), 256);
+INLINE void pass_turn(const consumer *c) {
+    named_arrive(TURN_BARRIER + (c->group == GROUPS - 1 ? 0 : c->group + 1), 256);
 }
 
 INLINE void issue_scores(consumer *c) {
@@ -172,9 +167,9 @@ INLINE void issue_scores(consumer *c) {
     FOR_UNROLLED (i, V_DIM / 32) {
         uint64_t left = channel_slice(q, V_ROWS, i), right = channel_slice(k, V_KEYS, i);
         if (INTEGER_SCORES)
-            WGMMA_SS_I8(V_KEYS, c->scores.whole, left, right, i > 0);
+            WGMMA_SS_I8(V_KEYS, c->sums.whole, left, right, i > 0);
         else
-            WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores.real, left, right, i > 0, 0);
+            WGMMA_SS(V_KEYS, V_Q_TYPE, c->sums.real, left, right, i > 0, 0);
     }
     wgmma_commit();
 }
@@ -188,7 +183,7 @@ INLINE void finish_scores(consumer *c) {
     key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
     const job_factors *factors = &c->s->factors[ring_stage(&c->reader.ring)];
     c->factors = &factors->blocks[(uint32_t)block.first_key / V_KEYS % 32];
-    float factor[SPANS][2], *scores = c->scores.real;
+    float factor[SPANS][2];
     FOR_UNROLLED (s, SPANS)
         FOR_UNROLLED (r, 2) {
             factor[s][r] = factors->q[lane_row(c->warp_row, r)] * c->factors->k[s];
@@ -196,7 +191,7 @@ INLINE void finish_scores(consumer *c) {
         }
     WGMMA_WAIT(0);
     release(&c->rings.k);
-    finish_product(&c->scores, V_KEYS, INTEGER_SCORES);
+    float *scores = finish_product(&c->sums, 0, V_KEYS / 2, INTEGER_SCORES);
     if (V_SCORED) {
         FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
         FOR_UNROLLED (i, V_KEYS / MODIFIED_KEYS)
@@ -209,124 +204,88 @@ INLINE void finish_scores(consumer *c) {
     prepare_rows(&c->rows, &c->levels, scores, headroom, c->out, V_DIM_V);
 }
 
-INLINE void await_values(const consumer *c) {
-    barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
-}
-
-/* Slices `first` to `end` of the product of the weights with a part of V. */
-INLINE void issue_values(consumer *c, product *values, int part, int first, int end) {
-    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * PART * PANEL_BYTES;
-    pin_words(c->weights + 4 * first, 4 * (end - first));
-    wgmma_fence();
-    UNROLL for (int i = first; i < end; i++) {
-        uint64_t right = channel_slice(v, PART, i);
-        if (INTEGER_VALUES)
-            WGMMA_RS_U8(PART, values->whole, c->weights + 4 * i, right, i > 0);
-        else
-            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, values->real, c->weights + 4 * i, right, i > 0);
-    }
-    if (end == SLICES) wgmma_commit();
-}
-
-/* Once that product is complete. */
-INLINE void add_values(consumer *c, product *values, int part) {
-    pin_words(c->weights, 4 * SLICES);
-    if (part == PARTS - 1) release(&c->rings.v);
-    finish_product(values, PART, INTEGER_VALUES);
-    float *out = c->out + part * PART / 2;
-    FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values->real[i], c->share[row_of(i)], out[i]);
-}
-
-/* Weighs the current block. With `values`, P V is issued as the weights appear. */
-INLINE void weigh_block(consumer *c, product *values) {
+INLINE void weigh_block(consumer *c) {
     float sum[2];
-    take_turn(c, 2);
-    FOR_UNROLLED (i, SLICES) {
-        weigh_slice(c->weights, sum, c->scores.real, &c->levels, c->factors, i);
-        if (i == SLICES - 2) pass_turn(c, 2);
-        if (values && (i + 1) % SLICED == 0) issue_values(c, values, 0, i + 1 - SLICED, i + 1);
-    }
+    FOR_UNROLLED (i, SLICES) weigh_slice(c->weights, sum, c->sums.real, &c->levels, c->factors, i);
     count_block(&c->rows, c->share, sum, &c->levels, c->factors);
 }
 
-INLINE bool tile_goes_on(consumer *c) {
-    return c->reader.visit || continue_tile(&c->reader);
+INLINE int first_register(int part) {
+    return part % 2 * PART / 2;
 }
 
-/* One product at a time, all in the same registers. The other group fills the gaps. */
-INLINE void run_blocks_in_turn(consumer *c) {
-    take_turn(c, 3);
-    do {
-        await_full(&c->rings.k);
-        take_turn(c, 1);
-        issue_scores(c);
-        pass_turn(c, 1), pass_turn(c, 3);
-        finish_scores(c);
-        weigh_block(c, NULL);
-        if (Q_DEPTH == 1 && !tile_has_blocks(&c->reader)) release(&c->rings.q);
-        await_values(c);
-        take_turn(c, 3);
-        if (HALVES) {
-            product halves[2];
-            FOR_UNROLLED (i, 64) halves[i / 32].real[i % 32] = c->scores.real[i];
-            issue_values(c, &halves[0], 0, 0, SLICES);
-            FOR_UNROLLED (part, PARTS) {
-                if (part + 1 < PARTS) {
-                    issue_values(c, &halves[(part + 1) % 2], part + 1, 0, SLICES);
-                    WGMMA_WAIT(1);
-                } else {
-                    WGMMA_WAIT(0);
-                }
-                add_values(c, &halves[part % 2], part);
-            }
-        } else {
-            FOR_UNROLLED (part, PARTS) {
-                issue_values(c, &c->scores, part, 0, SLICES);
-                WGMMA_WAIT(0);
-                add_values(c, &c->scores, part);
-            }
-        }
-    } while (tile_goes_on(c));
-    pass_turn(c, 3);
-}
-
-/* P V runs beside the exponentials, and is added to O while the next Q K runs. */
-INLINE void run_blocks_overlapped(consumer *c) {
-    product values;
-    await_full(&c->rings.k);
-    issue_scores(c);
-    finish_scores(c);
-    while (tile_has_blocks(&c->reader)) {
-        await_values(c);
-        await_full(&c->rings.k);
-        weigh_block(c, &values);
-        take_turn(c, 1);
-        issue_scores(c);
-        pass_turn(c, 1);
-        WGMMA_WAIT(1);
-        add_values(c, &values, 0);
-        if (!c->reader.visit) continue_tile(&c->reader);
-        finish_scores(c);
+INLINE void issue_values(consumer *c, product *sums, int part) {
+    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * PART * PANEL_BYTES;
+    int at = first_register(part);
+    pin_words(c->weights, 4 * SLICES);
+    wgmma_fence();
+    FOR_UNROLLED (i, SLICES) {
+        uint64_t right = channel_slice(v, PART, i);
+        if (INTEGER_VALUES)
+            WGMMA_RS_U8(PART, sums->whole + at, c->weights + 4 * i, right, i > 0);
+        else
+            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, sums->real + at, c->weights + 4 * i, right, i > 0);
     }
-    await_values(c);
-    weigh_block(c, &values);
-    WGMMA_WAIT(0);
-    add_values(c, &values, 0);
+    wgmma_commit();
 }
 
-INLINE void run_tile(consumer *c) {
+/* Each part of P V is added to O while the next one runs. */
+INLINE void add_values(consumer *c) {
+    /* The copy costs no instruction. ptxas serialises a product that follows two in its own registers. */
+    product halves = c->sums, *sums = PARTS > 1 ? &halves : &c->sums;
+    issue_values(c, sums, 0);
+    FOR_UNROLLED (part, PARTS) {
+        if (part + 1 < PARTS) {
+            issue_values(c, sums, part + 1);
+            WGMMA_WAIT(1);
+        } else {
+            WGMMA_WAIT(0);
+            pin_words(c->weights, 4 * SLICES);
+            release(&c->rings.v);
+        }
+        const float *values = finish_product(sums, first_register(part), PART / 2, INTEGER_VALUES);
+        float *out = c->out + part * PART / 2;
+        FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values[i], c->share[row_of(i)], out[i]);
+    }
+}
+
+/* Whatever a turn needs is awaited before it is taken. */
+INLINE void run_blocks(consumer *c) {
+    await_full(&c->rings.q);
+    await_full(&c->rings.k);
+    take_turn(c);
+    bool more;
+    do {
+        issue_scores(c);
+        pass_turn(c);
+        finish_scores(c);
+        weigh_block(c);
+        more = c->reader.visit || continue_tile(&c->reader);
+        if (more)
+            await_full(&c->rings.k);
+        else
+            release(&c->rings.q);
+        barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
+        take_turn(c);
+        add_values(c);
+    } while (more);
+    pass_turn(c);
+}
+
+INLINE void run_tile(consumer *c, const fv_hopper *p) {
     c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
     c->rows = empty_rows();
     FOR_UNROLLED (i, V_DIM_V / 2) c->out[i] = 0;
-    await_full(&c->rings.q);
-    if (OVERLAPPED)
-        run_blocks_overlapped(c);
+    run_blocks(c);
+
+    const fv_tile *tile = &current_job(&c->reader)->tile;
+    row_targets to = finish_rows(c->t, tile, c->warp_row, &c->rows, 1, 0, 1);
+    if (c->t->tiling.staged && !to.partial)
+        store_staged(p, tile, c->warp_row, to.factor, c->out, V_DIM_V, FOVEA_BF16,
+                     shared_address(c->s->staging[c->warp_row / 16]), STAGED_PANELS);
     else
-        run_blocks_in_turn(c);
-    if (Q_DEPTH > 1 || OVERLAPPED) release(&c->rings.q);
-    row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows, 1, 0, 1);
+        store_rows(c->t, &to, c->out, V_DIM_V);
     close_job(&c->reader);
-    store_rows(c->t, &to, c->out, V_DIM_V);
 }
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
@@ -334,10 +293,11 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
     c->group = warp / 4, c->warp_row = 16 * warp;
     if (!open_job(&c->reader)) return;
-    if (c->group == GROUPS - 1) pass_turn(c, TURNS ? TURNS : 1);
-    do run_tile(c);
+    if (c->group == GROUPS - 1) pass_turn(c);
+    do run_tile(c, p);
     while (open_job(&c->reader));
-    if (c->group == 0) take_turn(c, TURNS ? TURNS : 1); /* leaves no arrival pending */
+    if (c->group == 0) take_turn(c); /* leaves no arrival pending */
+    tma_store_wait_read();
 }
 
 KERNEL(fv_hopper, p) {

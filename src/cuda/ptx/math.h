@@ -45,6 +45,15 @@ INLINE uint16_t half_of(uint32_t word, int half) {
     return half ? high : low;
 }
 
+/* One instruction each from sm_90. */
+INLINE uint32_t largest_signed(uint32_t x, uint32_t y, uint32_t z) {
+    return (uint32_t)__vimax3_s32((int)x, (int)y, (int)z);
+}
+
+INLINE uint32_t least_unsigned(uint32_t x, uint32_t y, uint32_t z) {
+    return __vimin3_u32(x, y, z);
+}
+
 /* Nibble i of `selector` picks byte i of the result: 0 to 3 from `low`, 4 to 7 from `high`. */
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     return __byte_perm(low, high, selector);

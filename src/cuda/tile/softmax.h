@@ -33,17 +33,13 @@ INLINE float weight_limit(int dtype, bool exact_maxima) {
     return exact_maxima ? -1.0f : dtype == FOVEA_F16 ? 0x1p15f : 0x1p30f;
 }
 
-INLINE float largest_in_lane(const float *scores, int keys, int r) {
+INLINE float largest_score(const float *scores, int keys, int r) {
     float even = scores[2 * r], odd = scores[2 * r + 1];
     FOR_UNROLLED (j, keys / 8 - 1) {
         even = fmaxf(even, scores[4 * j + 4 + 2 * r]);
         odd = fmaxf(odd, scores[4 * j + 5 + 2 * r]);
     }
-    return fmaxf(even, odd);
-}
-
-INLINE float largest_score(const float *scores, int keys, int r) {
-    return quad_max(largest_in_lane(scores, keys, r));
+    return quad_max(fmaxf(even, odd));
 }
 
 /* Packs the weights as the left operand of the next product, and leaves the scores as they were. */

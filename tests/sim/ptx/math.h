@@ -43,6 +43,14 @@ INLINE uint16_t half_of(uint32_t word, int half) {
     return (uint16_t)(word >> 16 * half);
 }
 
+INLINE uint32_t largest_signed(uint32_t x, uint32_t y, uint32_t z) {
+    return (uint32_t)max_i32(max_i32((int32_t)x, (int32_t)y), (int32_t)z);
+}
+
+INLINE uint32_t least_unsigned(uint32_t x, uint32_t y, uint32_t z) {
+    return (uint32_t)min_i64(min_i64(x, y), z);
+}
+
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = (uint64_t)high << 32 | low;
     uint32_t word = 0;

@@ -11,10 +11,6 @@
 #include "ptx/math.h"
 #include "ptx/memory.h"
 
-#ifndef NO_TRANSPOSE
-#define NO_TRANSPOSE 0
-#endif
-
 enum {
     TRANSPOSING_WARPS = 2,
     SQUARE = 32, /* keys and channels that a warp turns at a time */
@@ -129,7 +125,7 @@ INLINE void run_transposer(const fv_attention *a, const job_queue *queue, ring v
             if (keys_are_contiguous(&a->v)) {
                 fv_sequence s = current->tile.sequence;
                 order_keys(ring_buffer(&v), band_union(a, s, 0, s.q.length - 1), first_key, share);
-            } else if (!NO_TRANSPOSE) {
+            } else {
                 NO_UNROLL for (uint32_t at = 0; at < v.bytes; at += V_PANEL_BYTES) {
                     if (share == 0)
                         transpose_panel(ring_buffer(&v) + at, V_DIM_V, 0);

@@ -37,12 +37,40 @@ INLINE uint32_t pack_unsigned_word(const float *w) {
                         byte_permute(rounded[2], rounded[3], 0x40), 0x5410);
 }
 
+/* The largest or least of row r's scores in a span, by the order of their bits as integers. */
+INLINE uint32_t extreme_bits(const float *scores, int r, bool largest) {
+    uint32_t found = float_bits(scores[2 * r]);
+    FOR_UNROLLED (j, V_SCALE_KEYS / 8) {
+        uint32_t x = float_bits(scores[4 * j + 2 * r]), y = float_bits(scores[4 * j + 2 * r + 1]);
+        found = largest ? largest_signed(found, x, y) : least_unsigned(found, x, y);
+    }
+    return found;
+}
+
+/* An integer maximum takes three operands, and is right unless all of the scores are negative. Their
+ * bits then have the opposite order. */
+INLINE void find_lane_maxima(float largest[2][SPANS], const float *scores) {
+    uint32_t signs = 0;
+    FOR_UNROLLED (r, 2)
+        FOR_UNROLLED (s, SPANS) {
+            largest[r][s] = bits_float(extreme_bits(scores + s * SPAN_SCORES, r, true));
+            signs |= float_bits(largest[r][s]);
+        }
+    if (!any_lane(signs >> 31)) return;
+    FOR_UNROLLED (r, 2)
+        FOR_UNROLLED (s, SPANS)
+            largest[r][s] =
+                fmaxf(largest[r][s], bits_float(extreme_bits(scores + s * SPAN_SCORES, r, false)));
+}
+
 /* Fills in all but the units. */
 INLINE void find_levels(block_levels *b, const float *scores, const block_factors *f) {
+    float maxima[2][SPANS];
+    find_lane_maxima(maxima, scores);
     FOR_UNROLLED (r, 2) {
         float peak = -INFINITY, level = -INFINITY;
         FOR_UNROLLED (s, SPANS) {
-            float largest = largest_in_lane(scores + s * SPAN_SCORES, V_SCALE_KEYS, r) * b->unit[r][s];
+            float largest = maxima[r][s] * b->unit[r][s];
             peak = fmaxf(peak, largest);
             if (SPANS > 1) level = fmaxf(level, largest + f->log_ratio[s]);
         }
