@@ -208,7 +208,7 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
 
     double items = ((double)query_tokens(a) / t->tiling.queries + a->batch) * head_tiles(a, &t->tiling);
     if (a->splits || a->flags & FOVEA_BATCH_INVARIANT) items *= a->splits ? a->splits : MAX_CHOSEN_SPLITS;
-    if (items > MAX_EXTENT / 2)
+    if (2 * items > MAX_EXTENT)
         return fv_fail(FOVEA_UNSUPPORTED, "the problem may have %.0f tiles; one GPU call takes up to %d",
                        items, MAX_EXTENT / 2);
 
