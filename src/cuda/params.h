@@ -19,7 +19,14 @@ typedef struct {
     int32_t front_slots;
 } fv_claims;
 
-enum { COMBINE_CHANNELS = 128 }; /* of a row, that one warp of kernels/combine.c takes */
+/* How many times 128 channels of a row one warp of kernels/combine.c takes. */
+INLINE int32_t combined_spans(int32_t dim_v) {
+    return dim_v > 256 ? 4 : 1;
+}
+
+INLINE int32_t pieces_per_row(int32_t dim_v) {
+    return ceil_div(dim_v, 128 * combined_spans(dim_v));
+}
 
 typedef struct {
     fv_attention problem;

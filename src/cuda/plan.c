@@ -220,15 +220,14 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
         t->partial_rows = most_partials;
         plan->blocks = t->tiling.slots, plan->schedule_blocks = 1;
     }
-    if (t->partial_rows * ceil_div(a->dim_v, COMBINE_CHANNELS) > MAX_EXTENT)
+    if (t->partial_rows * pieces_per_row(a->dim_v) > MAX_EXTENT)
         return fv_fail(FOVEA_UNSUPPORTED,
                        "the call needs %lld rows of partial results, which is too many: "
                        "use fewer splits, or align `out` to 8 bytes",
                        (long long)t->partial_rows);
     int64_t rows = uniform ? t->uniform.end_row : query_tokens(a) * a->heads;
     if (t->partial_rows || !(lengths_are_static(&a->q_seqs) || a->flags & FOVEA_KEEP_PADDING))
-        plan->combine_blocks =
-            striding_grid(gpu, KERNEL_combine, rows * ceil_div(a->dim_v, COMBINE_CHANNELS));
+        plan->combine_blocks = striding_grid(gpu, KERNEL_combine, rows * pieces_per_row(a->dim_v));
 
     fv_workspace *used = &plan->workspace;
     used->entries = reserve(used, uniform ? 0 : a->batch * (int64_t)sizeof(fv_entry));

@@ -6,8 +6,7 @@
 
 enum {
     WARPS = V_THREADS / 32,
-    LOG2_IN_FLIGHT = 4,
-    IN_FLIGHT = 1 << LOG2_IN_FLIGHT /* loads of partial results that a lane issues before it uses the first */
+    IN_FLIGHT = 16 /* loads of partial results that a lane issues before it uses the first */
 };
 
 /* ---- Padding ---- */
@@ -59,12 +58,12 @@ INLINE void clear_padding(const fv_tiled *t) {
 
 /* ---- Split sequences ---- */
 
-/* A warp's share of the work: COMBINE_CHANNELS channels of one row. */
+/* A warp's share of the work: one or four spans of 128 channels of a row. */
 typedef struct {
     fv_tile tile; /* its `partial` is the row's first */
     tile_row row;
     int32_t splits, pitch; /* partial rows from one split to the next */
-    int32_t channel;       /* the first of this lane's four */
+    int32_t channel;       /* the first of this lane's four in the first span */
 } piece;
 
 INLINE piece find_piece(const fv_tiled *t, uint32_t index, uint32_t row_pieces) {
@@ -79,51 +78,61 @@ INLINE piece find_piece(const fv_tiled *t, uint32_t index, uint32_t row_pieces) 
     p.tile.partial = entry.first_partial + (int64_t)later * rows * entry.splits + at;
     p.row.query = (int32_t)(at / heads), p.row.head = (int32_t)(at % heads);
     p.splits = entry.splits, p.pitch = (int32_t)rows;
-    p.channel = (int32_t)(index % row_pieces) * COMBINE_CHANNELS + 4 * lane_index();
+    p.channel = (int32_t)(index % row_pieces) * 128 * combined_spans(t->problem.dim_v) + 4 * lane_index();
     return p;
 }
 
-/* Adds IN_FLIGHT splits from `first`. All their loads are issued at once, and a lane weighs one each. */
-INLINE void add_splits(const fv_tiled *t, const piece *p, int32_t first, fv_statistics *whole, float *sums) {
-    int32_t count = p->splits - first, own = lane_index() % IN_FLIGHT;
+/* Adds IN_FLIGHT / spans splits from `first`. All their loads are issued at once, and a lane weighs one. */
+INLINE void add_splits(const fv_tiled *t, const piece *p, int spans, int32_t first, fv_statistics *whole,
+                       float *sums) {
+    int splits = IN_FLIGHT / spans;
+    int32_t count = p->splits - first, own = lane_index() % splits;
     int64_t row = p->tile.partial + (int64_t)first * p->pitch, pitch = (int64_t)p->pitch * t->partial_dim;
-    const float *from = t->partial_out + row * t->partial_dim + min_i32(p->channel, t->partial_dim - 4);
+    const float *from = t->partial_out + row * t->partial_dim + p->channel;
     fv_statistics part = t->partial_statistics[row + (int64_t)min_i32(own, count - 1) * p->pitch];
     uint32_t values[IN_FLIGHT][4] = {{0}};
     FOR_UNROLLED (i, IN_FLIGHT)
-        if (i < count) load_global_128(values[i], from + i * pitch);
+        if (i / spans < count && p->channel + i % spans * 128 < t->partial_dim)
+            load_global_128(values[i], from + i / spans * pitch + i % spans * 128);
 
     float top = fmaxf(part.reference, whole->reference);
-    FOR_UNROLLED (i, LOG2_IN_FLIGHT) top = fmaxf(top, shuffle_xor_float(top, 1 << i));
+    UNROLL for (int i = 1; i < splits; i *= 2) top = fmaxf(top, shuffle_xor_float(top, i));
     float weight = own < count ? weight_below(part.reference, top) : 0, sum = weight * part.sum;
-    FOR_UNROLLED (i, LOG2_IN_FLIGHT) sum += shuffle_xor_float(sum, 1 << i);
+    UNROLL for (int i = 1; i < splits; i *= 2) sum += shuffle_xor_float(sum, i);
     float kept = weight_below(whole->reference, top);
     whole->reference = top, whole->sum = fmaf(whole->sum, kept, sum);
-    FOR_UNROLLED (c, 4) sums[c] *= kept;
-    FOR_UNROLLED (i, IN_FLIGHT) {
+    FOR_UNROLLED (c, 4 * spans) sums[c] *= kept;
+    FOR_UNROLLED (i, splits) {
         float factor = shuffle_float(weight, i);
-        FOR_UNROLLED (c, 4) sums[c] = fmaf(factor, bits_float(values[i][c]), sums[c]);
+        FOR_UNROLLED (c, 4 * spans)
+            sums[c] = fmaf(factor, bits_float(values[i * spans + c / 4][c % 4]), sums[c]);
     }
 }
 
-INLINE void combine_piece(const fv_tiled *t, const piece *p) {
+INLINE void store_channels(const fv_tiled *t, int64_t row, int32_t channel, const float *x, float factor) {
     const fv_attention *a = &t->problem;
-    fv_statistics whole = {-INFINITY, 0};
-    float x[4] = {0, 0, 0, 0};
-    NO_UNROLL for (int32_t first = 0; first < p->splits; first += IN_FLIGHT)
-        add_splits(t, p, first, &whole, x);
-
-    float factor = finish_row(a, &p->tile, p->row, whole, p->channel == 0);
-    FOR_UNROLLED (c, 4) x[c] *= factor;
-    int64_t start = offset_of_row(&a->out, &p->tile, p->row);
     if (t->out_bytes == 2 && !t->tiling.via_partials) {
-        store_if_64(p->channel < a->dim_v, (uint16_t *)a->out.data + start + p->channel,
-                    pack_pair(a->out.dtype, x[0], x[1]), pack_pair(a->out.dtype, x[2], x[3]));
+        store_if_64(channel < a->dim_v, (uint16_t *)a->out.data + row + channel,
+                    pack_pair(a->out.dtype, x[0] * factor, x[1] * factor),
+                    pack_pair(a->out.dtype, x[2] * factor, x[3] * factor));
         return;
     }
     FOR_UNROLLED (c, 4)
-        if (p->channel + c < a->dim_v)
-            store_element(a->out.data, a->out.dtype, start + channel_offset(&a->out, p->channel + c), x[c]);
+        if (channel + c < a->dim_v)
+            store_element(a->out.data, a->out.dtype, row + channel_offset(&a->out, channel + c),
+                          x[c] * factor);
+}
+
+INLINE void combine_piece(const fv_tiled *t, const piece *p, int spans) {
+    const fv_attention *a = &t->problem;
+    fv_statistics whole = {-INFINITY, 0};
+    float sums[IN_FLIGHT] = {0};
+    NO_UNROLL for (int32_t first = 0; first < p->splits; first += IN_FLIGHT / spans)
+        add_splits(t, p, spans, first, &whole, sums);
+    float factor = finish_row(a, &p->tile, p->row, whole, p->channel == 0);
+    FOR_UNROLLED (i, spans)
+        store_channels(t, offset_of_row(&a->out, &p->tile, p->row), p->channel + 128 * i, sums + 4 * i,
+                       factor);
 }
 
 KERNEL(fv_tiled, t) {
@@ -132,7 +141,7 @@ KERNEL(fv_tiled, t) {
     /* The matrix kernel let this one start only after everything before it had finished. Only its
      * partial results need waiting for. */
     if (!lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING)) clear_padding(t);
-    int32_t row_pieces = ceil_div(a->dim_v, COMBINE_CHANNELS);
+    int32_t row_pieces = pieces_per_row(a->dim_v);
     int64_t rows =
         min_i64(t->entries ? t->entries[a->batch - 1].end_row : t->uniform.end_row, t->partial_rows);
     int32_t pieces = (int32_t)rows * row_pieces;
@@ -140,7 +149,10 @@ KERNEL(fv_tiled, t) {
                    i += block_count() * WARPS) {
         piece p = find_piece(t, (uint32_t)i, (uint32_t)row_pieces);
         await_earlier_kernels();
-        combine_piece(t, &p);
+        if (combined_spans(a->dim_v) == 1)
+            combine_piece(t, &p, 1);
+        else
+            combine_piece(t, &p, 4);
     }
     await_earlier_kernels(); /* what follows in the stream waits for this kernel alone */
 }

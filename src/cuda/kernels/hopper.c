@@ -154,14 +154,14 @@ INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
 /* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. Blocks
  * that need no test, nearly all, have a loop of their own, where every instruction counts. */
 INLINE bool run_blocks(consumer *c) {
-    const key_block open = {0, false, {{0, 0}}};
     bool accumulate = false;
     while (c->reader.visit || continue_tile(&c->reader)) {
-        int32_t count = V_SCORED ? 0 : take_open_blocks(&c->reader);
-        int32_t last = !tile_has_blocks(&c->reader);
-        NO_UNROLL for (; count > 0; count--, accumulate = true) {
+        uint32_t open = take_open_blocks(&c->reader);
+        int32_t first = current_job(&c->reader)->blocks.first, last = !tile_has_blocks(&c->reader);
+        NO_UNROLL for (int32_t count = count_bits(open); count > 0; count--, accumulate = true) {
+            key_block block = {V_SCORED ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
             issue_step(c, accumulate);
-            finish_step(c, open, count == last);
+            finish_step(c, block, count == last);
         }
         if (!c->reader.visit) continue;
         issue_step(c, accumulate);

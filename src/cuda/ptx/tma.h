@@ -23,14 +23,6 @@ INLINE void tma_load_5d(uint32_t to, const tensor_map *map, uint32_t barrier, in
                      : "memory");
 }
 
-/* Brings a box into L2. */
-INLINE void tma_prefetch_5d(const tensor_map *map, int32_t c0, int32_t c1, int32_t c2, int32_t c3,
-                            int32_t c4) {
-    __asm__ volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
-                     "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
-                     : "memory");
-}
-
 /* One store for a whole warp, without a branch. Elements out of range are not written. No coordinate may
  * be negative. */
 INLINE void tma_store_elected(uint32_t from, const tensor_map *map, int32_t c0, int32_t c1, int32_t c2,

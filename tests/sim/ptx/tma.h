@@ -19,12 +19,6 @@ INLINE void tma_load_5d(uint32_t to, const tensor_map *map, uint32_t barrier, in
     sim_tma_load(to, map, barrier, (int32_t[]){c0, c1, c2, c3, c4});
 }
 
-/* Caches are not modelled. */
-INLINE void tma_prefetch_5d(const tensor_map *map, int32_t c0, int32_t c1, int32_t c2, int32_t c3,
-                            int32_t c4) {
-    (void)map, (void)c0, (void)c1, (void)c2, (void)c3, (void)c4;
-}
-
 INLINE void tma_store_elected(uint32_t from, const tensor_map *map, int32_t c0, int32_t c1, int32_t c2,
                               int32_t c3, int32_t c4) {
     if (elect_one()) sim_tma_store(from, map, (int32_t[]){c0, c1, c2, c3, c4});

@@ -50,9 +50,4 @@ INLINE void load_box(uint32_t to, uint32_t barrier, const fv_map *map, panel_lay
                     i * layout.panel_channels, at.head, at.row, at.offset, at.lap, policy);
 }
 
-INLINE void prefetch_box(const fv_map *map, panel_layout layout, box_corner at) {
-    FOR_UNROLLED (i, layout.panels)
-        tma_prefetch_5d(&map->map, i * layout.panel_channels, at.head, at.row, at.offset, at.lap);
-}
-
 #endif

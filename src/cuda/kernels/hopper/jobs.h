@@ -71,12 +71,12 @@ INLINE bool continue_tile(job_reader *reader) {
     return true;
 }
 
-/* Takes the blocks before the current job's next edge, and returns how many they are. */
-INLINE int32_t take_open_blocks(job_reader *reader) {
+/* Takes the blocks before the current job's next edge, and returns their bits. */
+INLINE uint32_t take_open_blocks(job_reader *reader) {
     uint32_t edges = reader->visit & (uint32_t)shuffle((int32_t)current_job(reader)->blocks.edges, 0);
     uint32_t open = reader->visit & ~low_bits(32 - leading_zeros(edges));
     reader->visit ^= open;
-    return count_bits(open);
+    return open;
 }
 
 /* A block as a consumer sees it. */

@@ -68,9 +68,6 @@ typedef struct {
     panel_layout layout;
 } key_source;
 
-/* A wide kernel holds a buffer for half of the time, too long for two to hide the memory's latency. */
-enum { PREFETCHES = V_DIM_V > 256 };
-
 /* Loads any block, a box for each lane at a time. `live` counts from the block's first key. */
 INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
                           int32_t first_key, fv_interval live, uint64_t policy) {
@@ -87,8 +84,6 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
             place = find_token(&p->tiled.problem.kv_seqs, source.pages, tile->sequence.kv, first_key + row);
         else
             wanted.begin = wanted.end = 0;
-        if (PREFETCHES && row < keys)
-            prefetch_box(map, source.layout, find_corner(map, place, tile->kv_head, wanted));
         if (done == 0) { /* after the page lookup, to hide its latency */
             await_empty(to);
             if (elect_one())
@@ -107,7 +102,7 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
 INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source, int32_t first_key,
                       fv_interval live, uint64_t policy) {
     fv_interval whole = {0, source.layout.rows};
-    if (PREFETCHES || source.pages || live.begin > 0 || live.end < whole.end) {
+    if (source.pages || live.begin > 0 || live.end < whole.end) {
         load_in_boxes(p, tile, to, source, first_key, live, policy);
         return;
     }
