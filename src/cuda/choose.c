@@ -32,13 +32,13 @@ static bool is_precise_enough(const fv_variant *v, const fv_attention *a) {
 
 static bool serves(const fv_variant *v, const fv_attention *a) {
     return takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
-           (v->scored || !modifies_scores(a)) && takes_scales(v, a) && is_precise_enough(v, a) &&
-           (v->latent != 0) == (a->q_v.dtype != 0);
+           (v->scored || !modifies_scores(a)) && !(v->no_bias && a->bias.dtype) && takes_scales(v, a) &&
+           is_precise_enough(v, a) && (v->latent != 0) == (a->q_v.dtype != 0);
 }
 
 /* Rows of the table that differ only in the shape of their tile. */
 static bool are_siblings(const fv_variant *x, const fv_variant *y) {
-    return x->dim == y->dim && x->dim_v == y->dim_v && x->scored == y->scored;
+    return x->dim == y->dim && x->dim_v == y->dim_v && x->scored == y->scored && x->no_bias == y->no_bias;
 }
 
 static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32_t pack) {

@@ -37,6 +37,7 @@ typedef struct {
     int32_t rows, keys; /* a tile's query rows, and keys per step */
     int32_t scored;     /* it can modify scores: softcap, ALiBi, bias, a scale <= 0; and give row maxima */
     int32_t scale_keys; /* blocks of K's and V's scales must be multiples of this; 0 takes any */
+    int32_t no_bias;    /* scored, but without the bias, whose loads take many registers */
     int32_t latent;     /* it takes `q_v`, and only problems that have one */
 } fv_variant;
 

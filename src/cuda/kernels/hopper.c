@@ -110,7 +110,9 @@ INLINE void finish_scores(consumer *c, key_block block, bool ends_tile) {
     pin_floats(c->scores, V_KEYS / 2);
     release(&c->rings.k);
     if (ends_tile) release(&c->rings.q);
-    if (V_SCORED)
+    if (V_NO_BIAS)
+        shape_scores(c->scores, V_KEYS, block.first_key, &c->rules, &c->t->problem);
+    else if (V_SCORED)
         modify_scores(c->scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
                       c->warp_row);
     if (block.is_edge) hide_keys(c->scores, V_KEYS, block.visible);
@@ -152,11 +154,12 @@ INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
 }
 
 /* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. Blocks
- * that need no test, nearly all, have a loop of their own, where every instruction counts. */
+ * that need no test, nearly all, have a loop of their own, where every instruction counts; beside a
+ * bias it would not be worth its length. */
 INLINE bool run_blocks(consumer *c) {
     bool accumulate = false;
     while (c->reader.visit || continue_tile(&c->reader)) {
-        uint32_t open = take_open_blocks(&c->reader);
+        uint32_t open = V_SCORED && !V_NO_BIAS ? 0 : take_open_blocks(&c->reader);
         int32_t first = current_job(&c->reader)->blocks.first, last = !tile_has_blocks(&c->reader);
         NO_UNROLL for (int32_t count = count_bits(open); count > 0; count--, accumulate = true) {
             key_block block = {V_SCORED ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};

@@ -50,6 +50,9 @@
 #ifndef V_SCALE_KEYS
 #define V_SCALE_KEYS 0
 #endif
+#ifndef V_NO_BIAS
+#define V_NO_BIAS 0
+#endif
 #ifndef V_LATENT
 #define V_LATENT 0
 #endif

@@ -63,9 +63,9 @@ INLINE void add_bias(float *scores, int keys, int32_t first_key, const fv_tiled 
     }
 }
 
-INLINE void modify_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
-                          const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
-    const fv_attention *a = &t->problem;
+/* All but the bias. */
+INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
+                         const fv_attention *a) {
     float held = rules->scale; /* what the registers still have to be multiplied by */
     if (a->softcap > 0) {
         float factor = rules->scale * fast_reciprocal(a->softcap);
@@ -82,7 +82,12 @@ INLINE void modify_scores(float *scores, int keys, int32_t first_key, const scor
             scores[i] =
                 fmaf(rules->slope[row_of(i)], fabsf(distance[row_of(i)] - (float)column_of(i)), scores[i]);
     }
-    if (a->bias.dtype) add_bias(scores, keys, first_key, t, tile, warp_row);
+}
+
+INLINE void modify_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
+                          const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
+    shape_scores(scores, keys, first_key, rules, &t->problem);
+    if (t->problem.bias.dtype) add_bias(scores, keys, first_key, t, tile, warp_row);
 }
 
 #endif

@@ -18,7 +18,16 @@ static const int dims[][2] = {{32, 32},   {64, 64},   {96, 96},   {128, 128}, {1
 static const int shapes[][4] = {{4, 1, 531, 2},   {8, 3, 397, 1},   {16, 4, 290, 1},    {1, 201, 333, 2},
                                 {2, 403, 403, 1}, {1, 771, 771, 3}, {1, 2100, 2100, 2}, {1, 4200, 4200, 32}};
 
-enum { CAUSAL = 1, SOFTCAP = 2, MASKED = 4, PAGED = 8, SCALED = 16, PORTABLE = 32, OPTION_SETS = 64 };
+enum {
+    CAUSAL = 1,
+    SOFTCAP = 2,
+    MASKED = 4,
+    PAGED = 8,
+    SCALED = 16,
+    PORTABLE = 32,
+    BIASED = 64,
+    OPTION_SETS = 128
+};
 enum { PER_SHAPE = COUNT_OF(types) * COUNT_OF(dims) * OPTION_SETS, CATALOGUE = PER_SHAPE * COUNT_OF(shapes) };
 
 static problem from_catalogue(int index) {
@@ -39,6 +48,7 @@ static problem from_catalogue(int index) {
     if (index & CAUSAL) p.flags |= FOVEA_CAUSAL;
     if (index & SOFTCAP) p.softcap = 10;
     if (index & MASKED) p.mask = (pattern){FOVEA_BOOL, .broadcast = OVER_HEADS, .hidden_share = 30};
+    if (index & BIASED) p.bias = (pattern){FOVEA_F32, .broadcast = OVER_HEADS};
     if (index & PAGED) p.keys.page_size = 16;
     if (index & SCALED && is_8_bit(p.k.dtype)) {
         p.k.scale = p.v.scale = BLOCK_SCALE;
@@ -68,6 +78,7 @@ static const char *planned_kernel(const problem *p) {
         a.v.shape[3] = p->dim_v;
     }
     if (p->mask.dtype) a.mask = fovea_contiguous(NULL, p->mask.dtype, 1, p->queries.length, 1, keys);
+    if (p->bias.dtype) a.bias = fovea_contiguous(NULL, p->bias.dtype, 1, p->queries.length, 1, keys);
     if (p->k.scale)
         a.k.scale = a.v.scale = (fovea_scale){memory, 1, p->k.block, {1, keys / p->k.block + 1, 1}, {0, 1}};
     const int32_t *given = (const int32_t *)memory;
