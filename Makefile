@@ -17,7 +17,7 @@ python_with = $(or $(shell python3 -c '$(HAS_MODULES)' $(1) 2>/dev/null),$(VENV)
 set_up = $(if $(filter $(VENV)/%,$(1)),$(VENV)/installed)
 
 TEST_PYTHON := $(or $(PYTHON),$(call python_with,numpy pytest torch))
-LINT_PYTHON := $(or $(PYTHON),$(call python_with,mypy numpy ruff torch transformers))
+LINT_PYTHON := $(or $(PYTHON),$(call python_with,mypy numpy ruff scikit_build_core torch transformers))
 CMAKE_IS_RECENT := cmake --version 2>/dev/null | grep -qE 'version (3\.(2[2-9]|[3-9][0-9])|[4-9])'
 CMAKE := $(shell $(CMAKE_IS_RECENT) && command -v cmake || echo $(VENV)/bin/cmake)
 CLANG_FORMAT ?= $(or $(shell command -v clang-format-14),clang-format)
