@@ -63,7 +63,7 @@ static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t 
 enum { STEP_OVERHEAD_ROWS = 128 };
 
 static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
-    return sequence_steps(a, tiling, s) * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
+    return measure_work(a, tiling, s).steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
 }
 
 /* Some GPUs lack the shared memory for a row's count. The system takes 1 KiB for each block. */
@@ -103,7 +103,7 @@ enum { LEAST_BOX_KEYS = 8 };
 static bool is_brief(const fv_attention *a, const fv_tiling *hopper) {
     fv_sequence s = fv_typical_sequence(a);
     return !(a->flags & FOVEA_BATCH_INVARIANT) && s.q.length <= 16 / a->group &&
-           sequence_steps(a, hopper, s) * (float)a->batch <= 4.0f * (float)hopper->slots;
+           measure_work(a, hopper, s).steps * (float)a->batch <= 4.0f * (float)hopper->slots;
 }
 
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {

@@ -172,16 +172,16 @@ static bool pairs_beat_claims(const fv_tiled *t) {
         return false;
     int32_t pairs = t->uniform.end_item / 2, slots = t->tiling.slots;
     int64_t idle = round_up(pairs, slots) - pairs;
-    return idle * (tile_steps(a, &t->tiling, s, 0) + longest_tile(a, &t->tiling, s)) <
-           (int64_t)CLAIMS_COST_STEPS * slots;
+    return (float)idle * 2 * measure_work(a, &t->tiling, s).mean < (float)(CLAIMS_COST_STEPS * slots);
 }
 
 /* The host knows every length, so one entry stands for the batch. */
 static void plan_uniform(fv_attention_plan *plan) {
     fv_tiled *t = &plan->tiled;
     const fv_attention *a = &t->problem;
-    fv_sequence s = fv_typical_sequence(a);
-    t->uniform = make_entry(a, &t->tiling, s, 0, sequence_steps(a, &t->tiling, s) * (float)a->batch);
+    fv_work work = measure_work(a, &t->tiling, fv_typical_sequence(a));
+    float steps = work.steps * (float)a->batch;
+    t->uniform = make_entry(a, &t->tiling, work, 0, (fv_load){steps, steps});
     t->uniform.end_item *= a->batch;
     t->uniform.end_row *= a->batch;
     t->partial_rows = t->uniform.end_row * t->uniform.splits;

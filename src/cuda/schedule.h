@@ -54,6 +54,19 @@ typedef struct {
     int64_t partial; /* the row of partial results for query 0 and head 0; -1 to write `out` */
 } fv_tile;
 
+/* A sequence, and the blocks of keys that its tiles visit. */
+typedef struct {
+    fv_sequence sequence;
+    int32_t longest;   /* in one tile */
+    float mean, steps; /* estimates, for one tile and for all */
+} fv_work;
+
+/* Sums of fv_work.steps over a batch. */
+typedef struct {
+    float steps;
+    float long_steps; /* of the sequences with a tile that is more than the work of one slot */
+} fv_load;
+
 INLINE fv_interval blocks_of(fv_interval keys, int32_t size) {
     fv_interval blocks = {0, 0};
     if (keys.begin < keys.end) blocks.begin = keys.begin / size, blocks.end = ceil_div(keys.end, size);
@@ -88,14 +101,11 @@ INLINE int32_t tile_steps(const fv_attention *a, const fv_tiling *tiling, fv_seq
     return max_i32(blocks.end - blocks.begin, 1);
 }
 
-INLINE int32_t longest_tile(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
-    return tile_steps(a, tiling, s, max_i32(s.q.length - tiling->queries, 0));
-}
-
-/* An estimate of the blocks that all of a sequence's tiles visit. */
-INLINE float sequence_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
-    float mean = 0.5f * (float)(tile_steps(a, tiling, s, 0) + longest_tile(a, tiling, s));
-    return mean * (float)query_tiles(tiling, s.q.length) * (float)head_tiles(a, tiling);
+INLINE fv_work measure_work(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
+    fv_work work = {s, tile_steps(a, tiling, s, max_i32(s.q.length - tiling->queries, 0)), 0, 0};
+    work.mean = 0.5f * (float)(tile_steps(a, tiling, s, 0) + work.longest);
+    work.steps = work.mean * (float)query_tiles(tiling, s.q.length) * (float)head_tiles(a, tiling);
+    return work;
 }
 
 /* The fewest splits that fill whole waves to 80%, for a tile that is `shares` times the work that
@@ -108,9 +118,9 @@ INLINE int32_t balanced_splits(float shares) {
     return 1;
 }
 
-/* `batch_steps` is the sum of sequence_steps over the batch. */
-INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t blocks,
-                             float batch_steps) {
+INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_work work, int32_t blocks,
+                             fv_load load) {
+    fv_sequence s = work.sequence;
     if (a->splits) return a->splits;
     /* A split reads several times the bytes that it writes as partial results. */
     if (a->flags & FOVEA_BATCH_INVARIANT) {
@@ -121,9 +131,11 @@ INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_
     }
     int32_t least_keys = max_i32(LEAST_SPLIT_KEYS, 8 * tiling->pack * min_i32(s.q.length, tiling->queries));
     /* The mean tile, so that all of the batch's items together fit the waves. */
-    float tiles = (float)query_tiles(tiling, s.q.length) * (float)head_tiles(a, tiling);
-    float shares = sequence_steps(a, tiling, s) * (float)tiling->slots / (tiles * batch_steps);
-    return min_i32(balanced_splits(shares), longest_tile(a, tiling, s) / ceil_div(least_keys, tiling->keys));
+    float shares = work.mean * (float)tiling->slots / load.steps;
+    /* Short tiles cost more than their steps. Where they are many, the long ones end early and help. Long
+     * ones need at most 4 waves, so this keeps within MAX_SPLIT_WAVES. */
+    if (shares >= 1 && load.long_steps <= 0.75f * load.steps) shares *= 1.25f;
+    return min_i32(balanced_splits(shares), work.longest / ceil_div(least_keys, tiling->keys));
 }
 
 INLINE bool has_partials(const fv_tiling *tiling, const fv_entry *entry) {
@@ -131,14 +143,15 @@ INLINE bool has_partials(const fv_tiling *tiling, const fv_entry *entry) {
 }
 
 /* The entry of a sequence as if it were the first: its items and rows count from 0. */
-INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t index,
-                           float batch_steps) {
+INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_work work, int32_t index,
+                           fv_load load) {
+    fv_sequence s = work.sequence;
     fv_entry entry = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0};
     if (s.q.length == 0) return entry;
 
     fv_interval live = blocks_of(band_union(a, s, 0, s.q.length - 1), tiling->keys);
     int32_t blocks = live.end - live.begin;
-    int32_t splits = min_i32(choose_splits(a, tiling, s, blocks, batch_steps), blocks);
+    int32_t splits = min_i32(choose_splits(a, tiling, work, blocks, load), blocks);
     if (splits > 1) {
         entry.origin = live.begin;
         entry.split_blocks = ceil_div(blocks, splits);

@@ -198,11 +198,15 @@ void *sim_shared(uint32_t address, uint32_t bytes, uint32_t alignment) {
     return block.shared + offset;
 }
 
+void sim_require_allocated(const void *pointer, size_t bytes) {
+    if (!sim_is_allocated(pointer, bytes))
+        sim_fault("%zu bytes at %p are not in one device allocation", bytes, pointer);
+}
+
 void *sim_global(const void *pointer, size_t bytes, size_t alignment) {
     if (sim_running->overlaps_earlier && !sim_self->awaited_earlier)
         sim_fault("global memory was touched before await_earlier_kernels");
-    if (!sim_is_allocated(pointer, bytes))
-        sim_fault("%zu bytes at %p are not in one device allocation", bytes, pointer);
+    sim_require_allocated(pointer, bytes);
     if ((uintptr_t)pointer & (alignment - 1)) sim_fault("%p is not aligned to %zu", pointer, alignment);
     return (void *)pointer;
 }

@@ -25,6 +25,7 @@ void sim_set_registers(int32_t count, bool raise);
 /* These check bounds and alignment, and return the memory. */
 void *sim_shared(uint32_t address, uint32_t bytes, uint32_t alignment);
 void *sim_global(const void *pointer, size_t bytes, size_t alignment);
+void sim_require_allocated(const void *pointer, size_t bytes);
 
 /* barrier.c */
 void sim_named_barrier(int32_t id, int32_t threads, bool wait);

@@ -154,5 +154,6 @@ KERNEL(fv_tiled, t) {
         else
             combine_piece(t, &p, 4);
     }
-    await_earlier_kernels(); /* what follows in the stream waits for this kernel alone */
+    /* What follows in the stream waits for this kernel alone. Idle blocks make room for it. */
+    if (block_index() == 0) await_earlier_kernels();
 }

@@ -15,6 +15,7 @@
 enum {
     GROUPS = V_ROWS / 64, /* of consumers */
     CONSUMER_WARPS = 4 * GROUPS,
+    LOADER_WARPS = 2,
     PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
     CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160,
 
@@ -233,11 +234,12 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
-    if (thread_index() == 0) init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, LOADER_WARPS);
-    int32_t warp = start_pipeline(&p->tiled.tiling, find_rings(s).q);
+    if (thread_index() == 0)
+        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + LOADER_WARPS);
+    int32_t warp = start_pipeline(&p->tiled, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
-        produce(p, &s->control, find_rings(s), warp);
+        produce(p, &s->control, find_rings(s), warp, 1);
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);

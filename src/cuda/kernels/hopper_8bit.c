@@ -303,10 +303,10 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
-        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, 1 + TRANSPOSING_WARPS);
+        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + 1 + TRANSPOSING_WARPS);
         FOR_UNROLLED (i, V_DEPTH) barrier_init(shared_address(&s->turned[i]), TRANSPOSING_WARPS);
     }
-    int32_t warp = start_pipeline(&p->tiled.tiling, find_rings(s).q);
+    int32_t warp = start_pipeline(&p->tiled, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
         produce_bytes(p, s, warp);

@@ -2,7 +2,10 @@
  *
  * So wide an output does not fit one warpgroup's registers, so two share a tile of 64 rows and own half
  * of the columns each. The leader computes the scores and the weights. It hands the weights, thread to
- * thread, to the follower, and both multiply them by their half of V. */
+ * thread, to the follower, and both multiply them by their half of V.
+ *
+ * Only two blocks of V fit, and a latent one is held from its first product to its last. So each half
+ * is loaded and freed on its own: the leader's is needed first, and is free first. */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/hopper/pipeline.h"
@@ -20,6 +23,7 @@ enum {
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
     KV_DEPTH = 2,
+    LOADER_WARPS = 3,
     /* A thread hands over its weights, then its references and sums, in pieces of 16 bytes. */
     WEIGHT_PIECES = V_KEYS / 16,
     PIECE_PITCH = 128 * 16
@@ -29,6 +33,7 @@ typedef struct {
     uint8_t q[Q_BYTES], k[KV_DEPTH][K_BYTES], v[KV_DEPTH][V_BYTES];
     uint8_t handover[WEIGHT_PIECES + 1][PIECE_PITCH];
     ring_barriers handover_barriers;
+    ring_barriers follower_v; /* control.v is for the leader's half */
     pipeline control;
 } shared_state;
 
@@ -37,10 +42,10 @@ static_assert(V_DIM % 64 == 0, "q_v starts on a panel");
 static_assert(128 * (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) <= 65536, "the register file");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
-INLINE operand_rings find_rings(const shared_state *s) {
+INLINE operand_rings find_rings(const shared_state *s, bool of_follower) {
     operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, 1),
                            make_ring(&s->control.k, s->k, K_BYTES, KV_DEPTH),
-                           make_ring(&s->control.v, s->v, V_BYTES, KV_DEPTH)};
+                           make_ring(of_follower ? &s->follower_v : &s->control.v, s->v, V_BYTES, KV_DEPTH)};
     return rings;
 }
 
@@ -56,6 +61,7 @@ typedef struct {
     job_reader reader;
     operand_rings rings;
     ring handover;
+    ring follower_v; /* as the leader sees it; the follower frees it, having waited for the leader */
     int32_t warp_row;
 } consumer;
 
@@ -63,18 +69,28 @@ INLINE uint32_t own_piece(const consumer *c, int piece) {
     return ring_buffer(&c->handover) + (uint32_t)(piece * PIECE_PITCH + thread_index() % 128 * 16);
 }
 
+/* Adds q_v times one half of V. */
+INLINE void issue_latent_scores(consumer *c, float *scores, const ring *v, int half) {
+    await_full(v);
+    wgmma_fence();
+    UNROLL for (int i = half * HALF / 16; i < (half + 1) * HALF / 16; i++)
+        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(ring_buffer(&c->rings.q), V_ROWS, V_DIM / 16 + i),
+                 channel_slice(ring_buffer(v), V_KEYS, i), true, 0);
+    wgmma_commit();
+}
+
 INLINE void issue_scores(consumer *c, float *scores) {
-    uint32_t q = ring_buffer(&c->rings.q), k = ring_buffer(&c->rings.k), v = ring_buffer(&c->rings.v);
+    uint32_t q = ring_buffer(&c->rings.q), k = ring_buffer(&c->rings.k);
     await_full(&c->rings.k);
-    if (V_LATENT) await_full(&c->rings.v);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 16)
         WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0,
                  0);
-    FOR_UNROLLED (i, V_LATENT ? V_DIM_V / 16 : 0)
-        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(q, V_ROWS, V_DIM / 16 + i),
-                 channel_slice(v, V_KEYS, i), true, 0);
     wgmma_commit();
+    if (!V_LATENT) return;
+    issue_latent_scores(c, scores, &c->rings.v, 0);
+    issue_latent_scores(c, scores, &c->follower_v, 1);
+    advance(&c->follower_v);
 }
 
 INLINE void compute_weights(consumer *c) {
@@ -138,10 +154,11 @@ INLINE void add_values(consumer *c, int32_t first_column) {
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
-    c->t = &p->tiled, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
+    bool leads = warp < 4;
+    c->t = &p->tiled, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s, !leads);
+    c->follower_v = find_rings(s, true).v;
     c->handover = make_ring(&s->handover_barriers, s->handover, sizeof s->handover, 1);
     c->warp_row = warp % 4 * 16;
-    bool leads = warp < 4;
     int32_t first_column = leads ? 0 : HALF;
 
     for (; open_job(&c->reader); close_job(&c->reader)) {
@@ -165,13 +182,14 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
-        init_pipeline(p, &s->control, 4, 8, LOADER_WARPS);
+        init_pipeline(p, &s->control, 4, 4, 8 + LOADER_WARPS);
+        init_ring(&s->follower_v, 1, 4);
         init_ring(&s->handover_barriers, 128, 128);
     }
-    int32_t warp = start_pipeline(&p->tiled.tiling, find_rings(s).q);
+    int32_t warp = start_pipeline(&p->tiled, find_rings(s, false).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
-        produce(p, &s->control, find_rings(s), warp);
+        produce(p, &s->control, find_rings(s, warp == 3), warp, 2);
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);

@@ -10,6 +10,7 @@
 #include "cuda/kernels/portable/products.h"
 #include "cuda/tile/masking.h"
 #include "cuda/tile/output.h"
+#include "cuda/tile/prefetch.h"
 #include "cuda/tile/scores.h"
 
 /* A warp's part in a tile. */
@@ -274,9 +275,14 @@ INLINE void store_tile(worker *w, int32_t warp) {
     }
 }
 
+/* A block can start long before its predecessor ends. Beside a long one, L2 would lose the keys again. */
+INLINE void prefetch_short_tile(const fv_tiled *t, const fv_tile *tile) {
+    if (tile->blocks.end - tile->blocks.begin <= prefetched_keys(&t->problem) / V_KEYS)
+        prefetch_keys(t, tile, thread_index(), V_THREADS);
+}
+
 KERNEL(fv_tiled, t) {
-    await_earlier_kernels();
-    release_later_kernels();
+    if (!tiles_are_static(t)) await_earlier_kernels();
     int32_t warp = shuffle(thread_index() / 32, 0), item = first_item(t);
     bool plans = warp == WARPS - 1;
     worker state, *w = &state;
@@ -285,10 +291,15 @@ KERNEL(fv_tiled, t) {
     w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
     w->fragments = address_fragments(w->s, w->row, w->key);
 
-    for (int32_t turn = 0;; turn ^= 1) {
-        if (plans) post_job(t, item, &w->s->jobs[turn]);
+    for (uint32_t turn = 0;; turn++) {
+        if (plans) post_job(t, item, &w->s->jobs[turn % 2]);
         sync_block();
-        w->job = &w->s->jobs[turn];
+        w->job = &w->s->jobs[turn % 2];
+        if (turn == 0) {
+            if (SPLIT_KEYS && tiles_are_static(t)) prefetch_short_tile(t, &w->job->tile);
+            await_earlier_kernels();
+            release_later_kernels();
+        }
         block_set blocks = uniform_set(w->job->blocks);
         if (!blocks.visit) return;
         run_blocks(w, blocks);

@@ -1,45 +1,58 @@
 /* Runs ahead of a matrix kernel, as one block: resets its claims and, when the lengths are in device
- * memory, turns them into entries (cuda/schedule.h). */
+ * memory, turns them into entries (cuda/schedule.h). The whole GPU waits for it, and its time is that
+ * of one thread's instructions, so nothing is worked out twice. */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/params.h"
 
-/* What a sequence adds to the running totals, and the blocks in its longest item. */
+/* What sequences take up of the items, of the rows to be combined, and of the partial results. */
 typedef struct {
-    int64_t rows, partials;
-    int32_t items, steps;
+    int32_t items, rows, partials;
 } demand;
 
-/* Blocks of keys that the batch visits: all, and those of decoding sequences. */
+/* Blocks of keys that some sequences visit: all, and those of decoding ones. */
 typedef struct {
     float all, decoding;
 } step_counts;
 
+enum { WARPS = V_THREADS / 32 };
+
 typedef struct {
-    demand demands[V_THREADS];
-    step_counts warp_steps[V_THREADS / 32];
+    uint32_t priorities[V_THREADS];
+    demand demands[V_THREADS], warp_demands[WARPS];
+    step_counts warp_steps[WARPS];
 } shared_state;
 
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
-/* Summed in a fixed order, so that the same lengths always give the same splits. */
-INLINE step_counts count_steps(const fv_tiled *t, shared_state *s) {
-    const fv_attention *a = &t->problem;
+/* ---- The batch as a whole ---- */
+
+/* A thread takes every V_THREADS-th sequence. Past the last, it finds one without queries. */
+INLINE fv_work find_work(const fv_tiled *t, int32_t index) {
+    fv_sequence sequence = find_sequence(&t->problem, min_i32(index, t->problem.batch - 1));
+    if (index >= t->problem.batch) sequence.q.length = 0;
+    return measure_work(&t->problem, &t->tiling, sequence);
+}
+
+/* Of the sequences that have a tile of at least `least` blocks; `work` is the thread's first. Summed in a
+ * fixed order, so that the same lengths always give the same splits. */
+INLINE step_counts count_steps(const fv_tiled *t, shared_state *s, fv_work work, float least) {
     step_counts own = {0, 0}, sum = {0, 0};
-    for (int32_t i = thread_index(); i < a->batch; i += V_THREADS) {
-        fv_sequence sequence = find_sequence(a, i);
-        float steps = sequence.q.length ? sequence_steps(a, &t->tiling, sequence) : 0;
+    NO_UNROLL for (int32_t next = V_THREADS;; next += V_THREADS) {
+        float steps = (float)work.longest >= least ? work.steps : 0;
         own.all += steps;
-        if (reads_keys_once(&t->tiling, sequence)) own.decoding += steps;
+        if (reads_keys_once(&t->tiling, work.sequence)) own.decoding += steps;
+        if (__builtin_expect(next >= t->problem.batch, 1)) break;
+        work = find_work(t, next + thread_index());
     }
     FOR_UNROLLED (i, 5) {
         own.all += shuffle_xor_float(own.all, 1 << i);
         own.decoding += shuffle_xor_float(own.decoding, 1 << i);
     }
+    sync_block();
     if (lane_index() == 0) s->warp_steps[thread_index() / 32] = own;
     sync_block();
-    FOR_UNROLLED (i, V_THREADS / 32)
-        sum.all += s->warp_steps[i].all, sum.decoding += s->warp_steps[i].decoding;
+    FOR_UNROLLED (i, WARPS) sum.all += s->warp_steps[i].all, sum.decoding += s->warp_steps[i].decoding;
     return sum;
 }
 
@@ -49,42 +62,72 @@ INLINE int32_t count_front_slots(int32_t slots, step_counts steps) {
     return mixed ? slots - (int32_t)((float)slots * steps.decoding / steps.all) : slots;
 }
 
-typedef struct {
-    int64_t items, rows, partials;
-} totals;
+/* ---- Entries ---- */
 
-INLINE void add_demand(totals *sum, demand d) {
-    sum->items += d.items, sum->rows += d.rows, sum->partials += d.partials;
+/* This thread's place among the first `count`, by falling `steps`. The others keep their own. */
+INLINE int32_t find_rank(shared_state *s, int32_t steps, int32_t count) {
+    int32_t me = thread_index(), rank = 0;
+    uint32_t priority = (uint32_t)min_i32(steps, 1 << 22) * V_THREADS + (uint32_t)(V_THREADS - 1 - me);
+    s->priorities[me] = me < count ? priority : 0;
+    sync_block();
+    if (me >= count) return me;
+    NO_UNROLL for (int32_t first = 0; first < count; first += 16) FOR_UNROLLED (i, 16) rank +=
+        s->priorities[first + i] > priority;
+    return rank;
 }
 
-/* Writes the entries of `count` sequences from `first`, longest items first, a thread for each. */
-INLINE void schedule_sequences(const fv_tiled *t, shared_state *s, int32_t first, int32_t count, float steps,
-                               totals *sum) {
-    const fv_attention *a = &t->problem;
-    int32_t me = thread_index(), index = first + min_i32(me, count - 1);
-    fv_entry entry = make_entry(a, &t->tiling, find_sequence(a, index), index, steps);
-    demand mine = {entry.end_row, entry.end_row * entry.splits, entry.end_item, 0};
-    if (mine.items) mine.steps = min_i32(longest_tile(a, &t->tiling, entry.sequence), entry.split_blocks);
-    s->demands[me] = mine;
-    sync_block();
+/* Only wrong offsets, which make sequences overlap, can reach the limit. */
+INLINE int32_t add_within_limit(int32_t x, int32_t y) {
+    return x + min_i32(y, MAX_EXTENT - x);
+}
 
-    if (me < count) { /* only the last round has idle threads, and nothing uses their totals */
-        totals before = *sum;
-        int32_t rank = 0;
-        for (int32_t i = 0; i < count; i++) {
-            demand other = s->demands[i];
-            add_demand(sum, other);
-            if (other.steps > mine.steps || (other.steps == mine.steps && i < me))
-                add_demand(&before, other), rank++;
-        }
-        /* Only wrong offsets, which make sequences overlap, can reach these limits. */
-        entry.first_item = (int32_t)min_i64(before.items, MAX_EXTENT);
-        entry.end_item = (int32_t)min_i64(before.items + mine.items, MAX_EXTENT);
-        entry.first_partial = min_i64(before.partials, t->partial_rows - mine.partials);
-        entry.end_row += before.rows;
-        t->entries[first + rank] = entry;
+INLINE demand add_demands(demand x, demand y) {
+    demand sum = {add_within_limit(x.items, y.items), add_within_limit(x.rows, y.rows),
+                  add_within_limit(x.partials, y.partials)};
+    return sum;
+}
+
+INLINE demand demand_of_lane(demand x, int32_t lane) {
+    demand theirs = {shuffle(x.items, lane), shuffle(x.rows, lane), shuffle(x.partials, lane)};
+    return theirs;
+}
+
+/* The sum over this lane and those before it, of the first `lanes`. */
+INLINE demand running_sum(demand x, int lanes) {
+    UNROLL for (int distance = 1; distance < lanes; distance *= 2) {
+        demand earlier = demand_of_lane(x, lane_index() - distance);
+        if (lane_index() >= distance) x = add_demands(x, earlier);
     }
+    return x;
+}
+
+/* Adds every thread's demand to `sum`, by rank. Returns what it is just after this thread's. */
+INLINE demand accumulate(shared_state *s, demand own, int32_t rank, demand *sum) {
+    s->demands[rank] = own;
     sync_block();
+    demand in_warp = running_sum(s->demands[thread_index()], 32);
+    s->demands[thread_index()] = in_warp;
+    if (lane_index() == 31) s->warp_demands[thread_index() / 32] = in_warp;
+    sync_block();
+    demand of_warps = add_demands(*sum, running_sum(s->warp_demands[lane_index() % WARPS], WARPS));
+    demand before = demand_of_lane(of_warps, rank / 32 - 1);
+    if (rank < 32) before = *sum;
+    *sum = demand_of_lane(of_warps, WARPS - 1);
+    return add_demands(before, s->demands[rank]);
+}
+
+/* Writes the entries of V_THREADS sequences from `first`, longest items first. */
+INLINE void write_entries(const fv_tiled *t, shared_state *s, int32_t first, fv_work work, fv_load load,
+                          demand *sum) {
+    int32_t count = min_i32(t->problem.batch - first, V_THREADS);
+    fv_entry entry = make_entry(&t->problem, &t->tiling, work, first + thread_index(), load);
+    demand own = {entry.end_item, (int32_t)entry.end_row, (int32_t)entry.end_row * entry.splits};
+    int32_t rank = find_rank(s, own.items ? min_i32(work.longest, entry.split_blocks) : 0, count);
+    demand end = accumulate(s, own, rank, sum);
+    entry.first_item = end.items - own.items, entry.end_item = end.items;
+    entry.first_partial = min_i64(end.partials, t->partial_rows) - own.partials;
+    entry.end_row = end.rows;
+    if (rank < count) t->entries[first + rank] = entry;
 }
 
 KERNEL(fv_tiled, t) {
@@ -93,11 +136,15 @@ KERNEL(fv_tiled, t) {
     fv_claims claims = {0, t->uniform.end_item, t->tiling.slots};
     if (t->entries) {
         shared_state *s = (shared_state *)shared_memory();
-        step_counts steps = count_steps(t, s);
-        totals sum = {0, 0, 0};
-        for (int32_t first = 0; first < t->problem.batch; first += V_THREADS)
-            schedule_sequences(t, s, first, min_i32(t->problem.batch - first, V_THREADS), steps.all, &sum);
-        claims.items = (int32_t)min_i64(sum.items, MAX_EXTENT);
+        fv_work work = find_work(t, thread_index());
+        step_counts steps = count_steps(t, s, work, 0);
+        fv_load load = {steps.all, count_steps(t, s, work, steps.all / (float)t->tiling.slots).all};
+        demand sum = {0, 0, 0};
+        NO_UNROLL for (int32_t first = 0; first < t->problem.batch; first += V_THREADS) {
+            if (__builtin_expect(first > 0, 0)) work = find_work(t, first + thread_index());
+            write_entries(t, s, first, work, load, &sum);
+        }
+        claims.items = sum.items;
         claims.front_slots = count_front_slots(t->tiling.slots, steps);
     }
     if (thread_index() == 0) *t->claims = claims;

@@ -35,6 +35,15 @@ INLINE void load_global_128(uint32_t *r, const void *from) {
     r[0] = words.x, r[1] = words.y, r[2] = words.z, r[3] = words.w;
 }
 
+INLINE void prefetch_to_l1(const void *from) {
+    __asm__ volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
+/* Every write passes through L2, so this one may come before await_earlier_kernels. */
+INLINE void prefetch_to_l2(const void *from) {
+    __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 INLINE uint32_t load_shared_32(uint32_t address) {
     uint32_t x;
     __asm__ volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");

@@ -65,11 +65,6 @@ INLINE float shuffle_xor_float(float x, int32_t mask) {
     return __shfl_xor_sync(ALL_LANES, x, mask);
 }
 
-/* The first `distance` lanes keep their own value. */
-INLINE int32_t shuffle_up(int32_t x, int32_t distance) {
-    return __shfl_up_sync(ALL_LANES, x, distance);
-}
-
 /* CUDA's headers keep the plain name for a form that no longer compiles. */
 #define ballot ballot_of_lanes
 INLINE uint32_t ballot(bool vote) {

@@ -34,6 +34,14 @@ INLINE void load_global_128(uint32_t *r, const void *from) {
     memcpy(r, sim_global(from, 16, 16), 16);
 }
 
+INLINE void prefetch_to_l1(const void *from) {
+    sim_global(from, 1, 1);
+}
+
+INLINE void prefetch_to_l2(const void *from) {
+    sim_require_allocated(from, 1);
+}
+
 INLINE uint32_t load_shared_32(uint32_t address) {
     return *(const uint32_t *)sim_shared(address, 4, 4);
 }

@@ -63,10 +63,6 @@ INLINE float shuffle_xor_float(float x, int32_t mask) {
     return bits_float(shuffle_xor(float_bits(x), mask));
 }
 
-INLINE int32_t shuffle_up(int32_t x, int32_t distance) {
-    return shuffle(x, lane_index() < distance ? lane_index() : lane_index() - distance);
-}
-
 INLINE int32_t warp_min(int32_t x) {
     const uint32_t *lanes = sim_exchange("warp_min", (uint32_t)x);
     for (int lane = 0; lane < 32; lane++) x = min_i32(x, (int32_t)lanes[lane]);

@@ -20,12 +20,19 @@
 typedef struct {
     uint32_t offset;
     int32_t rows, panels;
-    int32_t panel_channels;
+    int32_t first_channel, panel_channels;
 } panel_layout;
 
 INLINE panel_layout make_layout(uint32_t offset, int32_t rows, int32_t channels, int32_t element_bytes) {
-    panel_layout layout = {offset, rows, (channels * element_bytes + PANEL_BYTES - 1) / PANEL_BYTES,
+    panel_layout layout = {offset, rows, (channels * element_bytes + PANEL_BYTES - 1) / PANEL_BYTES, 0,
                            PANEL_BYTES / element_bytes};
+    return layout;
+}
+
+/* As many panels again, from where these end. */
+INLINE panel_layout following_panels(panel_layout layout) {
+    layout.offset += (uint32_t)(layout.panels * layout.rows * PANEL_BYTES);
+    layout.first_channel += layout.panels * layout.panel_channels;
     return layout;
 }
 
@@ -47,7 +54,8 @@ INLINE void load_box(uint32_t to, uint32_t barrier, const fv_map *map, panel_lay
                      uint64_t policy) {
     FOR_UNROLLED (i, layout.panels)
         tma_load_5d(to + layout.offset + (uint32_t)(i * layout.rows * PANEL_BYTES), &map->map, barrier,
-                    i * layout.panel_channels, at.head, at.row, at.offset, at.lap, policy);
+                    layout.first_channel + i * layout.panel_channels, at.head, at.row, at.offset, at.lap,
+                    policy);
 }
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "cuda/kernels/hopper/boxes.h"
 #include "cuda/kernels/hopper/jobs.h"
+#include "ptx/memory.h"
 
 /* `latent` has no panels in a kernel without q_v. */
 INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel_layout layout,
@@ -36,19 +37,29 @@ INLINE void publish(const fv_attention *a, job_queue *queue, ring *jobs, const f
     advance(jobs);
 }
 
+/* Brings a job's page numbers into L1, a lane for each block, so that no loader waits for them. */
+INLINE void prefetch_pages(const fv_sequences *seqs, const fv_tile *tile, block_set blocks, int32_t keys) {
+    fv_span kv = tile->sequence.kv;
+    int32_t key = (blocks.first + lane_index()) * keys;
+    if (!seqs->k_pages || !(blocks.visit >> lane_index() & 1) || key >= kv.length) return;
+    int64_t at = kv.entry * seqs->page_stride + (uint32_t)(kv.first + key) / (uint32_t)seqs->page_size;
+    prefetch_to_l1(seqs->k_pages + at);
+    prefetch_to_l1(seqs->v_pages + at);
+}
+
 INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout,
                         panel_layout latent, int32_t keys) {
     const fv_tiled *t = &p->tiled;
     ring jobs = job_ring(queue);
     int32_t item = first_item(t);
     fv_tile tile;
-    /* Where nothing in memory bears on it, the first tile is found while the kernel before still runs. */
-    if (t->entries || has_row_ranges(&t->problem)) await_earlier_kernels();
+    if (!tiles_are_static(t)) await_earlier_kernels();
     for (uint32_t phase = 0; locate_item(t, item, &tile); phase ^= 1) {
         await_earlier_kernels();
         release_later_kernels();
         block_set blocks = first_blocks(t, &tile, keys);
         for (bool first = true; blocks.visit; first = false) {
+            prefetch_pages(&t->problem.kv_seqs, &tile, blocks, keys);
             block_set later = later_blocks(t, &tile, blocks, keys);
             publish(&t->problem, queue, &jobs, &tile, blocks, !later.visit);
             if (first) load_queries(p, &tile, &q, layout, latent);
