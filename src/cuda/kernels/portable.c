@@ -27,7 +27,7 @@ typedef struct {
     const fv_tiled *t;
     shared_state *s;
     const job *job;
-    int32_t row, key; /* its first, in a tile and in a block */
+    int32_t row, key, column; /* its first, in a tile, in a block and in V */
 } worker;
 
 /* A block of keys, with its bits from a block_set. */
@@ -63,7 +63,7 @@ INLINE void begin_rows(worker *w) {
     FOR_UNROLLED (strip, STRIPS) {
         w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip, a->scale, V_SCORED);
         w->rows[strip] = empty_rows();
-        FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = 0;
+        FOR_UNROLLED (i, WARP_COLUMNS / 2) w->out[strip][i] = 0;
     }
     if (BYTES) {
         w->k_scale = scale_of_sequence(&a->k_scale, w->job);
@@ -114,7 +114,7 @@ INLINE void find_weights(worker *w, strip_weights *weights, uint32_t buffer, int
     float limit = weight_limit(MMA_TYPE, V_SCORED && w->t->problem.row_max.dtype);
     FOR_UNROLLED (strip, STRIPS)
         softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE,
-                     w->rules[0].unit * LOG2_E, limit, w->out[strip], V_DIM);
+                     w->rules[0].unit * LOG2_E, limit, w->out[strip], WARP_COLUMNS);
 }
 
 /* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
@@ -123,7 +123,7 @@ INLINE bool adopt_value_scale(worker *w, int32_t first_key) {
     if (scale == w->units.unit) return true;
     float ratio = change_unit(&w->units, scale), factor[2] = {ratio, ratio};
     if (ratio == 0) return false;
-    FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], V_DIM, factor);
+    FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, factor);
     return true;
 }
 
@@ -162,6 +162,12 @@ INLINE uint32_t ring_buffer(uint32_t slot, uint32_t ahead) {
     return (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
 }
 
+/* From the buffer of one block's K to that of the next. */
+INLINE uint32_t next_slot(uint32_t slot) {
+    if (DEPTH == 2) return V_LATENT ? slot ^ 1 : 0;
+    return slot == 0 ? 2 : slot - 1;
+}
+
 /* A block that is no edge holds only live keys. */
 INLINE bool is_plain(const worker *w, key_block block) {
     return !block.edge && !w->t->problem.kv_seqs.k_pages;
@@ -188,32 +194,50 @@ INLINE void await_operand(void) {
     sync_block();
 }
 
+/* `slot` is the buffer of the block's K. */
+INLINE void run_block(worker *w, key_block block, key_block next, uint32_t slot) {
+    int32_t first_key = block.index * V_KEYS + w->key;
+    bool works = first_key < w->reach;
+    strip_weights weights[STRIPS];
+
+    if (DEPTH == 3) prepare(w, next);
+    await_operand();
+    refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(slot, DEPTH - 1));
+    if (works) find_weights(w, weights, ring_buffer(slot, 0), first_key, block);
+
+    if (DEPTH == 2) prepare(w, next);
+    await_operand();
+    refill(w, DEPTH == 3, next, ring_buffer(slot, 0));
+    if (works) add_values(w, weights, ring_buffer(slot, 1), first_key);
+}
+
+/* One buffer holds a latent block's K and V, and serves both products. */
+INLINE void run_latent_block(worker *w, key_block block, key_block next, uint32_t slot) {
+    int32_t first_key = block.index * V_KEYS;
+    strip_weights weights[STRIPS];
+    prepare(w, next);
+    await_operand();
+    FOR_UNROLLED (i, 2) refill(w, i == 1, next, ring_buffer(slot, 1));
+    find_weights(w, weights, ring_buffer(slot, 0), first_key, block);
+    add_values(w, weights, ring_buffer(slot, 0), first_key);
+}
+
 INLINE void run_blocks(worker *w, block_set set) {
     key_block block = next_block(w, &set);
     if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
     w->copies = start_copies(&w->t->problem, &w->job->tile, shared_address(w->s->ring));
     prepare(w, block);
-    FOR_UNROLLED (i, DEPTH - 1) refill(w, i == 1, block, ring_buffer(0, i));
+    refill(w, false, block, ring_buffer(0, 0));
+    if (V_LATENT || DEPTH == 3) refill(w, true, block, ring_buffer(0, !V_LATENT));
     if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
     begin_rows(w);
 
-    NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = DEPTH == 2  ? 0
-                                                                      : slot == 0 ? 2
-                                                                                  : slot - 1) {
+    NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = next_slot(slot)) {
         key_block next = next_block(w, &set);
-        int32_t first_key = block.index * V_KEYS + w->key;
-        bool works = first_key < w->reach;
-        strip_weights weights[STRIPS];
-
-        if (DEPTH == 3) prepare(w, next);
-        await_operand();
-        refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(slot, DEPTH - 1));
-        if (works) find_weights(w, weights, ring_buffer(slot, 0), first_key, block);
-
-        if (DEPTH == 2) prepare(w, next);
-        await_operand();
-        refill(w, DEPTH == 3, next, ring_buffer(slot, 0));
-        if (works) add_values(w, weights, ring_buffer(slot, 1), first_key);
+        if (V_LATENT)
+            run_latent_block(w, block, next, slot);
+        else
+            run_block(w, block, next, slot);
         block = next;
     }
 }
@@ -222,7 +246,7 @@ INLINE void run_blocks(worker *w, block_set set) {
 
 /* What one warp has summed over its share of the keys, as [register][lane]. */
 typedef struct {
-    float reference[2][32], sum[2][32], out[V_DIM / 2][32];
+    float reference[2][32], sum[2][32], out[WARP_COLUMNS / 2][32];
 } warp_result;
 
 static_assert(!SPLIT_KEYS || (WARPS - 1) * sizeof(warp_result) <= DEPTH * BUFFER_BYTES,
@@ -238,7 +262,7 @@ INLINE void gather_warps(worker *w, int32_t warp) {
     if (warp > 0) {
         warp_result *own = &results[warp - 1];
         FOR_UNROLLED (r, 2) own->reference[r][lane] = rows->reference[r], own->sum[r][lane] = rows->sum[r];
-        FOR_UNROLLED (i, V_DIM / 2) own->out[i][lane] = out[i];
+        FOR_UNROLLED (i, WARP_COLUMNS / 2) own->out[i][lane] = out[i];
     }
     sync_block();
     if (warp > 0) return;
@@ -251,7 +275,7 @@ INLINE void gather_warps(worker *w, int32_t warp) {
             rows->reference[r] = top;
             rows->sum[r] = rows->sum[r] * kept[r] + other->sum[r][lane] * added[r];
         }
-        FOR_UNROLLED (i, V_DIM / 2)
+        FOR_UNROLLED (i, WARP_COLUMNS / 2)
             out[i] = out[i] * kept[row_of(i)] + other->out[i][lane] * added[row_of(i)];
     }
 }
@@ -259,18 +283,18 @@ INLINE void gather_warps(worker *w, int32_t warp) {
 INLINE void store_tile(worker *w, int32_t warp) {
     if (BYTES) {
         float unit[2] = {w->units.unit, w->units.unit};
-        FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], V_DIM, unit);
+        FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, unit);
     }
     if (SPLIT_KEYS) gather_warps(w, warp);
     if (SPLIT_KEYS && warp > 0) return;
     /* One copy of the stores, which are long, serves every strip: each moves up in its turn. */
     NO_UNROLL for (int32_t row = w->row; row < w->row + 16 * STRIPS; row += 16) {
         if (BYTES) restore_columns(w->out[0]);
-        row_targets to = finish_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, 0, 1);
-        store_rows(w->t, &to, w->out[0], V_DIM);
+        row_targets to = finish_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, w->column, 1);
+        store_rows(w->t, &to, w->out[0], WARP_COLUMNS);
         FOR_UNROLLED (strip, STRIPS - 1) {
             w->rows[strip] = w->rows[strip + 1];
-            FOR_UNROLLED (i, V_DIM / 2) w->out[strip][i] = w->out[strip + 1][i];
+            FOR_UNROLLED (i, WARP_COLUMNS / 2) w->out[strip][i] = w->out[strip + 1][i];
         }
     }
 }
@@ -287,16 +311,17 @@ KERNEL(fv_tiled, t) {
     bool plans = warp == WARPS - 1;
     worker state, *w = &state;
     w->t = t, w->s = (shared_state *)shared_memory();
-    w->row = SPLIT_KEYS ? 0 : warp * 16 * STRIPS;
+    w->row = SPLIT_KEYS ? 0 : warp / COLUMN_WARPS * 16 * STRIPS;
+    w->column = warp % COLUMN_WARPS * WARP_COLUMNS;
     w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
-    w->fragments = address_fragments(w->s, w->row, w->key);
+    w->fragments = address_fragments(w->s, w->row, w->key, w->column);
 
     for (uint32_t turn = 0;; turn++) {
         if (plans) post_job(t, item, &w->s->jobs[turn % 2]);
         sync_block();
         w->job = &w->s->jobs[turn % 2];
         if (turn == 0) {
-            if (SPLIT_KEYS && tiles_are_static(t)) prefetch_short_tile(t, &w->job->tile);
+            if (V_ROWS == 16 && tiles_are_static(t)) prefetch_short_tile(t, &w->job->tile);
             await_earlier_kernels();
             release_later_kernels();
         }

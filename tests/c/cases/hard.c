@@ -162,6 +162,12 @@ static void size_cases(void) {
         side tokens = {16, .form = PACKED};
         CHECK_PROBLEM(.batch = by_size(70, 8000, 80000), .dim = 32, .queries = tokens, .keys = tokens);
     }
+    CASE ("hard/many-split-sequences") {
+        int32_t lengths[530];
+        for (int i = 0; i < COUNT_OF(lengths); i++) lengths[i] = draw(0, 300);
+        CHECK_PROBLEM(.batch = COUNT_OF(lengths), .dim = 32, .queries = {2, .form = PACKED},
+                      .keys = {.lengths = lengths}, .splits = 2);
+    }
     CASE ("hard/many-heads")
         CHECK_PROBLEM(.heads = by_size(40, 7128, 71280), .dim = 128, .queries = {3}, .keys = {3});
     CASE ("hard/far-offsets/e4m3") {
@@ -191,6 +197,9 @@ static void serving_cases(void) {
                       .keys = {.lengths = LENGTHS(by_size(4096, 32768, 32768), 17, 0, 1),
                                .page_size = 16,
                                .hint = LOW_HINT});
+    CASE ("hard/long-among-short")
+        CHECK_PROBLEM(.batch = 8, .heads = 4, .kv_heads = 1, .dim = 128, .queries = {1},
+                      .keys = {.lengths = LENGTHS(500, 300, 6000, 400, 500, 129, 512, 450), .page_size = 16});
     CASE ("hard/8-bit-pipeline")
         CHECK_PROBLEM(.heads = by_size(8, 64, 64), .kv_heads = by_size(1, 8, 8), .dim = 128,
                       .q = {FOVEA_E4M3}, .queries = {257}, .keys = {257, .page_size = 32}, .window_left = 511,

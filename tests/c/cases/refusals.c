@@ -80,6 +80,7 @@ static void refused_chain(bool short_workspace) {
     a.append = &append;
     a.splits = short_workspace ? 2 : -1;
     if (short_workspace) {
+        a.q.dtype = a.k.dtype = a.v.dtype = FOVEA_F16; /* Turing serves BF16 without a workspace */
         fovea_plan plan = {.size = sizeof plan};
         if (!EXPECT_OK(fovea_attention_plan(&a, &plan)) || !EXPECT(plan.workspace_bytes > 0)) return;
         a.on.workspace = on_device(new_workspace(plan.workspace_bytes));

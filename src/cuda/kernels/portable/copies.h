@@ -6,13 +6,14 @@
 #include "cuda/kernels/portable/layout.h"
 #include "ptx/memory.h"
 
-/* `row` is the address of the lane's first chunk: an integer, as it points nowhere unless `wanted`. */
-INLINE void copy_row(uint32_t to, const fv_view *view, uintptr_t row, bool wanted) {
+/* A row of K or Q, or with `values` one of V or q_v. `row` is the address of the lane's first chunk: an
+ * integer, as it points nowhere unless `wanted`. */
+INLINE void copy_row(uint32_t to, const fv_view *view, bool values, uintptr_t row, bool wanted) {
     int32_t channels = view->shape[CHANNEL] - lane_index() % 8 * 16 / ELEMENT_BYTES;
-    FOR_UNROLLED (line, KV_PITCH / 128) {
+    FOR_UNROLLED (line, (values ? V_DIM_V : V_DIM) * ELEMENT_BYTES / 128) {
         int32_t channel = line * 128 / ELEMENT_BYTES;
-        copy_async_16(to + 128 * line, (const void *)(row + 128 * (uintptr_t)line),
-                      wanted && channel < channels);
+        copy_async_16(to + (values ? 0 : LATENT_BYTES) + 128 * line,
+                      (const void *)(row + 128 * (uintptr_t)line), wanted && channel < channels);
     }
 }
 
@@ -22,10 +23,12 @@ INLINE uintptr_t lane_address(const fv_view *view, int64_t offset) {
 
 /* For a Q of the same type as K. */
 INLINE void copy_queries(const fv_tiled *t, const fv_tile *tile, uint32_t to) {
-    const fv_view *q = &t->problem.q;
     NO_UNROLL for (int32_t row = thread_index() / 8; row < V_ROWS; row += V_THREADS / 8)
-        copy_row(to + chunk_offset(row, lane_index() % 8, Q_PITCH), q,
+        FOR_UNROLLED (i, 1 + V_LATENT) {
+        const fv_view *q = i ? &t->problem.q_v : &t->problem.q;
+        copy_row(to + chunk_offset(row, lane_index() % 8, Q_PITCH), q, i,
                  lane_address(q, offset_of_row(q, tile, find_row(t, tile, row))), true);
+    }
 }
 
 /* The address of the same chunk, a multiple of 4 rows further down. */
@@ -67,7 +70,7 @@ INLINE void copy_plain_block(const fv_attention *a, const copier *c, bool values
     uintptr_t pitch = (uintptr_t)view->stride[TOKEN] * ELEMENT_BYTES;
     uintptr_t from = c->from[values] + (uint32_t)block * (V_KEYS * pitch);
     FOR_UNROLLED (i, SHARE / 4)
-        copy_row(lower_row(c->to + buffer, 4 * i), view, from + 4 * pitch * (uintptr_t)i, true);
+        copy_row(lower_row(c->to + buffer, 4 * i), view, values, from + 4 * pitch * (uintptr_t)i, true);
 }
 
 /* In any other block, each lane finds one key for the whole warp, so every page size costs the same. */
@@ -88,7 +91,7 @@ INLINE void copy_found_block(const fv_attention *a, const job *j, copier *c, boo
     int64_t own = c->place.entry < 0 ? -1 : row_offset(view, c->place.entry, c->place.token, j->tile.kv_head);
     FOR_UNROLLED (i, SHARE / 4) {
         int64_t offset = shuffle_wide(own, lane_index() / 8 + 4 * i);
-        copy_row(lower_row(c->to + buffer, 4 * i), view, lane_address(view, offset), offset >= 0);
+        copy_row(lower_row(c->to + buffer, 4 * i), view, values, lane_address(view, offset), offset >= 0);
     }
 }
 

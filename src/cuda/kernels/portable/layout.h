@@ -7,18 +7,23 @@
 
 enum {
     WARPS = V_THREADS / 32,
-    /* The warps of a 16-row tile share its rows and divide each block's keys. Otherwise they divide the
-     * rows, in strips of 16, and a fragment of K or V serves all of a warp's strips. */
-    SPLIT_KEYS = V_ROWS == 16,
-    STRIPS = SPLIT_KEYS ? 1 : V_ROWS / 16 / WARPS,
+    /* Warps divide a tile's rows, in strips of 16, and a fragment of K or V serves all of a warp's strips.
+     * With only 16 rows they divide each block's keys instead. A V too wide for one warp's registers is
+     * divided by columns, among warps that each compute the same weights. */
+    COLUMN_WARPS = V_DIM_V > 256 ? WARPS * 16 / V_ROWS : 1,
+    SPLIT_KEYS = V_ROWS == 16 && COLUMN_WARPS == 1,
+    STRIPS = SPLIT_KEYS ? 1 : V_ROWS / 16 * COLUMN_WARPS / WARPS,
     WARP_KEYS = SPLIT_KEYS ? V_KEYS / WARPS : V_KEYS,
+    WARP_COLUMNS = V_DIM_V / COLUMN_WARPS,
 
     /* K and V have 8 bits, and are widened in registers; see portable/bytes.h. */
     BYTES = V_K_TYPE == ANY_8_BIT,
     MMA_TYPE = BYTES ? (int)FOVEA_F16 : (int)V_K_TYPE,
     ELEMENT_BYTES = BYTES ? 1 : 2,
-    Q_PITCH = 2 * V_DIM,
-    KV_PITCH = ELEMENT_BYTES * V_DIM,
+    /* A latent kernel keeps q_v before each row of Q, and V before each row of K. */
+    LATENT_BYTES = V_LATENT ? 2 * V_DIM_V : 0,
+    Q_PITCH = LATENT_BYTES + 2 * V_DIM,
+    KV_PITCH = LATENT_BYTES + ELEMENT_BYTES * V_DIM,
 
     /* Blocks of K and V alternate in a ring of buffers, of which all but one are loading. */
     BUFFER_BYTES = V_KEYS * KV_PITCH,
@@ -38,7 +43,7 @@ typedef struct {
     float row_factors[BYTES ? V_ROWS : 1];
 } shared_state;
 
-static_assert(V_DIM == V_DIM_V, "K and V share their buffers");
+static_assert(V_LATENT ? DEPTH == 2 : V_DIM == V_DIM_V, "K and V share their buffers");
 static_assert(KV_PITCH % 128 == 0, "rows are whole swizzled lines");
 static_assert(WARP_KEYS % 32 == 0 && WARP_KEYS <= 128, "a lane's visible columns fit a word");
 static_assert(V_KEYS % (4 * WARPS) == 0 && V_KEYS <= 32 * WARPS,

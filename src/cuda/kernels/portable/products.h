@@ -8,21 +8,21 @@
 
 typedef float strip_scores[WARP_KEYS / 2];
 typedef uint32_t strip_weights[WARP_KEYS / 4];
-typedef float strip_out[V_DIM / 2];
+typedef float strip_out[WARP_COLUMNS / 2];
 
 /* The addresses that a lane gives to its first matrix loads; those of K and V are in the first buffer. */
 typedef struct {
     uint32_t q, k, v;
 } fragment_addresses;
 
-/* For a warp that starts at `row` of the tile and `key` of a block. */
-INLINE fragment_addresses address_fragments(const shared_state *s, int32_t row, int32_t key) {
+/* For a warp that starts at `row` of the tile, `key` of a block and `column` of V. */
+INLINE fragment_addresses address_fragments(const shared_state *s, int32_t row, int32_t key, int32_t column) {
     int32_t lane = lane_index();
     uint32_t q = shared_address(s->q), ring = shared_address(s->ring);
     fragment_addresses at = {
         kept(q + chunk_offset(row + lane % 16, lane / 16, Q_PITCH)),
         kept(ring + chunk_offset(key + lane % 8 + lane / 16 * 8, lane / 8 % 2, KV_PITCH)),
-        kept(ring + chunk_offset(key + lane % 16, lane / 16, KV_PITCH))};
+        kept(ring + chunk_offset(key + lane % 16, lane / 16, KV_PITCH) + (uint32_t)column * ELEMENT_BYTES)};
     return at;
 }
 
@@ -54,7 +54,7 @@ INLINE void multiply_keys(int dtype, strip_scores *scores, uint32_t q, uint32_t 
 INLINE void multiply_values(int dtype, strip_out *out, strip_weights *weights, uint32_t v, int first) {
     enum { FRAGMENTS = BYTES ? 4 : 2 }; /* of 8 columns, in a slice of V */
     FOR_UNROLLED (step, SCALE_KEYS / 16)
-        FOR_UNROLLED (slice, KV_PITCH / 32) {
+        FOR_UNROLLED (slice, WARP_COLUMNS * ELEMENT_BYTES / 32) {
             int key = first + 16 * step;
             uint32_t words[4], widened[8];
             load_matrix_x4_transposed(words, slice_address(v, slice) + key * KV_PITCH);
