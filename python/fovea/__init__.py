@@ -1,5 +1,7 @@
 """Fused attention for NVIDIA GPUs and any CPU, on PyTorch, NumPy, CuPy and JAX arrays."""
 
+import sys
+
 from fovea import _native
 from fovea._append import append
 from fovea._attention import Plan, attention, plan
@@ -10,6 +12,9 @@ from fovea._native import DeviceError, UnsupportedError
 from fovea._options import AttentionOptions, Scale
 from fovea._quantize import Quantized, quantize
 from fovea._sdpa import scaled_dot_product_attention
+
+if sys.modules.get("torch"):
+    from fovea import torch_ops as torch_ops  # registering the operators would slow the first call
 
 __version__ = _native.version()
 

@@ -1,7 +1,6 @@
 """The operators `torch.ops.fovea.*`, through which torch.compile and torch.export see Fovea.
 
-Importing this module registers them. Any call on tensors does that; a process that only loads an
-exported program imports it first.
+Importing this module registers them. So does importing `fovea` after `torch`, and any call on tensors.
 
 Each operator is one function of the extension. It writes to outputs that traced Python code has
 allocated, so shapes are worked out in one place and the fake kernels have nothing left to do.

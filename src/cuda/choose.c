@@ -11,11 +11,6 @@ fv_sequence fv_typical_sequence(const fv_attention *a) {
     return s;
 }
 
-static bool modifies_scores(const fv_attention *a) {
-    return a->softcap > 0 || a->alibi_slopes.dtype || a->bias.dtype || a->row_max.dtype ||
-           !unit_is_safe(a->scale);
-}
-
 static bool takes_scales(const fv_variant *v, const fv_attention *a) {
     return !v->scale_keys || (a->k_scale.block % v->scale_keys == 0 && a->v_scale.block % v->scale_keys == 0);
 }
@@ -25,15 +20,10 @@ static bool takes_types(const fv_variant *v, const fv_attention *a) {
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
 }
 
-/* Hopper's FP8 tensor cores keep too few bits of a score to report it alone. */
-static bool is_precise_enough(const fv_variant *v, const fv_attention *a) {
-    return !a->row_max.dtype || (v->q_type != FOVEA_E4M3 && v->q_type != FOVEA_E5M2);
-}
-
 static bool serves(const fv_variant *v, const fv_attention *a) {
     return takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
            (v->scored || !modifies_scores(a)) && !(v->no_bias && a->bias.dtype) && takes_scales(v, a) &&
-           is_precise_enough(v, a) && (v->latent != 0) == (a->q_v.dtype != 0);
+           (v->latent != 0) == (a->q_v.dtype != 0);
 }
 
 /* Rows of the table that differ only in the shape of their tile. */
@@ -102,7 +92,7 @@ enum { LEAST_BOX_KEYS = 8 };
 /* A decode so short that the Hopper kernel's start and its idle rows would be most of it. */
 static bool is_brief(const fv_attention *a, const fv_tiling *hopper) {
     fv_sequence s = fv_typical_sequence(a);
-    return !(a->flags & FOVEA_BATCH_INVARIANT) && s.q.length <= 16 / a->group &&
+    return !(a->flags & FOVEA_BATCH_INVARIANT) && s.q.length <= 16 / a->group && a->dim_v <= 256 &&
            measure_work(a, hopper, s).steps * (float)a->batch <= 4.0f * (float)hopper->slots;
 }
 

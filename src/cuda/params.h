@@ -52,6 +52,12 @@ INLINE bool unit_is_safe(float unit) {
     return unit >= 0x1p-60f && unit <= 0x1p60f;
 }
 
+/* Whether a problem needs a `scored` kernel. */
+INLINE bool modifies_scores(const fv_attention *a) {
+    return a->softcap > 0 || a->alibi_slopes.dtype || a->bias.dtype || a->row_max.dtype ||
+           !unit_is_safe(a->scale);
+}
+
 enum {
     PANEL_BYTES = 128, /* the width of a box of the copy engine, and of its swizzle */
     ROW_AXIS = 1 << 30

@@ -185,6 +185,8 @@ static void plan_uniform(fv_attention_plan *plan) {
     t->uniform.end_item *= a->batch;
     t->uniform.end_row *= a->batch;
     t->partial_rows = t->uniform.end_row * t->uniform.splits;
+    t->tiling.head_start = reads_keys_once(&t->tiling, work.sequence) && !a->kv_seqs.k_pages &&
+                           !keys_are_contiguous(&a->v) && !a->mask.dtype && !has_row_ranges(a);
     plan->blocks = min_i32(t->uniform.end_item, t->tiling.slots);
     if (t->uniform.end_item <= t->tiling.slots || tiles_are_alike(a)) return;
     if (pairs_beat_claims(t)) {

@@ -31,6 +31,7 @@ typedef struct {
     int32_t staged;       /* the copy engine can write `out`; see kernels/hopper/staging.h */
     int32_t bare;         /* staged, and rows have no statistics, sinks or scales of their own */
     int32_t paired;       /* slots take two items at a time, a long and a short; see find_tile */
+    int32_t head_start;   /* decoding from keys whose place is known before the kernel before has ended */
     int32_t sorted_items; /* about how many at the end of an entry go longest first */
 } fv_tiling;
 

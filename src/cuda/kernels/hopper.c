@@ -6,6 +6,7 @@
  * first product is issued beside the last of the tile before, so there is no bubble between tiles. */
 #include "cuda/kernels/kernel.h"
 
+#include "cuda/kernels/hopper/groups.h"
 #include "cuda/kernels/hopper/pipeline.h"
 #include "cuda/kernels/hopper/staging.h"
 #include "cuda/tile/scores.h"
@@ -13,12 +14,8 @@
 /* ---- Limits and shared memory ---- */
 
 enum {
-    GROUPS = V_ROWS / 64, /* of consumers */
-    CONSUMER_WARPS = 4 * GROUPS,
     LOADER_WARPS = 2,
-    PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
-    CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160,
-
+    SLICES = V_KEYS / 16,
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
@@ -29,9 +26,7 @@ enum {
     STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : (V_DIM_V + 63) / 64,
     LEFT_BYTES = SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64),
     Q_DEPTH = LEFT_BYTES >= Q_BYTES ? 2 : 1,
-    KV_DEPTH = LEFT_BYTES - (Q_DEPTH - 1) * Q_BYTES >= 2 * (K_BYTES + V_BYTES) ? 4 : 2,
-
-    TURN_BARRIER = 1 /* and one more for each further group */
+    KV_DEPTH = LEFT_BYTES - (Q_DEPTH - 1) * Q_BYTES >= 2 * (K_BYTES + V_BYTES) ? 4 : 2
 };
 
 typedef struct {
@@ -40,8 +35,6 @@ typedef struct {
     pipeline control;
 } shared_state;
 
-static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
-static_assert(128 * (PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536, "the register file");
 static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
 static_assert(STAGED_PANELS >= 1, "two blocks of K and V, and some staging");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
@@ -67,19 +60,11 @@ typedef struct {
     int32_t group, warp_row;
 } consumer;
 
-INLINE void take_turn(const consumer *c) {
-    named_sync(TURN_BARRIER + c->group, 256);
-}
-
-INLINE void pass_turn(const consumer *c) {
-    named_arrive(TURN_BARRIER + (c->group == GROUPS - 1 ? 0 : c->group + 1), 256);
-}
-
 /* Q stays in shared memory. That measured 4% faster than registers, which are better spent on the
  * exponentials that start while P V still runs. */
 INLINE void issue_scores(consumer *c) {
     await_full(&c->rings.k);
-    take_turn(c);
+    take_turn(c->group);
     uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES,
              k = ring_buffer(&c->rings.k);
     /* Or the compiler keeps every slice's descriptor across the loop, and runs out of uniform registers. */
@@ -91,14 +76,18 @@ INLINE void issue_scores(consumer *c) {
     wgmma_commit();
 }
 
-INLINE void issue_values(consumer *c, bool accumulate) {
+INLINE void issue_slice(consumer *c, int i, bool accumulate) {
+    WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(ring_buffer(&c->rings.v), i),
+             accumulate, 1);
+}
+
+/* The first `slices` of P V, of 16 keys each. */
+INLINE void issue_values(consumer *c, int slices, bool accumulate) {
     await_full(&c->rings.v);
-    uint32_t v = ring_buffer(&c->rings.v);
     pin_floats(c->out, V_DIM_V / 2);
     pin_words(c->weights, V_KEYS / 4);
     wgmma_fence();
-    FOR_UNROLLED (i, V_KEYS / 16)
-        WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(v, i), i > 0 || accumulate, 1);
+    FOR_UNROLLED (i, slices) issue_slice(c, i, i > 0 || accumulate);
     wgmma_commit();
 }
 
@@ -106,11 +95,15 @@ INLINE key_block next_block(consumer *c) {
     return take_block(&c->reader, c->t, c->warp_row, V_KEYS);
 }
 
+INLINE void release_operands(consumer *c, bool ends_tile) {
+    release(&c->rings.k);
+    if (ends_tile) release(&c->rings.q);
+}
+
 /* Once a block's product is complete: frees its operands, and makes scores of it. */
 INLINE void finish_scores(consumer *c, key_block block, bool ends_tile) {
     pin_floats(c->scores, V_KEYS / 2);
-    release(&c->rings.k);
-    if (ends_tile) release(&c->rings.q);
+    release_operands(c, ends_tile);
     if (V_NO_BIAS)
         shape_scores(c->scores, V_KEYS, block.first_key, &c->rules, &c->t->problem);
     else if (V_SCORED)
@@ -142,31 +135,63 @@ INLINE void weigh_first(consumer *c) {
 
 INLINE void issue_step(consumer *c, bool accumulate) {
     issue_scores(c);
-    issue_values(c, accumulate);
-    pass_turn(c);
+    issue_values(c, SLICES, accumulate);
+    pass_turn(c->group);
 }
 
-INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
-    WGMMA_WAIT(1);
-    finish_scores(c, block, ends_tile);
+INLINE void weigh_next(consumer *c) {
     finish_values(c);
     softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
                  weight_limit(V_Q_TYPE, V_SCORED && c->t->problem.row_max.dtype), c->out, V_DIM_V);
 }
 
-/* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. Blocks
- * that need no test, nearly all, have a loop of their own, where every instruction counts; beside a
- * bias it would not be worth its length. */
+INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
+    WGMMA_WAIT(1);
+    finish_scores(c, block, ends_tile);
+    weigh_next(c);
+}
+
+/* Softcap keeps the special-function unit as busy as the tensor cores. A warp is held while it issues
+ * P V, so it takes its tanh between the slices, and its exponentials during the other group's Q K. */
+INLINE void run_capped_step(consumer *c, bool accumulate, bool ends_tile) {
+    enum { AHEAD = SLICES > 4 ? 4 : 3 }; /* slices that keep the tensor cores busy until the scores arrive */
+    issue_scores(c);
+    issue_values(c, AHEAD, accumulate);
+    WGMMA_WAIT(1);
+    pin_floats(c->scores, V_KEYS / 2);
+    release_operands(c, ends_tile);
+    FOR_UNROLLED (i, SLICES) {
+        if (i + AHEAD < SLICES) wgmma_fence(), issue_slice(c, i + AHEAD, true);
+        if (i + AHEAD == SLICES - 1) wgmma_commit(), pass_turn(c->group);
+        cap_scores(c->scores + 8 * i, 16, &c->rules);
+        pin_floats(c->scores + 8 * i, 8);
+    }
+    weigh_next(c);
+}
+
+/* Blocks that need no test, nearly all, have a loop of their own, where every instruction counts. */
+INLINE void run_open_blocks(consumer *c, bool *accumulate, bool only_capped) {
+    uint32_t open = take_open_blocks(&c->reader);
+    int32_t first = current_job(&c->reader)->blocks.first, last = !tile_has_blocks(&c->reader);
+    NO_UNROLL for (int32_t count = count_bits(open); count > 0; count--, *accumulate = true) {
+        if (only_capped) {
+            run_capped_step(c, *accumulate, count == last);
+        } else {
+            key_block block = {V_SCORED ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
+            issue_step(c, *accumulate);
+            finish_step(c, block, count == last);
+        }
+    }
+}
+
+/* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. */
 INLINE bool run_blocks(consumer *c) {
     bool accumulate = false;
     while (c->reader.visit || continue_tile(&c->reader)) {
-        uint32_t open = V_SCORED && !V_NO_BIAS ? 0 : take_open_blocks(&c->reader);
-        int32_t first = current_job(&c->reader)->blocks.first, last = !tile_has_blocks(&c->reader);
-        NO_UNROLL for (int32_t count = count_bits(open); count > 0; count--, accumulate = true) {
-            key_block block = {V_SCORED ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
-            issue_step(c, accumulate);
-            finish_step(c, block, count == last);
-        }
+        if (V_SCORED && is_only_capped(&c->t->problem))
+            run_open_blocks(c, &accumulate, true);
+        else if (!V_SCORED || V_NO_BIAS) /* beside a bias, the loop would not be worth its length */
+            run_open_blocks(c, &accumulate, false);
         if (!c->reader.visit) continue;
         issue_step(c, accumulate);
         key_block block = next_block(c);
@@ -176,10 +201,8 @@ INLINE bool run_blocks(consumer *c) {
     return accumulate;
 }
 
-INLINE row_targets finish_tile(consumer *c, const job_reader *done) {
-    const fv_tile *tile = &current_job(done)->tile;
-    if (c->t->tiling.bare && all_lanes(tile->partial < 0)) return finish_bare_rows(c->t, &c->rows);
-    return finish_rows(c->t, tile, c->warp_row, &c->rows, c->rules.unit, 0, 1);
+INLINE row_targets find_targets(const consumer *c, const job_reader *done) {
+    return finish_tile(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit);
 }
 
 INLINE void store_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
@@ -198,11 +221,11 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->group = warp / 4, c->warp_row = 16 * warp;
 
     if (!open_job(&c->reader)) return;
-    if (c->group == GROUPS - 1) pass_turn(c);
+    start_turns(c->group);
     key_block block = begin_tile(c);
     await_full(&c->rings.q);
     issue_scores(c);
-    pass_turn(c);
+    pass_turn(c->group);
     WGMMA_WAIT(0);
     begin_rows(c, block);
     weigh_first(c);
@@ -212,18 +235,18 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
         job_reader done = c->reader;
         advance(&c->reader.ring);
         if (!open_job(&c->reader)) {
-            issue_values(c, accumulate);
-            row_targets to = finish_tile(c, &done);
+            issue_values(c, SLICES, accumulate);
+            row_targets to = find_targets(c, &done);
             finish_values(c);
             store_tile(c, p, s, &done, &to);
             tma_store_wait_read();
-            if (c->group == 0) take_turn(c); /* leaves no arrival pending */
+            end_turns(c->group);
             return;
         }
         await_full(&c->rings.q);
         issue_step(c, accumulate);
         block = begin_tile(c);
-        row_targets to = finish_tile(c, &done);
+        row_targets to = find_targets(c, &done);
         WGMMA_WAIT(1);
         begin_rows(c, block);
         finish_values(c);

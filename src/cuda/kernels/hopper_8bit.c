@@ -9,6 +9,8 @@
  * A group's turn on the tensor cores is one block's P V and the next one's Q K. */
 #include "cuda/kernels/kernel.h"
 
+#include "cuda/kernels/hopper/exact_scores.h"
+#include "cuda/kernels/hopper/groups.h"
 #include "cuda/kernels/hopper/pipeline.h"
 #include "cuda/kernels/hopper/staging.h"
 #include "cuda/kernels/hopper/transpose.h"
@@ -25,10 +27,6 @@
 #endif
 
 enum {
-    GROUPS = V_ROWS / 64, /* of consumers */
-    CONSUMER_WARPS = 4 * GROUPS,
-    PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
-    CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160,
     PARTS = V_DIM_V / PART,
     INTEGER_SCORES = V_Q_TYPE == FOVEA_I8,
     INTEGER_VALUES = V_V_TYPE == FOVEA_I8,
@@ -49,7 +47,7 @@ enum {
 
     /* Steps are short and factors must be gathered, so the next tile is asked for this much earlier. */
     NOTICE_BLOCKS = 2,
-    TURN_BARRIER = 1 /* and one more for each further group */
+    LEAST_OPEN_BLOCKS = 8
 };
 
 typedef struct {
@@ -60,8 +58,6 @@ typedef struct {
     job_factors factors[MAX_DEPTH]; /* one for each place in the queue of jobs */
 } shared_state;
 
-static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
-static_assert(128 * (PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536, "the register file");
 static_assert(V_KEYS == PANEL_BYTES, "a panel of V is square");
 static_assert(STAGED_PANELS >= 1, "two blocks of K, and some staging");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
@@ -89,6 +85,7 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
                        V_SCORED ? 1 : a->scale);
         uint64_t policy = eviction_policy(&p->tiled.tiling, tile);
         bool asks = any_lane(current->ends_tile);
+        box_window k_window = no_boxes(), v_window = no_boxes();
         while (reader.visit) {
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
             if (asks && count_bits(reader.visit) <= NOTICE_BLOCKS) {
@@ -96,11 +93,11 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
                 asks = false;
             }
             fv_interval here = {live.begin - first_key, live.end - first_key};
-            load_keys(p, tile, &rings.k, k, first_key, here, policy);
+            load_keys(p, tile, &rings.k, k, &k_window, first_key, here, policy);
             if (keys_are_contiguous(&a->v))
                 load_channel_rows(p, tile, &rings.v, first_key, here, policy);
             else
-                load_keys(p, tile, &rings.v, v, first_key, here, policy);
+                load_keys(p, tile, &rings.v, v, &v_window, first_key, here, policy);
         }
     }
 }
@@ -152,14 +149,6 @@ INLINE float *finish_product(product *x, int first, int count, bool integer) {
     return x->real + first;
 }
 
-INLINE void take_turn(const consumer *c) {
-    named_sync(TURN_BARRIER + c->group, 256);
-}
-
-INLINE void pass_turn(const consumer *c) {
-    named_arrive(TURN_BARRIER + (c->group == GROUPS - 1 ? 0 : c->group + 1), 256);
-}
-
 INLINE void issue_scores(consumer *c) {
     uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES;
     uint32_t k = ring_buffer(&c->rings.k);
@@ -177,10 +166,9 @@ INLINE void issue_scores(consumer *c) {
 /* A unit of 0 would make NaN of a hidden key's -inf. No product is large enough to tell it from this. */
 #define LEAST_UNIT 0x1p-100f
 
-/* Waits for the next block's product and readies it for weighing. The factors of Q and K stay in the
+/* Waits for a block's product and readies it for weighing. The factors of Q and K stay in the
  * units unless scores are modified. */
-INLINE void finish_scores(consumer *c) {
-    key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
+INLINE void finish_scores(consumer *c, key_block block) {
     const job_factors *factors = &c->s->factors[ring_stage(&c->reader.ring)];
     c->factors = &factors->blocks[(uint32_t)block.first_key / V_KEYS % 32];
     float factor[SPANS][2];
@@ -190,8 +178,10 @@ INLINE void finish_scores(consumer *c) {
             c->levels.unit[r][s] = V_SCORED ? c->rules.unit : fmaxf(factor[s][r], LEAST_UNIT);
         }
     WGMMA_WAIT(0);
-    release(&c->rings.k);
     float *scores = finish_product(&c->sums, 0, V_KEYS / 2, INTEGER_SCORES);
+    if (!INTEGER_SCORES && needs_exact_scores(&c->t->problem, block.is_edge))
+        find_exact_scores(scores, ring_buffer(&c->rings.q), ring_buffer(&c->rings.k), c->warp_row);
+    release(&c->rings.k);
     if (V_SCORED) {
         FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
         FOR_UNROLLED (i, V_KEYS / MODIFIED_KEYS)
@@ -208,6 +198,10 @@ INLINE void weigh_block(consumer *c) {
     float sum[2];
     FOR_UNROLLED (i, SLICES) weigh_slice(c->weights, sum, c->sums.real, &c->levels, c->factors, i);
     count_block(&c->rows, c->share, sum, &c->levels, c->factors);
+}
+
+INLINE void await_values(const consumer *c) {
+    barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
 }
 
 INLINE int first_register(int part) {
@@ -230,13 +224,14 @@ INLINE void issue_values(consumer *c, product *sums, int part) {
 }
 
 /* Each part of P V is added to O while the next one runs. */
-INLINE void add_values(consumer *c) {
+INLINE void add_values(consumer *c, bool awaits_keys) {
     /* The copy costs no instruction. ptxas serialises a product that follows two in its own registers. */
-    product halves = c->sums, *sums = PARTS > 1 ? &halves : &c->sums;
+    product halves = c->sums, *sums = PART < V_KEYS ? &halves : &c->sums;
     issue_values(c, sums, 0);
     FOR_UNROLLED (part, PARTS) {
+        if (part + 1 < PARTS) issue_values(c, sums, part + 1);
+        if (part == 0 && awaits_keys) await_full(&c->rings.k);
         if (part + 1 < PARTS) {
-            issue_values(c, sums, part + 1);
             WGMMA_WAIT(1);
         } else {
             WGMMA_WAIT(0);
@@ -249,27 +244,47 @@ INLINE void add_values(consumer *c) {
     }
 }
 
-/* Whatever a turn needs is awaited before it is taken. */
+/* The job's next block, of any kind. Like a step of run_open_blocks, it starts and ends within a turn, and
+ * with the next K loaded. Returns whether the tile has another. */
+INLINE bool run_block(consumer *c) {
+    issue_scores(c);
+    pass_turn(c->group);
+    finish_scores(c, take_block(&c->reader, c->t, c->warp_row, V_KEYS));
+    weigh_block(c);
+    bool more = c->reader.visit || continue_tile(&c->reader);
+    if (!more) release(&c->rings.q);
+    await_values(c);
+    take_turn(c->group);
+    add_values(c, more);
+    return more;
+}
+
+/* Blocks that need no test, short of the job's last. A step is a chain of latencies, so here its operands
+ * are awaited while a product runs. For a few blocks, fetching the loop's code costs more than it saves. */
+INLINE void run_open_blocks(consumer *c) {
+    uint32_t all = c->reader.visit, open = 0;
+    if (count_bits(all) > LEAST_OPEN_BLOCKS) open = take_open_blocks(&c->reader) & (all - 1);
+    c->reader.visit = all ^ open;
+    NO_UNROLL while (open) {
+        key_block block = {take_last(&open) * V_KEYS, false, {{0, 0}}}; /* its place in the job is enough */
+        issue_scores(c);
+        pass_turn(c->group);
+        await_values(c);
+        finish_scores(c, block);
+        weigh_block(c);
+        take_turn(c->group);
+        add_values(c, true);
+    }
+}
+
 INLINE void run_blocks(consumer *c) {
     await_full(&c->rings.q);
     await_full(&c->rings.k);
-    take_turn(c);
-    bool more;
+    take_turn(c->group);
     do {
-        issue_scores(c);
-        pass_turn(c);
-        finish_scores(c);
-        weigh_block(c);
-        more = c->reader.visit || continue_tile(&c->reader);
-        if (more)
-            await_full(&c->rings.k);
-        else
-            release(&c->rings.q);
-        barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
-        take_turn(c);
-        add_values(c);
-    } while (more);
-    pass_turn(c);
+        if (!V_SCORED) run_open_blocks(c);
+    } while (run_block(c));
+    pass_turn(c->group);
 }
 
 INLINE void run_tile(consumer *c, const fv_hopper *p) {
@@ -279,7 +294,7 @@ INLINE void run_tile(consumer *c, const fv_hopper *p) {
     run_blocks(c);
 
     const fv_tile *tile = &current_job(&c->reader)->tile;
-    row_targets to = finish_rows(c->t, tile, c->warp_row, &c->rows, 1, 0, 1);
+    row_targets to = finish_tile(c->t, tile, c->warp_row, &c->rows, 1);
     if (c->t->tiling.staged && !to.partial)
         store_staged(p, tile, c->warp_row, to.factor, c->out, V_DIM_V, FOVEA_BF16,
                      shared_address(c->s->staging[c->warp_row / 16]), STAGED_PANELS);
@@ -293,10 +308,10 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
     c->group = warp / 4, c->warp_row = 16 * warp;
     if (!open_job(&c->reader)) return;
-    if (c->group == GROUPS - 1) pass_turn(c);
+    start_turns(c->group);
     do run_tile(c, p);
     while (open_job(&c->reader));
-    if (c->group == 0) take_turn(c); /* leaves no arrival pending */
+    end_turns(c->group);
     tma_store_wait_read();
 }
 

@@ -93,21 +93,6 @@ INLINE void issue_scores(consumer *c, float *scores) {
     advance(&c->follower_v);
 }
 
-INLINE void compute_weights(consumer *c) {
-    float scores[V_KEYS / 2];
-    issue_scores(c, scores);
-    key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
-    WGMMA_WAIT(0);
-    pin_floats(scores, V_KEYS / 2);
-    release(&c->rings.k);
-    if (!tile_has_blocks(&c->reader)) release(&c->rings.q);
-    modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
-                  c->warp_row);
-    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
-    softmax_next(&c->rows, c->weights, scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
-                 weight_limit(V_Q_TYPE, c->t->problem.row_max.dtype), c->out, HALF);
-}
-
 INLINE void send_weights(consumer *c) {
     const uint32_t *w = c->weights;
     await_empty(&c->handover);
@@ -152,6 +137,57 @@ INLINE void add_values(consumer *c, int32_t first_column) {
     release(&c->rings.v);
 }
 
+INLINE void finish_scores(consumer *c, float *scores, bool ends_tile) {
+    WGMMA_WAIT(0);
+    pin_floats(scores, V_KEYS / 2);
+    release(&c->rings.k);
+    if (ends_tile) release(&c->rings.q);
+}
+
+INLINE void share_block(consumer *c, float *scores, bool exact_maxima) {
+    softmax_next(&c->rows, c->weights, scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
+                 weight_limit(V_Q_TYPE, exact_maxima), c->out, HALF);
+    send_weights(c);
+    add_values(c, 0);
+}
+
+/* The tensor cores are idle during the softmax, so blocks that need no test have a loop without branches. */
+INLINE void lead_open_blocks(consumer *c) {
+    int32_t count = count_bits(take_open_blocks(&c->reader)), last = !tile_has_blocks(&c->reader);
+    NO_UNROLL for (; count > 0; count--) {
+        float scores[V_KEYS / 2];
+        issue_scores(c, scores);
+        finish_scores(c, scores, count == last);
+        share_block(c, scores, false);
+    }
+}
+
+INLINE void lead_block(consumer *c) {
+    float scores[V_KEYS / 2];
+    issue_scores(c, scores);
+    key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
+    finish_scores(c, scores, !tile_has_blocks(&c->reader));
+    modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
+                  c->warp_row);
+    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+    share_block(c, scores, c->t->problem.row_max.dtype);
+}
+
+INLINE void lead(consumer *c) {
+    await_full(&c->rings.q);
+    while (c->reader.visit || continue_tile(&c->reader)) {
+        if (!modifies_scores(&c->t->problem)) lead_open_blocks(c);
+        if (c->reader.visit) lead_block(c);
+    }
+}
+
+INLINE void follow(consumer *c) {
+    while (c->reader.visit || continue_tile(&c->reader)) {
+        receive_weights(c);
+        add_values(c, HALF);
+    }
+}
+
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
     bool leads = warp < 4;
@@ -159,22 +195,17 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->follower_v = find_rings(s, true).v;
     c->handover = make_ring(&s->handover_barriers, s->handover, sizeof s->handover, 1);
     c->warp_row = warp % 4 * 16;
-    int32_t first_column = leads ? 0 : HALF;
 
     for (; open_job(&c->reader); close_job(&c->reader)) {
         c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, true);
         c->rows = empty_rows();
         FOR_UNROLLED (i, HALF / 2) c->out[i] = 0;
-        if (leads) await_full(&c->rings.q);
-        while (c->reader.visit || continue_tile(&c->reader)) {
-            if (leads)
-                compute_weights(c), send_weights(c);
-            else
-                receive_weights(c);
-            add_values(c, first_column);
-        }
+        if (leads)
+            lead(c);
+        else
+            follow(c);
         row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows,
-                                     c->rules.unit, first_column, 1);
+                                     c->rules.unit, leads ? 0 : HALF);
         store_rows(c->t, &to, c->out, HALF);
     }
 }

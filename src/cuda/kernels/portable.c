@@ -10,7 +10,6 @@
 #include "cuda/kernels/portable/products.h"
 #include "cuda/tile/masking.h"
 #include "cuda/tile/output.h"
-#include "cuda/tile/prefetch.h"
 #include "cuda/tile/scores.h"
 
 /* A warp's part in a tile. */
@@ -249,34 +248,34 @@ typedef struct {
     float reference[2][32], sum[2][32], out[WARP_COLUMNS / 2][32];
 } warp_result;
 
-static_assert(!SPLIT_KEYS || (WARPS - 1) * sizeof(warp_result) <= DEPTH * BUFFER_BYTES,
-              "they reuse the ring");
+static_assert(!SPLIT_KEYS || WARPS * sizeof(warp_result) <= offsetof(shared_state, jobs),
+              "they reuse Q and the ring");
 
-/* Adds every other warp's result to that of warp 0, in a fixed order. */
+/* Leaves each warp with the sum of all warps' results, in a fixed order, for its share of the columns. */
 INLINE void gather_warps(worker *w, int32_t warp) {
-    warp_result *results = (warp_result *)w->s->ring;
+    warp_result *results = (warp_result *)w->s, *own = &results[warp];
     softmax_rows *rows = &w->rows[0];
     float *out = w->out[0], rate = w->rules[0].unit * LOG2_E;
     int32_t lane = lane_index();
     sync_block();
-    if (warp > 0) {
-        warp_result *own = &results[warp - 1];
-        FOR_UNROLLED (r, 2) own->reference[r][lane] = rows->reference[r], own->sum[r][lane] = rows->sum[r];
-        FOR_UNROLLED (i, WARP_COLUMNS / 2) own->out[i][lane] = out[i];
-    }
+    FOR_UNROLLED (r, 2) own->reference[r][lane] = rows->reference[r], own->sum[r][lane] = rows->sum[r];
+    FOR_UNROLLED (i, WARP_COLUMNS / 2) own->out[i][lane] = out[i];
     sync_block();
-    if (warp > 0) return;
-    NO_UNROLL for (const warp_result *other = results; other < results + WARPS - 1; other++) {
-        float kept[2], added[2];
+
+    FOR_UNROLLED (r, 2) {
+        FOR_UNROLLED (i, WARPS) rows->reference[r] = fmaxf(rows->reference[r], results[i].reference[r][lane]);
+        rows->sum[r] = 0;
+    }
+    FOR_UNROLLED (i, STORED_COLUMNS / 2) out[i] = 0;
+    FOR_UNROLLED (other, WARPS) {
+        float share[2];
         FOR_UNROLLED (r, 2) {
-            float ours = rows->reference[r], theirs = other->reference[r][lane], top = fmaxf(ours, theirs);
-            kept[r] = ours == top ? 1 : fast_exp2((ours - top) * rate);
-            added[r] = theirs == top ? 1 : fast_exp2((theirs - top) * rate);
-            rows->reference[r] = top;
-            rows->sum[r] = rows->sum[r] * kept[r] + other->sum[r][lane] * added[r];
+            float theirs = results[other].reference[r][lane], top = rows->reference[r];
+            share[r] = theirs == top ? 1 : fast_exp2((theirs - top) * rate);
+            rows->sum[r] = fmaf(results[other].sum[r][lane], share[r], rows->sum[r]);
         }
-        FOR_UNROLLED (i, WARP_COLUMNS / 2)
-            out[i] = out[i] * kept[row_of(i)] + other->out[i][lane] * added[row_of(i)];
+        FOR_UNROLLED (i, STORED_COLUMNS / 2)
+            out[i] = fmaf(results[other].out[warp * STORED_COLUMNS / 2 + i][lane], share[row_of(i)], out[i]);
     }
 }
 
@@ -286,12 +285,12 @@ INLINE void store_tile(worker *w, int32_t warp) {
         FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, unit);
     }
     if (SPLIT_KEYS) gather_warps(w, warp);
-    if (SPLIT_KEYS && warp > 0) return;
+    int32_t column = SPLIT_KEYS ? warp * STORED_COLUMNS : w->column;
     /* One copy of the stores, which are long, serves every strip: each moves up in its turn. */
     NO_UNROLL for (int32_t row = w->row; row < w->row + 16 * STRIPS; row += 16) {
         if (BYTES) restore_columns(w->out[0]);
-        row_targets to = finish_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, w->column, 1);
-        store_rows(w->t, &to, w->out[0], WARP_COLUMNS);
+        row_targets to = finish_rows(w->t, &w->job->tile, row, &w->rows[0], w->rules[0].unit, column);
+        store_rows(w->t, &to, w->out[0], STORED_COLUMNS);
         FOR_UNROLLED (strip, STRIPS - 1) {
             w->rows[strip] = w->rows[strip + 1];
             FOR_UNROLLED (i, WARP_COLUMNS / 2) w->out[strip][i] = w->out[strip + 1][i];
@@ -299,14 +298,8 @@ INLINE void store_tile(worker *w, int32_t warp) {
     }
 }
 
-/* A block can start long before its predecessor ends. Beside a long one, L2 would lose the keys again. */
-INLINE void prefetch_short_tile(const fv_tiled *t, const fv_tile *tile) {
-    if (tile->blocks.end - tile->blocks.begin <= prefetched_keys(&t->problem) / V_KEYS)
-        prefetch_keys(t, tile, thread_index(), V_THREADS);
-}
-
 KERNEL(fv_tiled, t) {
-    if (!tiles_are_static(t)) await_earlier_kernels();
+    if (!t->tiling.head_start) await_earlier_kernels();
     int32_t warp = shuffle(thread_index() / 32, 0), item = first_item(t);
     bool plans = warp == WARPS - 1;
     worker state, *w = &state;
@@ -321,7 +314,6 @@ KERNEL(fv_tiled, t) {
         sync_block();
         w->job = &w->s->jobs[turn % 2];
         if (turn == 0) {
-            if (V_ROWS == 16 && tiles_are_static(t)) prefetch_short_tile(t, &w->job->tile);
             await_earlier_kernels();
             release_later_kernels();
         }

@@ -35,10 +35,6 @@ INLINE void load_global_128(uint32_t *r, const void *from) {
     r[0] = words.x, r[1] = words.y, r[2] = words.z, r[3] = words.w;
 }
 
-INLINE void prefetch_to_l1(const void *from) {
-    __asm__ volatile("prefetch.global.L1 [%0];" ::"l"(from));
-}
-
 /* Every write passes through L2, so this one may come before await_earlier_kernels. */
 INLINE void prefetch_to_l2(const void *from) {
     __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(from));
@@ -92,6 +88,7 @@ INLINE void store_matrix_x4(uint32_t address, const uint32_t *r) {
 /* Copies 16 bytes from global memory, or writes zeros and reads nothing. A thread closes a group of
  * copies with copy_commit; COPY_WAIT(n) returns when at most n of its groups are pending. */
 #if PTX_ARCH >= 800
+/* No eviction hint: with one, ptxas 13.0 can encode an instruction that faults on Hopper. */
 INLINE void copy_async_16(uint32_t to, const void *from, bool wanted) {
     __asm__ volatile(
         "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(

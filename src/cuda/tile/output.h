@@ -78,9 +78,9 @@ INLINE void store_bytes(const row_targets *to, const float *out, int columns, in
 
 /* Stores a warp's statistics and finds where its rows go, in the output or among the partial results.
  * This needs the sums but not yet the last product with V. The warp holds the columns from
- * `first_column`, a multiple of 32, which are to be multiplied by `v_scale`; references are in `unit`s. */
+ * `first_column`, a multiple of 32; references are in `unit`s. */
 INLINE row_targets finish_rows(const fv_tiled *t, const fv_tile *tile, int32_t warp_row,
-                               const softmax_rows *rows, float unit, int32_t first_column, float v_scale) {
+                               const softmax_rows *rows, float unit, int32_t first_column) {
     const fv_attention *a = &t->problem;
     row_targets to;
     to.partial = any_lane(tile->partial >= 0); /* the vote proves the branches uniform */
@@ -93,11 +93,11 @@ INLINE row_targets finish_rows(const fv_tiled *t, const fv_tile *tile, int32_t w
             int64_t at = tile->partial + (int64_t)row.query * a->heads + row.head;
             store_if_64(leader, t->partial_statistics + at, float_bits(s.reference), float_bits(s.sum));
             to.start[r] = (uint8_t *)(t->partial_out + at * t->partial_dim + first_column);
-            to.factor[r] = v_scale;
+            to.factor[r] = 1;
         } else {
             int64_t at = offset_of_row(&a->out, tile, row) + channel_offset(&a->out, first_column);
             to.start[r] = (uint8_t *)a->out.data + at * t->out_bytes;
-            to.factor[r] = finish_row(a, tile, row, s, leader) * v_scale;
+            to.factor[r] = finish_row(a, tile, row, s, leader);
         }
     }
     return to;

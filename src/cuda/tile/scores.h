@@ -13,7 +13,8 @@
 typedef struct {
     float scale; /* the problem's, times any factors of Q and K */
     float unit;
-    float slope[2]; /* ALiBi's, negated, in units */
+    float cap_factor; /* scale / softcap */
+    float slope[2];   /* ALiBi's, negated, in units */
     int32_t position[2];
 } score_rules;
 
@@ -21,9 +22,9 @@ typedef struct {
 INLINE score_rules find_rules(const fv_tiled *t, const fv_tile *tile, int32_t warp_row, float scale,
                               bool scored) {
     const fv_attention *a = &t->problem;
-    score_rules rules = {scale, scale, {0, 0}, {0, 0}};
+    score_rules rules = {scale, scale, 0, {0, 0}, {0, 0}};
     if (!scored) return rules;
-    if (a->softcap > 0) rules.unit = a->softcap;
+    if (a->softcap > 0) rules.unit = a->softcap, rules.cap_factor = scale * fast_reciprocal(a->softcap);
     /* A bias may be as large as a float, so it must not be divided. */
     if (a->bias.dtype || !unit_is_safe(rules.unit)) rules.unit = 1;
     if (a->alibi_slopes.dtype) {
@@ -63,13 +64,21 @@ INLINE void add_bias(float *scores, int keys, int32_t first_key, const fv_tiled 
     }
 }
 
+INLINE void cap_scores(float *scores, int keys, const score_rules *rules) {
+    FOR_UNROLLED (i, keys / 2) scores[i] = fast_tanh(scores[i] * rules->cap_factor);
+}
+
+/* Whether cap_scores is all that modify_scores would do. */
+INLINE bool is_only_capped(const fv_attention *a) {
+    return unit_is_safe(a->softcap) && !a->alibi_slopes.dtype && !a->bias.dtype;
+}
+
 /* All but the bias. */
 INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
                          const fv_attention *a) {
     float held = rules->scale; /* what the registers still have to be multiplied by */
     if (a->softcap > 0) {
-        float factor = rules->scale * fast_reciprocal(a->softcap);
-        FOR_UNROLLED (i, keys / 2) scores[i] = fast_tanh(scores[i] * factor);
+        cap_scores(scores, keys, rules);
         held = a->softcap;
     }
     if (held != rules->unit) { /* the unit is 1 */

@@ -82,12 +82,6 @@ INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
     tile->blocks.end = min_i32(tile->blocks.end, hull.end);
 }
 
-/* Whether nothing in memory bears on the tiles and their blocks, so that the first can be found while
- * the kernel before still runs. */
-INLINE bool tiles_are_static(const fv_tiled *t) {
-    return !t->entries && !has_row_ranges(&t->problem) && !t->mask_summary.dtype;
-}
-
 /* False when no work is left. */
 INLINE bool locate_item(const fv_tiled *t, int32_t item, fv_tile *tile) {
     const fv_attention *a = &t->problem;

@@ -200,6 +200,12 @@ static void serving_cases(void) {
     CASE ("hard/long-among-short")
         CHECK_PROBLEM(.batch = 8, .heads = 4, .kv_heads = 1, .dim = 128, .queries = {1},
                       .keys = {.lengths = LENGTHS(500, 300, 6000, 400, 500, 129, 512, 450), .page_size = 16});
+    /* The log-sum-exp of so few keys is nearly one score, and shows an error in it. */
+    for (int dim = 64; dim <= 256; dim *= 2)
+        for (int scored = 0; scored < 2; scored++)
+            CASE ("hard/fp8-lone-scores/%03d/%s", dim, scored ? "row-max" : "lse")
+                CHECK_PROBLEM(.heads = by_size(8, 8, 64), .kv_heads = 4, .dim = dim, .q = {FOVEA_E4M3},
+                              .q_gain = 24, .queries = {150}, .keys = {scored ? 300 : 1}, .row_max = scored);
     CASE ("hard/8-bit-pipeline")
         CHECK_PROBLEM(.heads = by_size(8, 64, 64), .kv_heads = by_size(1, 8, 8), .dim = 128,
                       .q = {FOVEA_E4M3}, .queries = {257}, .keys = {257, .page_size = 32}, .window_left = 511,

@@ -34,10 +34,6 @@ INLINE void load_global_128(uint32_t *r, const void *from) {
     memcpy(r, sim_global(from, 16, 16), 16);
 }
 
-INLINE void prefetch_to_l1(const void *from) {
-    sim_global(from, 1, 1);
-}
-
 INLINE void prefetch_to_l2(const void *from) {
     sim_require_allocated(from, 1);
 }

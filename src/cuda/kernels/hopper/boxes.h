@@ -16,6 +16,11 @@
 /* The bytes of a tile of 16-bit elements, in whole panels. */
 #define TILE_BYTES(rows, channels) ((rows) * (((channels) + 63) / 64) * PANEL_BYTES)
 
+/* The address of a row's 16-byte chunk in a panel. */
+INLINE uint32_t chunk_address(uint32_t panel, uint32_t row, uint32_t chunk) {
+    return panel + row * PANEL_BYTES + (chunk ^ row % 8) * 16;
+}
+
 /* An operand's place within each buffer of a ring. */
 typedef struct {
     uint32_t offset;

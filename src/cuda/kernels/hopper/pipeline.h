@@ -2,8 +2,8 @@
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_H
 
+#include "cuda/kernels/hopper/head_start.h"
 #include "cuda/kernels/hopper/producer.h"
-#include "cuda/tile/prefetch.h"
 #include "ptx/memory.h"
 #include "ptx/wgmma.h"
 
@@ -36,10 +36,7 @@ INLINE int32_t start_pipeline(const fv_tiled *t, ring q) {
     fence_async_proxy();
     sync_block();
     int32_t warp = shuffle(thread_index() / 32, 0);
-    if (warp >= 4 && tiles_are_static(t) && reads_keys_once(&t->tiling, t->uniform.sequence)) {
-        fv_tile first = find_tile(&t->problem, &t->tiling, &t->uniform, t->problem.batch, first_item(t));
-        prefetch_keys(t, &first, thread_index() - 128, V_THREADS - 128);
-    }
+    if (warp >= 4 && t->tiling.head_start) prefetch_first_keys(t);
     if (warp > 0) await_earlier_kernels(), release_later_kernels();
     return warp;
 }

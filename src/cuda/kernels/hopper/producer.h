@@ -5,7 +5,6 @@
 
 #include "cuda/kernels/hopper/boxes.h"
 #include "cuda/kernels/hopper/jobs.h"
-#include "ptx/memory.h"
 
 /* `latent` has no panels in a kernel without q_v. */
 INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel_layout layout,
@@ -37,29 +36,19 @@ INLINE void publish(const fv_attention *a, job_queue *queue, ring *jobs, const f
     advance(jobs);
 }
 
-/* Brings a job's page numbers into L1, a lane for each block, so that no loader waits for them. */
-INLINE void prefetch_pages(const fv_sequences *seqs, const fv_tile *tile, block_set blocks, int32_t keys) {
-    fv_span kv = tile->sequence.kv;
-    int32_t key = (blocks.first + lane_index()) * keys;
-    if (!seqs->k_pages || !(blocks.visit >> lane_index() & 1) || key >= kv.length) return;
-    int64_t at = kv.entry * seqs->page_stride + (uint32_t)(kv.first + key) / (uint32_t)seqs->page_size;
-    prefetch_to_l1(seqs->k_pages + at);
-    prefetch_to_l1(seqs->v_pages + at);
-}
-
 INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout,
                         panel_layout latent, int32_t keys) {
     const fv_tiled *t = &p->tiled;
     ring jobs = job_ring(queue);
     int32_t item = first_item(t);
     fv_tile tile;
-    if (!tiles_are_static(t)) await_earlier_kernels();
+    /* Where nothing in memory bears on it, the first tile is found while the kernel before still runs. */
+    if (t->entries || has_row_ranges(&t->problem)) await_earlier_kernels();
     for (uint32_t phase = 0; locate_item(t, item, &tile); phase ^= 1) {
         await_earlier_kernels();
         release_later_kernels();
         block_set blocks = first_blocks(t, &tile, keys);
         for (bool first = true; blocks.visit; first = false) {
-            prefetch_pages(&t->problem.kv_seqs, &tile, blocks, keys);
             block_set later = later_blocks(t, &tile, blocks, keys);
             publish(&t->problem, queue, &jobs, &tile, blocks, !later.visit);
             if (first) load_queries(p, &tile, &q, layout, latent);
@@ -79,6 +68,23 @@ typedef struct {
     panel_layout layout;
 } key_source;
 
+/* A loader has time for few instructions, so it looks up 32 boxes of a paged cache at once, one a lane. */
+typedef struct {
+    int32_t first_key; /* of lane 0's box */
+    int32_t offset;    /* of this lane's, as in box_corner */
+} box_window;
+
+INLINE box_window no_boxes(void) {
+    box_window window = {MAX_EXTENT, 0};
+    return window;
+}
+
+INLINE void await_buffer(ring *to, panel_layout layout) {
+    await_empty(to);
+    if (elect_one()) barrier_expect(full_barrier(to), (uint32_t)(layout.rows * layout.panels * PANEL_BYTES));
+    sync_warp();
+}
+
 /* Loads any block, a box for each lane at a time. `live` counts from the block's first key. */
 INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
                           int32_t first_key, fv_interval live, uint64_t policy) {
@@ -95,12 +101,7 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
             place = find_token(&p->tiled.problem.kv_seqs, source.pages, tile->sequence.kv, first_key + row);
         else
             wanted.begin = wanted.end = 0;
-        if (done == 0) { /* after the page lookup, to hide its latency */
-            await_empty(to);
-            if (elect_one())
-                barrier_expect(full_barrier(to), (uint32_t)(keys * source.layout.panels * PANEL_BYTES));
-            sync_warp();
-        }
+        if (done == 0) await_buffer(to, source.layout); /* after the page lookup, to hide its latency */
         if (row < keys)
             load_box(ring_buffer(to) + (uint32_t)(row * PANEL_BYTES), full_barrier(to), map, source.layout,
                      find_corner(map, place, tile->kv_head, wanted), policy);
@@ -109,14 +110,42 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
     advance(to);
 }
 
-/* The usual block, unpaged and whole, takes few instructions: they compete with a consumer's. */
-INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source, int32_t first_key,
-                      fv_interval live, uint64_t policy) {
-    fv_interval whole = {0, source.layout.rows};
-    if (source.pages || live.begin > 0 || live.end < whole.end) {
-        load_in_boxes(p, tile, to, source, first_key, live, policy);
-        return;
+/* A whole block of up to 32 boxes. Blocks come in falling order, so a new window ends with this one. */
+INLINE void load_pages(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
+                       box_window *window, int32_t first_key, uint64_t policy) {
+    enum { BURST = 4 }; /* boxes that are issued after one round of shuffles */
+    const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
+    const fv_map *map = &source.maps->boxes;
+    int32_t keys = source.layout.rows, box = p->box_keys;
+    fv_interval whole = {0, box};
+    if (first_key < window->first_key) {
+        window->first_key = max_i32(first_key + keys - 32 * box, 0);
+        int32_t key = min_i32(window->first_key + lane_index() * box, first_key + keys - box);
+        window->offset =
+            find_corner(map, find_token(seqs, source.pages, tile->sequence.kv, key), 0, whole).offset;
     }
+    fv_place anywhere = {0, 0};
+    box_corner at = find_corner(map, anywhere, shuffle(tile->kv_head, 0), whole);
+    int32_t lane = (first_key - window->first_key) >> (31 - leading_zeros((uint32_t)box));
+    await_buffer(to, source.layout);
+    NO_UNROLL for (int32_t row = 0; row < keys; row += BURST * box, lane += BURST) {
+        int32_t offsets[BURST];
+        FOR_UNROLLED (i, BURST) offsets[i] = shuffle(window->offset, lane + i);
+        if (elect_one())
+            FOR_UNROLLED (i, BURST) {
+                if (i > 0 && row + i * box >= keys) break;
+                at.offset = offsets[i];
+                load_box(ring_buffer(to) + (uint32_t)((row + i * box) * PANEL_BYTES), full_barrier(to), map,
+                         source.layout, at, policy);
+            }
+    }
+    advance(to);
+}
+
+/* The usual block, unpaged and whole, takes few instructions: they compete with a consumer's. */
+INLINE void load_whole_block(const fv_tile *tile, ring *to, key_source source, int32_t first_key,
+                             uint64_t policy) {
+    fv_interval whole = {0, source.layout.rows};
     fv_place place = {tile->sequence.kv.entry, tile->sequence.kv.first + first_key};
     box_corner at = find_corner(&source.maps->boxes, place, tile->kv_head, whole);
     await_empty(to);
@@ -127,9 +156,21 @@ INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_sou
     advance(to);
 }
 
-/* Keys that no other tile reads need not stay in L2. */
+/* `window` starts each job as no_boxes. `live` counts from the block's first key. */
+INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
+                      box_window *window, int32_t first_key, fv_interval live, uint64_t policy) {
+    int32_t keys = source.layout.rows;
+    if (any_lane(live.begin > 0 || live.end < keys) || 32 * p->box_keys < keys)
+        load_in_boxes(p, tile, to, source, first_key, live, policy);
+    else if (source.pages)
+        load_pages(p, tile, to, source, window, first_key, policy);
+    else
+        load_whole_block(tile, to, source, first_key, policy);
+}
+
+/* Keys that no later tile reads need not stay in L2, where they would displace even the kernels' code. */
 INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
-    return reads_keys_once(tiling, tile->sequence) ? EVICT_FIRST : EVICT_NORMAL;
+    return tile->sequence.q.length <= tiling->queries ? EVICT_FIRST : EVICT_NORMAL;
 }
 
 enum { PLANNING_LEAD = 3 };
@@ -143,13 +184,15 @@ INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_
         fv_sequence s = current->tile.sequence;
         fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
         uint64_t policy = eviction_policy(&t->tiling, &current->tile);
-        int32_t ask_at = asks && current->ends_tile ? min_i32(count_bits(reader.visit), PLANNING_LEAD) : 0;
+        int32_t ask_at =
+            asks && current->ends_tile ? min_i32(count_bits(reader.visit), PLANNING_LEAD) : 0;
+        box_window window = no_boxes();
         while (reader.visit) {
             if (count_bits(reader.visit) == ask_at)
                 barrier_arrive_elected(shared_address(&queue->tile_wanted));
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
             fv_interval here = {live.begin - first_key, live.end - first_key};
-            load_keys(p, &current->tile, &to, source, first_key, here, policy);
+            load_keys(p, &current->tile, &to, source, &window, first_key, here, policy);
         }
     }
 }

@@ -17,11 +17,6 @@ enum {
     V_PANEL_BYTES = PANEL_BYTES * PANEL_BYTES
 };
 
-/* The address of a row's 16-byte chunk in a swizzled panel. */
-INLINE uint32_t chunk_address(uint32_t panel, uint32_t row, uint32_t chunk) {
-    return panel + row * PANEL_BYTES + (chunk ^ row % 8) * 16;
-}
-
 /* Goes down a multiple of 8 rows, and flips bits of the chunk's index. */
 INLINE uint32_t move_chunk(uint32_t address, int rows, int chunks) {
     return (address ^ (uint32_t)chunks * 16) + (uint32_t)rows * PANEL_BYTES;

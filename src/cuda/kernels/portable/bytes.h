@@ -119,7 +119,7 @@ INLINE float change_unit(value_units *units, float scale) {
  * fragment and the odd ones in its second. This hands them to the lanes that tile/fragment.h names. */
 INLINE void restore_columns(float *out) {
     int32_t lane = lane_index(), source = (lane & ~3) + lane % 4 / 2;
-    FOR_UNROLLED (i, WARP_COLUMNS / 16 * 2) {
+    FOR_UNROLLED (i, STORED_COLUMNS / 16 * 2) {
         float *x = out + i / 2 * 8 + i % 2 * 2; /* a row's columns 0 and 2; 1 and 3 are 4 further on */
         float held[4] = {x[0], x[4], x[1], x[5]};
         FOR_UNROLLED (k, 4) {

@@ -15,6 +15,7 @@ enum {
     STRIPS = SPLIT_KEYS ? 1 : V_ROWS / 16 * COLUMN_WARPS / WARPS,
     WARP_KEYS = SPLIT_KEYS ? V_KEYS / WARPS : V_KEYS,
     WARP_COLUMNS = V_DIM_V / COLUMN_WARPS,
+    STORED_COLUMNS = SPLIT_KEYS ? WARP_COLUMNS / WARPS : WARP_COLUMNS,
 
     /* K and V have 8 bits, and are widened in registers; see portable/bytes.h. */
     BYTES = V_K_TYPE == ANY_8_BIT,
