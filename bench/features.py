@@ -6,12 +6,14 @@ masks      a causal mask in other forms, and score options, beside plain causal 
 merge      merging partial results, beside the rate at which memory can be read
 invariant  batch-invariant mode on the suite's decode problems
 cache      decode on an FP8 cache, beside a bf16 one
+quantize   8-bit attention on 16-bit inputs, quantizing included, beside bf16
 flex       document packing and prefix-LM beside compiled FlexAttention; slow, so only on request
 """
 
 import argparse
 import dataclasses
 import functools
+import itertools
 import statistics
 import sys
 import time
@@ -24,7 +26,7 @@ import torch
 import fovea
 from bench.harness import Contender, Guard, device_name, make_parser, say
 from bench.problems import SUITES, Inputs, Problem, read_problems, rotation
-from bench.reference import PEER_SLACK, Reference, ScoreRule, WrongResultError
+from bench.reference import BOUNDS, PEER_SLACK, Reference, ScoreRule, WrongResultError
 from bench.timing import ROUNDS, Call, race, synchronize
 
 SOFTCAP = 30.0
@@ -184,16 +186,28 @@ def cache(args: argparse.Namespace, guard: Guard) -> None:
             say(f"{name:22} {us:7.1f} us, bf16 {wide_us:7.1f} us: {wide_us / us:.2f}x  {narrow.kernel}")
 
 
+def quantize(args: argparse.Namespace, guard: Guard) -> None:
+    for tokens, dtype in itertools.product(
+        (args.tokens // 4, args.tokens, 4 * args.tokens), ("int8", "e4m3")
+    ):
+        with guard.measuring(name := f"quantize {dtype}, {tokens}"):
+            copies = rotation(_self_attention(tokens, causal=True), args.device)
+            reference = Reference(copies[0])
+            plain = Contender(copies, reference)
+            reference.bound = 2 * BOUNDS["e4m3"]  # for the rounding of the inputs, and then of the weights
+            _compare(name, Contender(copies, reference, quantize=dtype), plain, args.device)
+
+
 # In the order that they run: `first` must precede every other call into the library.
 SECTIONS: dict[str, Callable[[argparse.Namespace, Guard], None]] = {
-    section.__name__: section for section in (first, host, masks, merge, invariant, cache, flex)
+    section.__name__: section for section in (first, host, masks, merge, invariant, cache, quantize, flex)
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(__doc__)
     parser.add_argument("sections", nargs="*", help="the default is all but flex")
-    parser.add_argument("--tokens", type=int, default=8192, help="for masks, flex and merge")
+    parser.add_argument("--tokens", type=int, default=8192, help="for masks, merge, quantize and flex")
     parser.add_argument("--problems", type=Path, nargs="+", default=SUITES, metavar="CSV", help="for decode")
     args = parser.parse_args(argv)
     chosen = set(args.sections) or SECTIONS.keys() - {"flex"}

@@ -90,7 +90,15 @@ def test_a_recorded_time_depends_on_cudnn_matching_its_own(cudnn_us, source):
 def test_features(tiny, capsys):
     assert features.main(["--device=cpu", "--tokens=64", f"--problems={tiny}"]) == 0
     printed = capsys.readouterr().out
-    for line in ("first call", "host, fovea", "bit mask", "alibi", "merge, bf16", "mode costs", "FP8 cache"):
+    for line in (
+        "first call",
+        "host, fovea",
+        "bit mask",
+        "merge, bf16",
+        "mode costs",
+        "FP8 cache",
+        "int8, 64",
+    ):
         assert line in printed
 
 

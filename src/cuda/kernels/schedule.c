@@ -71,8 +71,9 @@ INLINE int32_t find_rank(shared_state *s, int32_t steps, int32_t count) {
     s->priorities[me] = me < count ? priority : 0;
     sync_block();
     if (me >= count) return me;
-    NO_UNROLL for (int32_t first = 0; first < count; first += 16) FOR_UNROLLED (i, 16) rank +=
-        s->priorities[first + i] > priority;
+    NO_UNROLL for (int32_t first = 0; first < count; first += 16) {
+        FOR_UNROLLED (i, 16) rank += s->priorities[first + i] > priority;
+    }
     return rank;
 }
 

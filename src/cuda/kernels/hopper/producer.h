@@ -160,12 +160,13 @@ INLINE void load_whole_block(const fv_tile *tile, ring *to, key_source source, i
 INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
                       box_window *window, int32_t first_key, fv_interval live, uint64_t policy) {
     int32_t keys = source.layout.rows;
-    if (any_lane(live.begin > 0 || live.end < keys) || 32 * p->box_keys < keys)
-        load_in_boxes(p, tile, to, source, first_key, live, policy);
-    else if (source.pages)
+    bool whole = live.begin <= 0 && live.end >= keys;
+    if (whole && !source.pages)
+        load_whole_block(tile, to, source, first_key, policy);
+    else if (all_lanes(whole) && 32 * p->box_keys >= keys)
         load_pages(p, tile, to, source, window, first_key, policy);
     else
-        load_whole_block(tile, to, source, first_key, policy);
+        load_in_boxes(p, tile, to, source, first_key, live, policy);
 }
 
 /* Keys that no later tile reads need not stay in L2, where they would displace even the kernels' code. */
@@ -184,8 +185,7 @@ INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_
         fv_sequence s = current->tile.sequence;
         fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
         uint64_t policy = eviction_policy(&t->tiling, &current->tile);
-        int32_t ask_at =
-            asks && current->ends_tile ? min_i32(count_bits(reader.visit), PLANNING_LEAD) : 0;
+        int32_t ask_at = asks && current->ends_tile ? min_i32(count_bits(reader.visit), PLANNING_LEAD) : 0;
         box_window window = no_boxes();
         while (reader.visit) {
             if (count_bits(reader.visit) == ask_at)

@@ -23,11 +23,12 @@ INLINE uintptr_t lane_address(const fv_view *view, int64_t offset) {
 
 /* For a Q of the same type as K. */
 INLINE void copy_queries(const fv_tiled *t, const fv_tile *tile, uint32_t to) {
-    NO_UNROLL for (int32_t row = thread_index() / 8; row < V_ROWS; row += V_THREADS / 8)
+    NO_UNROLL for (int32_t row = thread_index() / 8; row < V_ROWS; row += V_THREADS / 8) {
         FOR_UNROLLED (i, 1 + V_LATENT) {
-        const fv_view *q = i ? &t->problem.q_v : &t->problem.q;
-        copy_row(to + chunk_offset(row, lane_index() % 8, Q_PITCH), q, i,
-                 lane_address(q, offset_of_row(q, tile, find_row(t, tile, row))), true);
+            const fv_view *q = i ? &t->problem.q_v : &t->problem.q;
+            copy_row(to + chunk_offset(row, lane_index() % 8, Q_PITCH), q, i,
+                     lane_address(q, offset_of_row(q, tile, find_row(t, tile, row))), true);
+        }
     }
 }
 
