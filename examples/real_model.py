@@ -123,7 +123,7 @@ EIGHT_BIT_MODES: dict[str, Callable[..., torch.Tensor]] = {
     'quantize="e4m3"': functools.partial(causal, quantize="e4m3"),
     "int8, block scales": functools.partial(quantized, dtype="int8"),
     "int8 with int8 V, K smoothed": functools.partial(quantized, dtype="int8", v_dtype="int8", smooth_k=True),
-    "e4m3, block scales": functools.partial(quantized, dtype="e4m3"),
+    "e4m3, blocks of 64": functools.partial(quantized, dtype="e4m3", blocks=(64, 64, 64)),
     "e4m3, a scale per head": functools.partial(quantized, dtype="e4m3", blocks=(0, 0, 0)),
     "e5m2, a scale per head": functools.partial(quantized, dtype="e5m2", blocks=(0, 0, 0)),
     "bf16 Q on e4m3 K and V": on_fp8_cache,

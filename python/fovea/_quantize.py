@@ -7,7 +7,8 @@ from fovea._native import UnsupportedError
 from fovea._options import Scale
 
 _DTYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-_BLOCKS = (64, 64, 64)
+# The shortest that Hopper's fastest kernel for the type takes.
+_INT8_BLOCKS, _FP8_BLOCKS = (64, 64, 64), (64, 128, 128)
 _SHARED_OPTIONS = (
     *("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts"),
     *("max_q_length", "max_kv_length", "check", "threads"),
@@ -36,7 +37,7 @@ def quantize(
     *,
     dtype: str = "int8",
     v_dtype: str | None = None,
-    blocks: tuple[int, int, int] = _BLOCKS,
+    blocks: tuple[int, int, int] | None = None,
     smooth_k: bool = False,
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
@@ -55,7 +56,8 @@ def quantize(
     Args:
         dtype: "int8", "e4m3" or "e5m2", for q and k.
         v_dtype: The same for v. By default `dtype`, but "e4m3" beside "int8".
-        blocks: Tokens that share a scale in q, k and v; 0 means a whole sequence.
+        blocks: Tokens that share a scale in q, k and v; 0 means a whole sequence. By default 64,
+            but 128 for k and v with an FP8 `dtype`.
         smooth_k: Subtracts each sequence's mean key first, which leaves more bits for what differs.
             Attention's result stays the same, unless it has a softcap or sinks.
     """
@@ -91,7 +93,7 @@ def quantize_operands(
     smooth_k = not arguments.get("softcap") and arguments.get("sinks") is None
     operands = {name: arguments[name] for name in "qkv"}
     options = {name: arguments.get(name) for name in _SHARED_OPTIONS}
-    step = _prepare(library, operands, options, dtype, None, _BLOCKS, smooth_k)
+    step = _prepare(library, operands, options, dtype, None, None, smooth_k)
     if arguments["lse"] is None and arguments["row_max"] is None:
         step["q_dot_mean"] = None
     if run:
@@ -111,10 +113,12 @@ def _prepare(
     options: dict[str, Any],
     dtype: str,
     v_dtype: str | None,
-    blocks: tuple[int, int, int],
+    blocks: tuple[int, int, int] | None,
     smooth_k: bool,
 ) -> dict[str, Any]:
     """The extension's arguments, outputs included."""
+    if blocks is None:
+        blocks = _INT8_BLOCKS if dtype == "int8" else _FP8_BLOCKS
     dtypes = (dtype, dtype, v_dtype or ("e4m3" if dtype == "int8" else dtype))
     arguments = {name: array for name, array in operands.items() if array is not None}
     for (name, array), block, kind in zip(operands.items(), blocks, dtypes, strict=True):

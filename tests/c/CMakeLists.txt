@@ -29,12 +29,17 @@ if(FOVEA_KERNELS)
     set(partial --allow-unsupported)
 endif()
 
+# The instruction sets share their source, so under the sanitizers the lesser ones run a sample.
+if(FOVEA_SANITIZE)
+    set(sample --shard 0/3)
+endif()
+
 add_test_program(fovea_tests fovea FOVEA_CPU)
 add_cases(cpu cpu "" fovea_tests --device cpu)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-    add_cases(cpu_avx2 cpu FOVEA_CPU_ISA=avx2 fovea_tests --device cpu --small)
+    add_cases(cpu_avx2 cpu FOVEA_CPU_ISA=avx2 fovea_tests --device cpu --small ${sample})
 endif()
-add_cases(cpu_baseline cpu FOVEA_CPU_ISA=baseline fovea_tests --device cpu --small)
+add_cases(cpu_baseline cpu FOVEA_CPU_ISA=baseline fovea_tests --device cpu --small ${sample})
 add_cases(gpu gpu "" fovea_tests --device gpu ${partial})
 add_cases(gpu_portable gpu "" fovea_tests --device gpu --portable ${partial})
 
@@ -43,10 +48,10 @@ if(TARGET fovea_sim)
     foreach(shard 0 1)
         add_cases(sim_90_${shard} sim FOVEA_SIM_ARCH=90 fovea_tests_sim --shard ${shard}/2 ${partial})
     endforeach()
-    # The older architectures share one family of kernels, so each takes a different sample.
+    # The other architectures share one family of kernels, so each takes a different sample.
     set(shard 0)
-    foreach(arch 75 80 89)
-        add_cases(sim_${arch} sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --shard ${shard}/7 ${partial})
+    foreach(arch 75 80 86 89 100 120)
+        add_cases(sim_${arch} sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --shard ${shard}/11 ${partial})
         add_cases(sim_${arch}_kernels sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --filter kernels/ ${partial})
         math(EXPR shard "${shard} + 1")
     endforeach()

@@ -73,6 +73,17 @@ def test_quantize(device, dtype, blocks):
     assert_close(out, attend(*rounded)[0], BOUND_8_BIT)
 
 
+@pytest.mark.parametrize(("dtype", "keys"), [("int8", 64), ("e4m3", 128)])
+def test_default_blocks(device, dtype, keys):
+    x = torch.randn(1, 256, 2, 64, device=device)
+    z = fovea.quantize(x, x, x, dtype=dtype)
+    assert [scale.data.shape[1] for scale in (z.q_scale, z.k_scale, z.v_scale)] == [
+        4,
+        256 // keys,
+        256 // keys,
+    ]
+
+
 def test_quantize_one_array(device):
     v = operands(device)[2]
     z = fovea.quantize(v=v, v_dtype="int8")
