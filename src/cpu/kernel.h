@@ -12,7 +12,7 @@
 
 enum {
     CACHE_LINE = 64,    /* bytes; scratch memory and partial results are aligned to it */
-    KEY_BLOCK = 64,     /* keys in one step of the online softmax */
+    SEGMENT_UNIT = 128, /* keys; whole blocks for every instruction set */
     SEGMENT_KEYS = 1024 /* unless the caller sets `splits` */
 };
 
@@ -56,7 +56,7 @@ fovea_status fv_choose_cpu_kernel(const fv_cpu_kernel **kernel);
 /* Segment n of a sequence starts at n times this key. */
 INLINE int32_t segment_keys(const fv_attention *a, fv_sequence s) {
     if (!a->splits) return SEGMENT_KEYS;
-    return (int32_t)round_up(max_i32(ceil_div(s.kv.length, a->splits), 1), KEY_BLOCK);
+    return (int32_t)round_up(max_i32(ceil_div(s.kv.length, a->splits), 1), SEGMENT_UNIT);
 }
 
 /* The segments that hold some of `keys`. */

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define ARCHITECTURE "avx2"
-enum { LANES = 8, REGISTERS = 16 };
+enum { LANES = 8, REGISTERS = 16, KEY_BLOCK = 128 };
 
 #include "cpu/kernel/vector.h"
 

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define ARCHITECTURE "avx512"
-enum { LANES = 16, REGISTERS = 32 };
+enum { LANES = 16, REGISTERS = 32, KEY_BLOCK = 64 };
 
 #include "cpu/kernel/vector.h"
 

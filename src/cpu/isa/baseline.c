@@ -1,6 +1,6 @@
 /* The kernel for any processor, in whatever instructions the compiler's default target has. */
 #define ARCHITECTURE "baseline"
-enum { LANES = 4, REGISTERS = 16 };
+enum { LANES = 4, REGISTERS = 16, KEY_BLOCK = 64 };
 
 #include "core/element.h"
 #include "cpu/kernel/vector.h"

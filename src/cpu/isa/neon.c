@@ -2,7 +2,7 @@
 #include <arm_neon.h>
 
 #define ARCHITECTURE "neon"
-enum { LANES = 4, REGISTERS = 32 };
+enum { LANES = 4, REGISTERS = 32, KEY_BLOCK = 64 };
 
 #include "cpu/kernel/vector.h"
 

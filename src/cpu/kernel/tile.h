@@ -7,6 +7,8 @@
 #include "cpu/kernel/softmax.h"
 #include "cpu/kernel/wide.h"
 
+static_assert(SEGMENT_UNIT % KEY_BLOCK == 0, "a segment starts on a block");
+
 /* Takes what a panel sees of a block into its segment. Only a narrow panel has `rows`. */
 static void attend_panel(workbench *w, const panel *p, const visibility *seen, const row_table *rows) {
     float decay[PANEL_ROWS];

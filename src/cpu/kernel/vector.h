@@ -1,8 +1,8 @@
 /* Vectors of LANES elements, and the few operations that each instruction set spells in its own way.
  *
- * A file in isa/ defines LANES, REGISTERS and ARCHITECTURE, includes this header, defines the
- * functions declared under "Primitives", and includes tile.h. The rest is the vector extension that
- * GCC and Clang share. */
+ * A file in isa/ defines ARCHITECTURE, LANES, REGISTERS and KEY_BLOCK, the keys in one step of the online
+ * softmax. It includes this header, defines the functions declared under "Primitives", and includes
+ * tile.h. The rest is the vector extension that GCC and Clang share. */
 #ifndef FOVEA_CPU_KERNEL_VECTOR_H
 #define FOVEA_CPU_KERNEL_VECTOR_H
 
