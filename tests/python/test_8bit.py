@@ -77,11 +77,8 @@ def test_quantize(device, dtype, blocks):
 def test_default_blocks(device, dtype, keys):
     x = torch.randn(1, 256, 2, 64, device=device)
     z = fovea.quantize(x, x, x, dtype=dtype)
-    assert [scale.data.shape[1] for scale in (z.q_scale, z.k_scale, z.v_scale)] == [
-        4,
-        256 // keys,
-        256 // keys,
-    ]
+    counts = [scale.data.shape[1] for scale in (z.q_scale, z.k_scale, z.v_scale)]
+    assert counts == [4, 256 // keys, 256 // keys]
 
 
 def test_quantize_one_array(device):

@@ -94,6 +94,7 @@ def test_features(tiny, capsys):
         "first call",
         "host, fovea",
         "bit mask",
+        "alibi",
         "merge, bf16",
         "mode costs",
         "FP8 cache",
