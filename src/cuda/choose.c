@@ -26,9 +26,10 @@ static bool serves(const fv_variant *v, const fv_attention *a) {
            (v->latent != 0) == (a->q_v.dtype != 0);
 }
 
-/* Rows of the table that differ only in the shape of their tile. */
-static bool are_siblings(const fv_variant *x, const fv_variant *y) {
-    return x->dim == y->dim && x->dim_v == y->dim_v && x->scored == y->scored && x->no_bias == y->no_bias;
+/* Rows of the table that differ only in the shape of their tile or, `loosely`, in what else they can do. */
+static bool are_siblings(const fv_variant *x, const fv_variant *y, bool loosely) {
+    return x->dim == y->dim && x->dim_v == y->dim_v &&
+           (loosely || (x->scored == y->scored && x->no_bias == y->no_bias));
 }
 
 static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32_t pack) {
@@ -56,6 +57,12 @@ static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_ti
     return measure_work(a, tiling, s).steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
 }
 
+/* In batch-invariant mode lengths must not choose the arithmetic. One tile serves decode and prefill:
+ * the smallest that is not for decoding alone. */
+static float invariant_cost(const fv_variant *v) {
+    return v->rows > 16 ? (float)v->rows : INFINITY;
+}
+
 /* Some GPUs lack the shared memory for a row's count. The system takes 1 KiB for each block. */
 static int32_t resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
     return max_i32(min_i32(v->resident, gpu->shared_bytes_per_sm / ((v->shared_kb + 1) * 1024)), 1);
@@ -65,23 +72,24 @@ static fv_choice choose_in_family(const fv_attention *a, const fv_gpu *gpu, int3
                                   int32_t family) {
     fv_choice choice = {.kernel = KERNEL_plain, .fewest_keys = MAX_EXTENT};
     fv_sequence typical = fv_typical_sequence(a);
+    bool invariant = a->flags & FOVEA_BATCH_INVARIANT;
     const fv_variant *best = NULL;
     float best_cost = 0;
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
-        if (v->family != family || (best && !are_siblings(v, best)) || !serves(v, a) ||
+        if (v->family != family || (best && !are_siblings(v, best, invariant)) || !serves(v, a) ||
             !fv_kernel_runs_on(kernel, gpu))
             continue;
         int32_t resident = resident_blocks(v, gpu);
         choice.most_rows = max_i32(choice.most_rows, gpu->multiprocessors * resident * v->rows);
+        choice.most_slots = max_i32(choice.most_slots, gpu->multiprocessors * resident);
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
 
         fv_tiling tiling = fill_tiles(v, a, typical.q.length);
         tiling.slots = max_i32(gpu->multiprocessors - sm_margin, 1) * resident;
-        float cost = tiling_cost(v, a, &tiling, typical);
+        float cost = invariant ? invariant_cost(v) : tiling_cost(v, a, &tiling, typical);
         if (!best || cost < best_cost)
             best = v, best_cost = cost, choice.kernel = kernel, choice.tiling = tiling;
-        if (a->flags & FOVEA_BATCH_INVARIANT) break; /* lengths must not choose the arithmetic */
     }
     return choice;
 }
@@ -106,6 +114,7 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
     bool small_boxes = keys_per_box(&a->kv_seqs, hopper.tiling.keys) < LEAST_BOX_KEYS;
     fv_choice choice = small_boxes || is_brief(a, &hopper.tiling) ? portable : hopper;
     choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
+    choice.most_slots = max_i32(portable.most_slots, hopper.most_slots);
     choice.fewest_keys = min_i32(portable.fewest_keys, hopper.fewest_keys);
     return choice;
 }

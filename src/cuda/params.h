@@ -19,22 +19,33 @@ typedef struct {
     int32_t front_slots;
 } fv_claims;
 
-/* How many times 128 channels of a row one warp of kernels/combine.c takes. */
-INLINE int32_t combined_spans(int32_t dim_v) {
-    return dim_v > 256 ? 4 : 1;
-}
+/* How a batch that only decodes is shared out; see tile/shares.h. */
+typedef struct {
+    int32_t gang;        /* slots in one; 0 when the call has entries instead */
+    int32_t gangs;       /* and so shares */
+    int32_t tile_runs;   /* that cover the heads */
+    int32_t least_share; /* in blocks, unless every run is shorter */
+    int32_t buffer_rows; /* of one tile's partial results, which are in the tile's order */
+} fv_sharing;
 
-INLINE int32_t pieces_per_row(int32_t dim_v) {
-    return ceil_div(dim_v, 128 * combined_spans(dim_v));
+enum {
+    RUN_OVERHEAD = 1,          /* what a change of tile counts as, in blocks */
+    MAX_SHARED_BATCH = 32 * 32 /* a warp finds a sequence in two rounds */
+};
+
+/* In kernels/combine.c a lane takes up to 16 channels. */
+INLINE int32_t fewest_row_lanes(int32_t dim_v) {
+    return dim_v <= 64 ? 4 : dim_v <= 128 ? 8 : dim_v <= 256 ? 16 : 32;
 }
 
 typedef struct {
     fv_attention problem;
     fv_tiling tiling;
 
-    fv_entry uniform;  /* stands for every sequence when `entries` is null */
+    fv_entry uniform;  /* stands for every sequence when `entries` is null, else for any */
     fv_entry *entries; /* [batch], longest tiles first */
     fv_claims *claims; /* null when slots take the items in turn */
+    fv_sharing sharing;
 
     float *partial_out; /* rows of `partial_dim` weighted sums, not yet divided */
     fv_statistics *partial_statistics;

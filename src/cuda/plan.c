@@ -5,10 +5,12 @@
 #include "cuda/tensor_map.h"
 
 enum {
-    ROW_ALIGNMENT = 16,    /* bytes: what TMA and cp.async ask of every row */
-    CLAIMS_COST_STEPS = 5, /* as measured, in blocks of keys */
-    SORTED_WAVES = 2,      /* see find_tile */
-    BLOCKS_PER_SM = 4      /* for the kernels that stride over their work */
+    ROW_ALIGNMENT = 16,         /* bytes: what TMA and cp.async ask of every row */
+    CLAIMS_COST_STEPS = 5,      /* as measured, in blocks of keys */
+    SORTED_WAVES = 2,           /* see find_item */
+    MAX_SHARED_TILE = 16 * 512, /* elements of output: a larger tile costs too much to cut */
+    LEAST_GANGS = 16,           /* so that the slots that are left over are few */
+    BLOCKS_PER_SM = 4           /* for the kernels that stride over their work */
 };
 
 /* ---- What the matrix kernels can address ---- */
@@ -116,6 +118,11 @@ static int64_t most_partial_rows(const fv_attention *a, const fv_choice *choice)
     return whole + min_i64(rows * most, (int64_t)MAX_SPLIT_WAVES * choice->most_rows);
 }
 
+/* The same for plan_shares. */
+static int64_t most_shared_rows(const fv_attention *a, const fv_choice *choice) {
+    return 2 * min_i64(choice->most_rows, (int64_t)choice->most_slots * a->q_seqs.capacity * a->group);
+}
+
 /* A tree mask is short and its columns start anywhere in a block, so it is always tested. */
 static int64_t lay_out_summary(const fv_attention *a, int32_t keys, fv_view *summary) {
     if (!a->mask.dtype || a->flags & FOVEA_TREE_MASK || a->mask.shape[CHANNEL] <= 1) return 0;
@@ -185,8 +192,6 @@ static void plan_uniform(fv_attention_plan *plan) {
     t->uniform.end_item *= a->batch;
     t->uniform.end_row *= a->batch;
     t->partial_rows = t->uniform.end_row * t->uniform.splits;
-    t->tiling.head_start = reads_keys_once(&t->tiling, work.sequence) && !a->kv_seqs.k_pages &&
-                           !keys_are_contiguous(&a->v) && !a->mask.dtype && !has_row_ranges(a);
     plan->blocks = min_i32(t->uniform.end_item, t->tiling.slots);
     if (t->uniform.end_item <= t->tiling.slots || tiles_are_alike(a)) return;
     if (pairs_beat_claims(t)) {
@@ -195,6 +200,50 @@ static void plan_uniform(fv_attention_plan *plan) {
     } else {
         plan->schedule_blocks = 1;
     }
+}
+
+static bool skips_blocks(const fv_attention *a) {
+    return has_row_ranges(a) || (a->mask.dtype && !(a->flags & FOVEA_TREE_MASK));
+}
+
+/* The hint only says that shares will be even: they are right for any lengths. */
+static bool can_share(const fv_tiled *t) {
+    const fv_attention *a = &t->problem;
+    bool decodes = a->q_seqs.longest <= t->tiling.queries || query_tokens(a) <= a->batch;
+    double longest_line = (double)a->batch * query_tiles(&t->tiling, a->q_seqs.capacity) *
+                          head_tiles(a, &t->tiling) *
+                          (a->kv_seqs.capacity / t->tiling.keys + 1 + RUN_OVERHEAD);
+    int32_t rows = min_i32(fv_typical_sequence(a).q.length, t->tiling.queries) * t->tiling.pack;
+    return decodes && rows * a->dim_v <= MAX_SHARED_TILE && !skips_blocks(a) && !a->splits &&
+           !(a->flags & FOVEA_BATCH_INVARIANT) && !t->tiling.via_partials && a->batch <= MAX_SHARED_BATCH &&
+           longest_line <= MAX_EXTENT;
+}
+
+/* A few less than `most`, if then sequences of equal lengths are cut alike, or not at all. */
+static int32_t count_gangs(int32_t most, int32_t runs) {
+    for (int32_t gangs = most; gangs >= most - most / LEAST_GANGS; gangs--)
+        if (gangs % runs == 0 || runs % gangs == 0) return gangs;
+    return most;
+}
+
+static void plan_shares(fv_attention_plan *plan) {
+    fv_tiled *t = &plan->tiled;
+    const fv_attention *a = &t->problem;
+    const fv_tiling *tiling = &t->tiling;
+    int32_t tiles = head_tiles(a, tiling), gang = clamp_i32(tiling->slots / LEAST_GANGS, 1, tiles);
+    while (tiles % gang) gang--;
+    int32_t queries = fv_typical_sequence(a).q.length;
+    t->sharing = (fv_sharing){.gang = gang,
+                              .gangs = count_gangs(tiling->slots / gang, a->batch * (tiles / gang)),
+                              .tile_runs = tiles / gang,
+                              .least_share = max_i32(least_split_blocks(tiling, queries), RUN_OVERHEAD + 1),
+                              .buffer_rows = min_i32(a->q_seqs.capacity, tiling->queries) * tiling->pack};
+    plan->blocks = t->sharing.gangs * gang;
+    t->partial_rows = 2 * plan->blocks * t->sharing.buffer_rows;
+
+    int32_t lanes = min_i32(queries, tiling->queries) * tiling->pack * fewest_row_lanes(a->dim_v);
+    plan->combine_blocks =
+        plan->blocks * min_i32(ceil_div(lanes, fv_variants[KERNEL_combine].threads), BLOCKS_PER_SM);
 }
 
 static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention_plan *plan) {
@@ -218,26 +267,37 @@ static fovea_status plan_tiled(const fv_gpu *gpu, fv_choice choice, fv_attention
     bool uniform = lengths_are_static(&a->q_seqs) && lengths_are_static(&a->kv_seqs) && !a->kv_seqs.slots;
     if (uniform) {
         plan_uniform(plan);
+    } else if (can_share(t)) {
+        plan_shares(plan);
     } else {
+        t->uniform =
+            (fv_entry){.sequence = {{0, 0, 1}, {0, 0, 1}}, .splits = 1, .split_blocks = 1, .end_item = 1};
         t->partial_rows = most_partials;
         plan->blocks = t->tiling.slots, plan->schedule_blocks = 1;
     }
-    if (t->partial_rows * pieces_per_row(a->dim_v) > MAX_EXTENT)
+    t->tiling.guesses = gpu->arch >= 90 && (!uniform || has_row_ranges(a) || a->mask.dtype);
+    t->tiling.head_start = !skips_blocks(a) && !keys_are_contiguous(&a->v) &&
+                           fv_typical_sequence(a).q.length <= t->tiling.queries;
+    if (t->partial_rows > MAX_EXTENT)
         return fv_fail(FOVEA_UNSUPPORTED,
                        "the call needs %lld rows of partial results, which is too many: "
                        "use fewer splits, or align `out` to 8 bytes",
                        (long long)t->partial_rows);
     int64_t rows = uniform ? t->uniform.end_row : query_tokens(a) * a->heads;
-    if (t->partial_rows || !(lengths_are_static(&a->q_seqs) || a->flags & FOVEA_KEEP_PADDING))
-        plan->combine_blocks = striding_grid(gpu, KERNEL_combine, rows * pieces_per_row(a->dim_v));
+    bool clears_padding = !lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING);
+    if (!t->sharing.gang && (t->partial_rows || clears_padding))
+        plan->combine_blocks = striding_grid(gpu, KERNEL_combine, rows);
 
     fv_workspace *used = &plan->workspace;
-    used->entries = reserve(used, uniform ? 0 : a->batch * (int64_t)sizeof(fv_entry));
+    int64_t entry_bytes = uniform ? 0 : a->batch * (int64_t)sizeof(fv_entry);
     fv_workspace bound = *used;
     fv_view finest;
+    if (!uniform) most_partials = max_i64(most_partials, most_shared_rows(a, &choice));
+    reserve(&bound, entry_bytes);
     reserve(&bound, sizeof *t->claims);
     reserve_results(&bound, t, lay_out_summary(a, choice.fewest_keys, &finest), most_partials);
     plan->workspace_bound = bound.bytes;
+    used->entries = reserve(used, t->sharing.gang ? 0 : entry_bytes);
     used->claims = reserve(used, plan->schedule_blocks ? sizeof *t->claims : 0);
     reserve_results(used, t, lay_out_summary(a, t->tiling.keys, &t->mask_summary), t->partial_rows);
 

@@ -3,7 +3,7 @@
  * A tile is some consecutive queries of a few heads that share a KV head. An item is a tile, or one
  * split of its keys. An entry describes the items of one sequence. The host computes a single entry
  * for the whole batch when it knows the lengths; otherwise kernels/schedule.c computes one for each
- * sequence, with these same functions. */
+ * sequence, with these same functions. A batch that only decodes has no entries: see tile/shares.h. */
 #ifndef FOVEA_CUDA_SCHEDULE_H
 #define FOVEA_CUDA_SCHEDULE_H
 
@@ -14,9 +14,10 @@ enum {
     LEAST_SPLIT_KEYS = 256,
     /* Splitting aims at up to this many full waves of items, so it bounds the partial results. */
     MAX_SPLIT_WAVES = 5,
-    /* Batch-invariant splitting treats a sequence as if it were alone on this many multiprocessors,
-     * and leaves sequences of more queries than this whole. */
+    /* Batch-invariant splitting treats a sequence as if it were alone on this many multiprocessors, but
+     * cuts no finer than a full batch can afford, and leaves sequences of more queries than this whole. */
     INVARIANT_SLOTS = 128,
+    INVARIANT_SPLIT_KEYS = 1024,
     INVARIANT_QUERIES = 8
 };
 
@@ -30,8 +31,9 @@ typedef struct {
     int32_t via_partials; /* the kernels cannot address `out`, so kernels/combine.c writes all of it */
     int32_t staged;       /* the copy engine can write `out`; see kernels/hopper/staging.h */
     int32_t bare;         /* staged, and rows have no statistics, sinks or scales of their own */
-    int32_t paired;       /* slots take two items at a time, a long and a short; see find_tile */
-    int32_t head_start;   /* decoding from keys whose place is known before the kernel before has ended */
+    int32_t paired;       /* slots take two items at a time, a long and a short; see find_item */
+    int32_t guesses;      /* finding a tile reads what the kernel before may be writing; see tile/walk.h */
+    int32_t head_start;   /* decoding, from keys that kernels/hopper/head_start.h can find */
     int32_t sorted_items; /* about how many at the end of an entry go longest first */
 } fv_tiling;
 
@@ -48,11 +50,20 @@ typedef struct {
 typedef struct {
     fv_sequence sequence;
     int32_t index;
+    int32_t head_tile, rank; /* rank 0 has the last queries */
+    fv_interval split;       /* the blocks that it may visit */
+    int64_t partial;
+} fv_item;
+
+/* An item, in queries, heads and the blocks that they see. */
+typedef struct {
+    fv_sequence sequence;
+    int32_t index;
     int32_t query, queries; /* the first and the count; no queries means no more work */
     int32_t head, heads;
     int32_t kv_head;
     fv_interval blocks;
-    int64_t partial; /* the row of partial results for query 0 and head 0; -1 to write `out` */
+    int64_t partial; /* where its partial results are counted from; -1 to write `out` */
 } fv_tile;
 
 /* A sequence, and the blocks of keys that its tiles visit. */
@@ -72,6 +83,10 @@ INLINE fv_interval blocks_of(fv_interval keys, int32_t size) {
     fv_interval blocks = {0, 0};
     if (keys.begin < keys.end) blocks.begin = keys.begin / size, blocks.end = ceil_div(keys.end, size);
     return blocks;
+}
+
+INLINE fv_interval live_blocks(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
+    return blocks_of(band_union(a, s, 0, s.q.length - 1), tiling->keys);
 }
 
 /* The most keys, dividing a block, that are always together in one page. */
@@ -109,34 +124,42 @@ INLINE fv_work measure_work(const fv_attention *a, const fv_tiling *tiling, fv_s
     return work;
 }
 
-/* The fewest splits that fill whole waves to 80%, for a tile that is `shares` times the work that
+/* The fewest splits that fill whole waves to `fill`, for a tile that is `shares` times the work that
  * falls to one slot. Rounding down keeps the items within those waves. */
-INLINE int32_t balanced_splits(float shares) {
+INLINE int32_t balanced_splits(float shares, float fill) {
     for (int32_t waves = 1; waves <= MAX_SPLIT_WAVES; waves++) {
         float ideal = fminf(shares * (float)waves, (float)MAX_CHOSEN_SPLITS);
-        if (floorf(ideal) >= 0.8f * ideal) return (int32_t)ideal;
+        if (floorf(ideal) >= fill * ideal) return (int32_t)ideal;
     }
     return 1;
+}
+
+/* A split reads several times the bytes that it writes as partial results. */
+INLINE int32_t least_split_blocks(const fv_tiling *tiling, int32_t queries) {
+    return ceil_div(max_i32(LEAST_SPLIT_KEYS, 8 * tiling->pack * min_i32(queries, tiling->queries)),
+                    tiling->keys);
 }
 
 INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_work work, int32_t blocks,
                              fv_load load) {
     fv_sequence s = work.sequence;
     if (a->splits) return a->splits;
-    /* A split reads several times the bytes that it writes as partial results. */
     if (a->flags & FOVEA_BATCH_INVARIANT) {
         if (s.q.length > INVARIANT_QUERIES) return 1;
-        int32_t least_keys = max_i32(2 * LEAST_SPLIT_KEYS, 16 * min_i32(a->group, 128) * s.q.length);
+        int32_t least_keys = max_i32(INVARIANT_SPLIT_KEYS, 16 * min_i32(a->group, 128) * s.q.length);
         int32_t most = min_i32(INVARIANT_SLOTS / a->kv_heads, MAX_CHOSEN_SPLITS);
         return min_i32(most, blocks / ceil_div(least_keys, tiling->keys));
     }
-    int32_t least_keys = max_i32(LEAST_SPLIT_KEYS, 8 * tiling->pack * min_i32(s.q.length, tiling->queries));
     /* The mean tile, so that all of the batch's items together fit the waves. */
     float shares = work.mean * (float)tiling->slots / load.steps;
     /* Short tiles cost more than their steps. Where they are many, the long ones end early and help. Long
      * ones need at most 4 waves, so this keeps within MAX_SPLIT_WAVES. */
     if (shares >= 1 && load.long_steps <= 0.75f * load.steps) shares *= 1.25f;
-    return min_i32(balanced_splits(shares), work.longest / ceil_div(least_keys, tiling->keys));
+    /* With few rows memory is the limit, and the slots that have work take the bandwidth of the others. */
+    float fill = tiling->pack * min_i32(s.q.length, tiling->queries) <= 16 ? 0.7f : 0.8f;
+    /* With a tile for every slot already, splitting only evens out the last wave, and has less to gain. */
+    int32_t least = least_split_blocks(tiling, s.q.length) * (shares < 1 ? 2 : 1);
+    return min_i32(balanced_splits(shares, fill), work.longest / least);
 }
 
 INLINE bool has_partials(const fv_tiling *tiling, const fv_entry *entry) {
@@ -150,7 +173,7 @@ INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_wo
     fv_entry entry = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0};
     if (s.q.length == 0) return entry;
 
-    fv_interval live = blocks_of(band_union(a, s, 0, s.q.length - 1), tiling->keys);
+    fv_interval live = live_blocks(a, tiling, s);
     int32_t blocks = live.end - live.begin;
     int32_t splits = min_i32(choose_splits(a, tiling, work, blocks, load), blocks);
     if (splits > 1) {
@@ -169,22 +192,20 @@ INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_wo
     return entry;
 }
 
-/* Item `item` of an entry that stands for `count` sequences of equal lengths.
+/* Item `number` of an entry that stands for `count` sequences of equal lengths.
  *
  * A lane is one sequence's tiles of the same heads. Most lanes are handed out one after the other,
  * which keeps few keys in L2 at a time and mixes short tiles, bound by memory, with long ones. The
  * last few are interleaved, longest tile first, so that all slots finish together. Or a lane's tiles
  * are paired from both ends, which under causality makes equal work that needs no claims. */
-INLINE fv_tile find_tile(const fv_attention *a, const fv_tiling *tiling, const fv_entry *entry, int32_t count,
-                         int32_t item) {
-    fv_tile tile;
-    tile.sequence = entry->sequence;
-    uint32_t length = (uint32_t)tile.sequence.q.length, splits = (uint32_t)entry->splits;
-    uint32_t tiles = (uint32_t)query_tiles(tiling, (int32_t)length), lane_items = tiles * splits;
+INLINE fv_item find_item(const fv_attention *a, const fv_tiling *tiling, const fv_entry *entry, int32_t count,
+                         int32_t number) {
+    uint32_t length = (uint32_t)entry->sequence.q.length, splits = (uint32_t)entry->splits;
+    uint32_t lane_items = (uint32_t)query_tiles(tiling, (int32_t)length) * splits;
     uint32_t sequence_lanes = (uint32_t)head_tiles(a, tiling), lanes = (uint32_t)count * sequence_lanes;
     uint32_t sorted = (uint32_t)min_i32((int32_t)lanes, ceil_div(tiling->sorted_items, (int32_t)lane_items));
 
-    uint32_t at = (uint32_t)(item - entry->first_item), lane = at / lane_items, rank = at % lane_items;
+    uint32_t at = (uint32_t)(number - entry->first_item), lane = at / lane_items, rank = at % lane_items;
     if (lane >= lanes - sorted) {
         at -= (lanes - sorted) * lane_items;
         lane = lanes - sorted + at % sorted;
@@ -193,31 +214,39 @@ INLINE fv_tile find_tile(const fv_attention *a, const fv_tiling *tiling, const f
 
     if (tiling->paired) rank = rank % 2 ? lane_items - 1 - rank / 2 : rank / 2;
 
-    int32_t later = (int32_t)(lane / sequence_lanes), head_tile = (int32_t)(lane % sequence_lanes);
-    tile.index = entry->index + later;
-    tile.sequence.q.entry += later;
-    tile.sequence.kv.entry += later;
-    tile.kv_head = (int32_t)((uint32_t)head_tile / (uint32_t)tiling->group_tiles);
-    int32_t in_group = (head_tile - tile.kv_head * tiling->group_tiles) * tiling->pack;
+    int32_t later = (int32_t)(lane / sequence_lanes), split = (int32_t)(rank % splits);
+    int32_t first = entry->origin + split * entry->split_blocks;
+    int64_t partial = entry->first_partial + ((int64_t)later * splits + split) * length * a->heads;
+    fv_item item = {entry->sequence,
+                    entry->index + later,
+                    (int32_t)(lane % sequence_lanes),
+                    (int32_t)(rank / splits),
+                    {first, first + entry->split_blocks},
+                    has_partials(tiling, entry) ? partial : -1};
+    item.sequence.q.entry += later;
+    item.sequence.kv.entry += later;
+    return item;
+}
+
+INLINE fv_tile make_tile(const fv_attention *a, const fv_tiling *tiling, fv_item item) {
+    fv_tile tile;
+    tile.sequence = item.sequence, tile.index = item.index, tile.partial = item.partial;
+    tile.kv_head = (int32_t)((uint32_t)item.head_tile / (uint32_t)tiling->group_tiles);
+    int32_t in_group = (item.head_tile - tile.kv_head * tiling->group_tiles) * tiling->pack;
     tile.head = tile.kv_head * a->group + in_group;
     tile.heads = min_i32(tiling->pack, a->group - in_group);
 
     /* Tiles start on the edges of key blocks where they can. If not, they are laid from the last
      * query, so that the partial tile is the one that sees the fewest keys under causality. */
-    bool aligned = (tiling->queries & (tiling->queries - 1)) == 0;
-    int32_t end = (aligned ? (int32_t)tiles * tiling->queries : (int32_t)length) -
-                  (int32_t)(rank / splits) * tiling->queries;
-    tile.query = max_i32(end - tiling->queries, 0);
-    tile.queries = min_i32(end, (int32_t)length) - tile.query;
+    int32_t length = item.sequence.q.length, size = tiling->queries;
+    int32_t end = (size & (size - 1) ? length : (length + size - 1) & -size) - item.rank * size;
+    tile.query = max_i32(end - size, 0);
+    tile.queries = min_i32(end, length) - tile.query;
 
-    int32_t split = (int32_t)(rank % splits), first = entry->origin + split * entry->split_blocks;
     tile.blocks =
         blocks_of(band_union(a, tile.sequence, tile.query, tile.query + tile.queries - 1), tiling->keys);
-    tile.blocks.begin = max_i32(tile.blocks.begin, first);
-    tile.blocks.end = min_i32(tile.blocks.end, first + entry->split_blocks);
-    tile.partial = has_partials(tiling, entry)
-                       ? entry->first_partial + ((int64_t)later * splits + split) * length * a->heads
-                       : -1;
+    tile.blocks.begin = max_i32(tile.blocks.begin, item.split.begin);
+    tile.blocks.end = min_i32(tile.blocks.end, item.split.end);
     return tile;
 }
 

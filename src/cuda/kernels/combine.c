@@ -58,42 +58,96 @@ INLINE void clear_padding(const fv_tiled *t) {
 
 /* ---- Split sequences ---- */
 
-/* A warp's share of the work: one or four spans of 128 channels of a row. */
+/* A row to be combined, as one of its lanes sees it. A lane takes four channels from each of one or four
+ * spans, and the spans cover the row. */
 typedef struct {
     fv_tile tile; /* its `partial` is the row's first */
     tile_row row;
     int32_t splits, pitch; /* partial rows from one split to the next */
-    int32_t channel;       /* the first of this lane's four in the first span */
-} piece;
+    int32_t lead;          /* the first split lies this much further on */
+    int32_t channel, span; /* the lane's first, and the channels of a span */
+} split_row;
 
-INLINE piece find_piece(const fv_tiled *t, uint32_t index, uint32_t row_pieces) {
-    piece p;
-    uint32_t row = index / row_pieces, heads = (uint32_t)t->problem.heads;
+/* Rows that some warps divide. */
+typedef struct {
+    int32_t count;
+    int32_t together; /* the most that one warp may take at a time */
+    int32_t warp, warps;
+    split_row of_run; /* with shares, what the rows have in common */
+} row_list;
+
+/* With entries, all warps divide all rows. Those that a warp takes together have the same entry. */
+INLINE row_list list_entry_rows(const fv_tiled *t) {
+    int64_t rows = t->entries ? t->entries[t->problem.batch - 1].end_row : t->uniform.end_row;
+    row_list list = {0};
+    list.count = (int32_t)min_i64(rows, t->partial_rows);
+    list.together = t->entries ? t->problem.heads & -t->problem.heads : 32;
+    list.warp = block_index() * WARPS + thread_index() / 32, list.warps = block_count() * WARPS;
+    return list;
+}
+
+INLINE split_row find_entry_row(const fv_tiled *t, uint32_t row) {
+    split_row r = {0};
+    uint32_t heads = (uint32_t)t->problem.heads;
     fv_entry entry = find_entry(t, row, true);
     uint32_t rows = (uint32_t)entry.sequence.q.length * heads, later = t->entries ? 0 : row / rows;
     uint32_t at = t->entries ? row - ((uint32_t)entry.end_row - rows) : row - later * rows;
-    p.tile.sequence = entry.sequence;
-    p.tile.sequence.q.entry += (int32_t)later;
-    p.tile.index = entry.index + (int32_t)later;
-    p.tile.partial = entry.first_partial + (int64_t)later * rows * entry.splits + at;
-    p.row.query = (int32_t)(at / heads), p.row.head = (int32_t)(at % heads);
-    p.splits = entry.splits, p.pitch = (int32_t)rows;
-    p.channel = (int32_t)(index % row_pieces) * 128 * combined_spans(t->problem.dim_v) + 4 * lane_index();
-    return p;
+    r.tile.sequence = entry.sequence;
+    r.tile.sequence.q.entry += (int32_t)later;
+    r.tile.index = entry.index + (int32_t)later;
+    r.tile.partial = entry.first_partial + (int64_t)later * rows * entry.splits + at;
+    r.row.query = (int32_t)(at / heads), r.row.head = (int32_t)(at % heads), r.row.valid = true;
+    r.splits = entry.splits, r.pitch = (int32_t)rows;
+    return r;
+}
+
+/* With shares, a few blocks for each slot divide the rows of the tile that it began and did not end. */
+INLINE row_list list_run_rows(const fv_tiled *t) {
+    uint32_t slots = (uint32_t)(t->sharing.gangs * t->sharing.gang), block = (uint32_t)block_index();
+    int32_t slot = (int32_t)(block % slots);
+    row_list list = {0};
+    list.together = 32;
+    list.warp = (int32_t)(block / slots) * WARPS + thread_index() / 32;
+    list.warps = (int32_t)((uint32_t)block_count() / slots) * WARPS;
+
+    work_line line = measure_line(t);
+    fv_interval share = find_share(t, line, slot);
+    if (share.begin == share.end) return list;
+    run last = find_run(t, line.lane_end, share.end - 1);
+    if (last.place.begin < share.begin || last.place.begin >= share.end || last.place.end == share.end)
+        return list;
+    split_row *r = &list.of_run;
+    r->tile = make_tile(&t->problem, &t->tiling, item_of_run(t, &last, share, slot));
+    r->tile.partial = partial_buffer(t, slot, false);
+    r->splits = share_at(line, last.place.end - 1) - slot / t->sharing.gang + 1;
+    r->pitch = (int32_t)partial_buffer(t, t->sharing.gang, false);
+    r->lead = (int32_t)partial_buffer(t, 0, true);
+    list.count = r->tile.queries * t->tiling.pack;
+    return list;
+}
+
+INLINE split_row find_run_row(const fv_tiled *t, split_row r, int32_t row) {
+    r.row = find_row(t, &r.tile, row);
+    r.tile.partial += row;
+    return r;
 }
 
 /* Adds IN_FLIGHT / spans splits from `first`. All their loads are issued at once, and a lane weighs one. */
-INLINE void add_splits(const fv_tiled *t, const piece *p, int spans, int32_t first, fv_statistics *whole,
+INLINE void add_splits(const fv_tiled *t, const split_row *r, int spans, int32_t first, fv_statistics *whole,
                        float *sums) {
     int splits = IN_FLIGHT / spans;
-    int32_t count = p->splits - first, own = lane_index() % splits;
-    int64_t row = p->tile.partial + (int64_t)first * p->pitch, pitch = (int64_t)p->pitch * t->partial_dim;
-    const float *from = t->partial_out + row * t->partial_dim + p->channel;
-    fv_statistics part = t->partial_statistics[row + (int64_t)min_i32(own, count - 1) * p->pitch];
+    int32_t count = r->row.valid ? r->splits - first : 0, own = lane_index() % splits,
+            lead = first ? 0 : r->lead;
+    int64_t row = r->tile.partial + (int64_t)first * r->pitch, pitch = (int64_t)r->pitch * t->partial_dim;
+    const float *from = t->partial_out + row * t->partial_dim + r->channel;
+    fv_statistics part = {-INFINITY, 0};
+    if (own < count) part = t->partial_statistics[row + (own ? (int64_t)own * r->pitch : lead)];
     uint32_t values[IN_FLIGHT][4] = {{0}};
-    FOR_UNROLLED (i, IN_FLIGHT)
-        if (i / spans < count && p->channel + i % spans * 128 < t->partial_dim)
-            load_global_128(values[i], from + i / spans * pitch + i % spans * 128);
+    FOR_UNROLLED (i, splits)
+        FOR_UNROLLED (j, spans)
+            if (i < count && r->channel + j * r->span < t->partial_dim)
+                load_global_128(values[i * spans + j],
+                                from + (i ? i * pitch : lead * t->partial_dim) + j * r->span);
 
     float top = fmaxf(part.reference, whole->reference);
     UNROLL for (int i = 1; i < splits; i *= 2) top = fmaxf(top, shuffle_xor_float(top, i));
@@ -103,7 +157,7 @@ INLINE void add_splits(const fv_tiled *t, const piece *p, int spans, int32_t fir
     whole->reference = top, whole->sum = fmaf(whole->sum, kept, sum);
     FOR_UNROLLED (c, 4 * spans) sums[c] *= kept;
     FOR_UNROLLED (i, splits) {
-        float factor = shuffle_float(weight, i);
+        float factor = shuffle_float(weight, lane_index() - own + i);
         FOR_UNROLLED (c, 4 * spans)
             sums[c] = fmaf(factor, bits_float(values[i * spans + c / 4][c % 4]), sums[c]);
     }
@@ -123,16 +177,41 @@ INLINE void store_channels(const fv_tiled *t, int64_t row, int32_t channel, cons
                           x[c] * factor);
 }
 
-INLINE void combine_piece(const fv_tiled *t, const piece *p, int spans) {
+INLINE void combine_row(const fv_tiled *t, const split_row *r, int spans) {
     const fv_attention *a = &t->problem;
     fv_statistics whole = {-INFINITY, 0};
     float sums[IN_FLIGHT] = {0};
-    NO_UNROLL for (int32_t first = 0; first < p->splits; first += IN_FLIGHT / spans)
-        add_splits(t, p, spans, first, &whole, sums);
-    float factor = finish_row(a, &p->tile, p->row, whole, p->channel == 0);
+    NO_UNROLL for (int32_t first = 0; first < r->splits; first += IN_FLIGHT / spans)
+        add_splits(t, r, spans, first, &whole, sums);
+    float factor = finish_row(a, &r->tile, r->row, whole, r->row.valid && r->channel == 0);
+    int32_t channel = r->row.valid ? r->channel : MAX_DIM;
     FOR_UNROLLED (i, spans)
-        store_channels(t, offset_of_row(&a->out, &p->tile, p->row), p->channel + 128 * i, sums + 4 * i,
+        store_channels(t, offset_of_row(&a->out, &r->tile, r->row), channel + i * r->span, sums + 4 * i,
                        factor);
+}
+
+/* Few rows get a warp each, which has many splits in flight. Many rows share warps, in four spans. That
+ * changes the order of the sums, which in batch-invariant mode the number of rows must not do. */
+INLINE void combine_rows(const fv_tiled *t, const row_list *list) {
+    const fv_attention *a = &t->problem;
+    bool one_span = a->dim_v <= 128 && list->count <= list->warps && !(a->flags & FOVEA_BATCH_INVARIANT);
+    int32_t together = one_span ? 1 : min_i32(32 / fewest_row_lanes(a->dim_v), list->together);
+    int32_t lanes = 32 / together, first = list->warp * together;
+    /* Fetching this code takes longer than running it. The first pass, before the wait, moves no data. */
+    NO_UNROLL for (bool awaited = false; first < list->count; awaited = true) {
+        int32_t own = first + lane_index() / lanes, row = min_i32(own, list->count - 1);
+        split_row r = t->sharing.gang ? find_run_row(t, list->of_run, row) : find_entry_row(t, (uint32_t)row);
+        r.channel = 4 * (lane_index() % lanes), r.span = 4 * lanes;
+        r.row.valid = r.row.valid && own == row;
+        if (awaited)
+            await_earlier_kernels(), first += list->warps * together;
+        else
+            r.row.valid = false, r.splits = 1;
+        if (one_span)
+            combine_row(t, &r, 1);
+        else
+            combine_row(t, &r, 4);
+    }
 }
 
 KERNEL(fv_tiled, t) {
@@ -141,19 +220,8 @@ KERNEL(fv_tiled, t) {
     /* The matrix kernel let this one start only after everything before it had finished. Only its
      * partial results need waiting for. */
     if (!lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING)) clear_padding(t);
-    int32_t row_pieces = pieces_per_row(a->dim_v);
-    int64_t rows =
-        min_i64(t->entries ? t->entries[a->batch - 1].end_row : t->uniform.end_row, t->partial_rows);
-    int32_t pieces = (int32_t)rows * row_pieces;
-    NO_UNROLL for (int32_t i = block_index() * WARPS + thread_index() / 32; i < pieces;
-                   i += block_count() * WARPS) {
-        piece p = find_piece(t, (uint32_t)i, (uint32_t)row_pieces);
-        await_earlier_kernels();
-        if (combined_spans(a->dim_v) == 1)
-            combine_piece(t, &p, 1);
-        else
-            combine_piece(t, &p, 4);
-    }
+    row_list list = t->sharing.gang ? list_run_rows(t) : list_entry_rows(t);
+    combine_rows(t, &list);
     /* What follows in the stream waits for this kernel alone. Idle blocks make room for it. */
     if (block_index() == 0) await_earlier_kernels();
 }

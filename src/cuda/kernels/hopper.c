@@ -259,7 +259,7 @@ KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0)
         init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + LOADER_WARPS);
-    int32_t warp = start_pipeline(&p->tiled, find_rings(s).q);
+    int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
         produce(p, &s->control, find_rings(s), warp, 1);

@@ -321,7 +321,7 @@ KERNEL(fv_hopper, p) {
         init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + 1 + TRANSPOSING_WARPS);
         FOR_UNROLLED (i, V_DEPTH) barrier_init(shared_address(&s->turned[i]), TRANSPOSING_WARPS);
     }
-    int32_t warp = start_pipeline(&p->tiled, find_rings(s).q);
+    int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
         produce_bytes(p, s, warp);

@@ -217,7 +217,7 @@ KERNEL(fv_hopper, p) {
         init_ring(&s->follower_v, 1, 4);
         init_ring(&s->handover_barriers, 128, 128);
     }
-    int32_t warp = start_pipeline(&p->tiled, find_rings(s, false).q);
+    int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s, false).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
         produce(p, &s->control, find_rings(s, warp == 3), warp, 2);

@@ -39,10 +39,10 @@ enum { NO_BLOCK = -1 };
 
 /* ---- Starting a tile ---- */
 
-INLINE void post_job(const fv_tiled *t, int32_t item, job *next) {
+INLINE void post_job(const fv_tiled *t, cursor *work, job *next) {
     const fv_attention *a = &t->problem;
     fv_tile tile;
-    if (!locate_item(t, item, &tile)) {
+    if (!find_tile(t, work, &tile)) {
         next->blocks.visit = 0;
         return;
     }
@@ -299,9 +299,8 @@ INLINE void store_tile(worker *w, int32_t warp) {
 }
 
 KERNEL(fv_tiled, t) {
-    if (!t->tiling.head_start) await_earlier_kernels();
-    int32_t warp = shuffle(thread_index() / 32, 0), item = first_item(t);
-    bool plans = warp == WARPS - 1;
+    int32_t warp = shuffle(thread_index() / 32, 0);
+    cursor work = {0, 0, 0};
     worker state, *w = &state;
     w->t = t, w->s = (shared_state *)shared_memory();
     w->row = SPLIT_KEYS ? 0 : warp / COLUMN_WARPS * 16 * STRIPS;
@@ -309,18 +308,18 @@ KERNEL(fv_tiled, t) {
     w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
     w->fragments = address_fragments(w->s, w->row, w->key, w->column);
 
-    for (uint32_t turn = 0;; turn++) {
-        if (plans) post_job(t, item, &w->s->jobs[turn % 2]);
-        sync_block();
-        w->job = &w->s->jobs[turn % 2];
-        if (turn == 0) {
-            await_earlier_kernels();
-            release_later_kernels();
+    for (int32_t turn = -t->tiling.guesses;; turn++) {
+        if (warp == WARPS - 1) {
+            move_cursor(t, &work, turn);
+            post_job(t, &work, &w->s->jobs[turn & 1]);
         }
+        sync_block();
+        if (turn <= 0) await_earlier_kernels(), release_later_kernels();
+        if (turn < 0) continue;
+        w->job = &w->s->jobs[turn & 1];
         block_set blocks = uniform_set(w->job->blocks);
         if (!blocks.visit) return;
         run_blocks(w, blocks);
-        if (plans) item = claim_item(t, item);
         store_tile(w, warp);
     }
 }

@@ -5,6 +5,10 @@
 #include "core/common.h"
 #include "ptx/target.h"
 
+/* How readily L2 gives up the lines that a load brings in. */
+#define EVICT_NORMAL 0x1000000000000000ull
+#define EVICT_FIRST 0x12f0000000000000ull
+
 /* Predicated stores to global memory: no branch, so the warp stays converged. */
 #define PREDICATED(instruction) "{.reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction ";}"
 
@@ -35,9 +39,11 @@ INLINE void load_global_128(uint32_t *r, const void *from) {
     r[0] = words.x, r[1] = words.y, r[2] = words.z, r[3] = words.w;
 }
 
-/* Every write passes through L2, so this one may come before await_earlier_kernels. */
-INLINE void prefetch_to_l2(const void *from) {
-    __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(from));
+/* Asks L2 for bytes that will be read once; `from` and `bytes` are multiples of 16. Every write passes
+ * through L2, so this may come before await_earlier_kernels. */
+INLINE void prefetch_to_l2(const void *from, int32_t bytes) {
+    __asm__ volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+                     "l"(EVICT_FIRST));
 }
 
 INLINE uint32_t load_shared_32(uint32_t address) {

@@ -4,11 +4,7 @@
 
 #include "core/common.h"
 #include "cuda/tensor_map_type.h"
-
-/* How readily L2 gives up the lines that a load brings in. */
-#define EVICT_NORMAL 0x1000000000000000ull
-#define EVICT_FIRST 0x12f0000000000000ull
-#define EVICT_LAST 0x14f0000000000000ull
+#include "ptx/memory.h"
 
 INLINE void tma_prefetch_map(const tensor_map *map) {
     __asm__ volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");

@@ -90,7 +90,8 @@ INLINE row_targets finish_rows(const fv_tiled *t, const fv_tile *tile, int32_t w
         bool leader = row.valid && first_column == 0 && lane_column() == 0;
         to.columns[r] = row.valid ? a->dim_v - first_column : 0;
         if (to.partial) {
-            int64_t at = tile->partial + (int64_t)row.query * a->heads + row.head;
+            int64_t at = tile->partial +
+                         (t->sharing.gang ? lane_row(warp_row, r) : (int64_t)row.query * a->heads + row.head);
             store_if_64(leader, t->partial_statistics + at, float_bits(s.reference), float_bits(s.sum));
             to.start[r] = (uint8_t *)(t->partial_out + at * t->partial_dim + first_column);
             to.factor[r] = 1;

@@ -4,8 +4,7 @@
 #define FOVEA_CUDA_TILE_WALK_H
 
 #include "core/mask.h"
-#include "cuda/params.h"
-#include "ptx/thread.h"
+#include "cuda/tile/shares.h"
 
 /* One row of a tile. A row past the tile's end repeats the last query and head, so that it reads
  * valid memory and tests no block that the others would not; it is never stored. */
@@ -36,11 +35,19 @@ INLINE int64_t offset_of_row(const fv_view *view, const fv_tile *tile, tile_row 
     return row_offset(view, tile->sequence.q.entry, tile->sequence.q.first + row.query, row.head);
 }
 
-INLINE int32_t first_item(const fv_tiled *t) {
-    return block_index() << t->tiling.paired;
-}
+/* Where a thread block is in its work.
+ *
+ * A block finds its first tile while the kernel before may still be running. Under fv_tiling.guesses that
+ * tile is only a guess, and is found again after the wait. Whatever the guess reads, it stays inside the
+ * tensors. It fetches this code, which takes longer than running it, and serves the head start. */
+typedef struct {
+    int32_t at;            /* the number of an item or, with shares, a position on the line */
+    int32_t end, lane_end; /* of the share, and as in work_line */
+} cursor;
 
-/* The item after `item`, or one past the last. */
+enum { STAND_IN = -1 }; /* the item of a guess that would need entries, which are not written yet */
+
+/* The number of the item after `item`, or one past the last. */
 INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
     if (t->tiling.paired) return item % 2 ? item - 1 + 2 * block_count() : item + 1;
     if (!t->claims) return item + block_count();
@@ -52,6 +59,20 @@ INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
         item = front > back ? (int32_t)MAX_EXTENT : from_back ? back : front;
     }
     return shuffle(item, 0);
+}
+
+/* Comes before find_tile. A block's turns count from 0, and a guess is turn -1. */
+INLINE void move_cursor(const fv_tiled *t, cursor *c, int32_t turn) {
+    if (t->sharing.gang) { /* find_tile moves along a share */
+        if (turn > 0) return;
+        work_line line = measure_line(t);
+        fv_interval share = find_share(t, line, block_index());
+        c->at = share.begin, c->end = share.end, c->lane_end = line.lane_end;
+    } else if (turn <= 0) {
+        c->at = turn < 0 && t->entries ? STAND_IN : block_index() << t->tiling.paired;
+    } else {
+        c->at = claim_item(t, c->at);
+    }
 }
 
 /* The entry that holds item `index`, or row `index` of those to be combined; past the end, the last
@@ -82,13 +103,28 @@ INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
     tile->blocks.end = min_i32(tile->blocks.end, hull.end);
 }
 
-/* False when no work is left. */
-INLINE bool locate_item(const fv_tiled *t, int32_t item, fv_tile *tile) {
-    const fv_attention *a = &t->problem;
-    fv_entry entry = find_entry(t, item, false);
-    if (item >= entry.end_item) return false;
-    *tile = find_tile(a, &t->tiling, &entry, t->entries ? 1 : a->batch, item);
-    if (has_row_ranges(a)) narrow_to_ranges(t, tile);
+INLINE bool find_listed_item(const fv_tiled *t, int32_t number, fv_item *item) {
+    fv_entry entry = number == STAND_IN ? t->uniform : find_entry(t, number, false);
+    if (number >= entry.end_item) return false;
+    *item = find_item(&t->problem, &t->tiling, &entry, t->entries ? 1 : t->problem.batch, max_i32(number, 0));
+    return true;
+}
+
+INLINE bool find_shared_item(const fv_tiled *t, cursor *c, fv_item *item) {
+    fv_interval rest = {c->at, c->end};
+    if (rest.begin + RUN_OVERHEAD >= rest.end) return false;
+    run next = find_run(t, c->lane_end, rest.begin);
+    *item = item_of_run(t, &next, rest, block_index());
+    c->at = next.place.end;
+    return true;
+}
+
+/* False when none is left. */
+INLINE bool find_tile(const fv_tiled *t, cursor *c, fv_tile *tile) {
+    fv_item item;
+    if (!(t->sharing.gang ? find_shared_item(t, c, &item) : find_listed_item(t, c->at, &item))) return false;
+    *tile = make_tile(&t->problem, &t->tiling, item);
+    if (has_row_ranges(&t->problem)) narrow_to_ranges(t, tile);
     return true;
 }
 

@@ -16,6 +16,7 @@ void all_cases(void) {
     bound_cases();
     refusal_cases();
     plan_cases();
+    share_cases();
     abi_cases();
     fuzz_cases();
 }

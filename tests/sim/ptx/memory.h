@@ -10,6 +10,9 @@ INLINE void store_bytes_if(bool wanted, void *to, const uint32_t *words, size_t 
     if (wanted) memcpy(sim_global(to, bytes, bytes), words, bytes);
 }
 
+#define EVICT_NORMAL 0ull
+#define EVICT_FIRST 1ull
+
 INLINE void store_if_8(bool wanted, void *to, uint32_t x) {
     store_bytes_if(wanted, to, &x, 1);
 }
@@ -34,8 +37,9 @@ INLINE void load_global_128(uint32_t *r, const void *from) {
     memcpy(r, sim_global(from, 16, 16), 16);
 }
 
-INLINE void prefetch_to_l2(const void *from) {
-    sim_require_allocated(from, 1);
+INLINE void prefetch_to_l2(const void *from, int32_t bytes) {
+    assert((uintptr_t)from % 16 == 0 && bytes % 16 == 0);
+    sim_require_allocated(from, (size_t)bytes);
 }
 
 INLINE uint32_t load_shared_32(uint32_t address) {

@@ -3,11 +3,8 @@
 #define FOVEA_SIM_PTX_TMA_H
 
 #include "instructions.h"
+#include "ptx/memory.h"
 #include "ptx/thread.h"
-
-#define EVICT_NORMAL 0ull
-#define EVICT_FIRST 1ull
-#define EVICT_LAST 2ull
 
 INLINE void tma_prefetch_map(const tensor_map *map) {
     (void)map;

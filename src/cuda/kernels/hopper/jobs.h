@@ -19,6 +19,8 @@ typedef struct {
      * and a slot with a long tile would take work that an idle one could do. */
     uint64_t tile_wanted;
     job jobs[MAX_DEPTH];
+    uint64_t first_found;
+    fv_tile first_tile; /* for the head start; without blocks if there is none */
 } job_queue;
 
 /* A warp's place in the stream. Registers are scarce, so the rest of the job stays where it is. */
@@ -31,6 +33,7 @@ typedef struct {
 INLINE void init_jobs(const job_queue *queue, uint32_t reading_warps) {
     init_ring(&queue->barriers, 1, reading_warps);
     barrier_init(shared_address(&queue->tile_wanted), 1);
+    barrier_init(shared_address(&queue->first_found), 1);
 }
 
 INLINE ring job_ring(const job_queue *queue) {

@@ -28,7 +28,7 @@ INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t 
 
 /* Every thread calls this, and gets its warp's index. Up to the wait, it overlaps the kernel before;
  * the planner, warp 0, goes further and waits for itself. */
-INLINE int32_t start_pipeline(const fv_tiled *t, ring q) {
+INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q) {
     /* With a `pack` that does not divide the tile, its last rows are never loaded. */
     if (t->tiling.queries * t->tiling.pack != V_ROWS)
         for (uint32_t at = 16 * (uint32_t)thread_index(); at < q.depth * q.bytes; at += 16 * V_THREADS)
@@ -36,7 +36,10 @@ INLINE int32_t start_pipeline(const fv_tiled *t, ring q) {
     fence_async_proxy();
     sync_block();
     int32_t warp = shuffle(thread_index() / 32, 0);
-    if (warp >= 4 && t->tiling.head_start) prefetch_first_keys(t);
+    if (warp >= 4 && t->tiling.head_start) {
+        barrier_wait(shared_address(&control->queue.first_found), 0);
+        prefetch_first_keys(&t->problem, &control->queue.first_tile);
+    }
     if (warp > 0) await_earlier_kernels(), release_later_kernels();
     return warp;
 }

@@ -36,28 +36,39 @@ INLINE void publish(const fv_attention *a, job_queue *queue, ring *jobs, const f
     advance(jobs);
 }
 
+INLINE void announce_first(job_queue *queue, const fv_tile *tile, bool found) {
+    if (!elect_one()) return;
+    fv_interval none = {0, 0};
+    queue->first_tile = *tile;
+    if (!found) queue->first_tile.blocks = none;
+    barrier_arrive(shared_address(&queue->first_found));
+}
+
 INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout,
                         panel_layout latent, int32_t keys) {
     const fv_tiled *t = &p->tiled;
     ring jobs = job_ring(queue);
-    int32_t item = first_item(t);
-    fv_tile tile;
-    /* Where nothing in memory bears on it, the first tile is found while the kernel before still runs. */
-    if (t->entries || has_row_ranges(&t->problem)) await_earlier_kernels();
-    for (uint32_t phase = 0; locate_item(t, item, &tile); phase ^= 1) {
-        await_earlier_kernels();
-        release_later_kernels();
-        block_set blocks = first_blocks(t, &tile, keys);
+    const block_set none = {0, 0, 0, 0};
+    cursor work = {0, 0, 0};
+    for (int32_t turn = -t->tiling.guesses;; turn++) {
+        bool earliest = turn == -t->tiling.guesses;
+        fv_tile tile = {0};
+        move_cursor(t, &work, turn);
+        bool found = find_tile(t, &work, &tile);
+        if (earliest && t->tiling.head_start) announce_first(queue, &tile, found);
+        block_set blocks = found ? first_blocks(t, &tile, keys) : none;
+        if (earliest) await_earlier_kernels(), release_later_kernels();
+        if (turn < 0) continue;
+        if (!found) break;
+
         for (bool first = true; blocks.visit; first = false) {
             block_set later = later_blocks(t, &tile, blocks, keys);
             publish(&t->problem, queue, &jobs, &tile, blocks, !later.visit);
             if (first) load_queries(p, &tile, &q, layout, latent);
             blocks = later;
         }
-        barrier_wait(shared_address(&queue->tile_wanted), phase);
-        item = claim_item(t, item);
+        barrier_wait(shared_address(&queue->tile_wanted), (uint32_t)turn % 2);
     }
-    block_set none = {0, 0, 0, 0};
     publish(&t->problem, queue, &jobs, NULL, none, true);
 }
 
