@@ -22,6 +22,9 @@
  * registers. */
 #define FOR_UNROLLED(i, count) UNROLL for (int i = 0; i < (count); i++)
 
+/* Keeps a branch's code out of the usual path's lines of the instruction cache. */
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define LOG2_E 1.44269504088896341f
 #define LN_2 0.693147180559945309f

@@ -29,7 +29,7 @@ typedef struct {
 } fv_sharing;
 
 enum {
-    RUN_OVERHEAD = 1,          /* what a change of tile counts as, in blocks */
+    RUN_OVERHEAD = 2,          /* what a change of tile counts as, in blocks */
     MAX_SHARED_BATCH = 32 * 32 /* a warp finds a sequence in two rounds */
 };
 

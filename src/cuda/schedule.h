@@ -42,6 +42,7 @@ typedef struct {
     int32_t index;  /* of the sequence */
     int32_t splits; /* split s is `split_blocks` blocks from origin + s * split_blocks */
     int32_t origin, split_blocks;
+    int32_t lane_items, sorted_lanes; /* see find_item */
     int32_t first_item, end_item;
     int64_t end_row;       /* output rows to be combined, up to and including this entry's */
     int64_t first_partial; /* its first row of partial results, which are [split, query, head] */
@@ -79,6 +80,19 @@ typedef struct {
     float long_steps; /* of the sequences with a tile that is more than the work of one slot */
 } fv_load;
 
+/* A matrix kernel knows this as a constant, by which it divides several times faster. */
+INLINE int32_t block_keys(const fv_tiling *tiling) {
+#ifdef V_KEYS
+    if (V_KEYS) return V_KEYS;
+#endif
+    return tiling->keys;
+}
+
+/* For a divisor that is usually 1: a division takes a GPU's thread as long as thirty other instructions. */
+INLINE uint32_t quotient(uint32_t x, uint32_t divisor) {
+    return RARELY(divisor != 1) ? x / divisor : x;
+}
+
 INLINE fv_interval blocks_of(fv_interval keys, int32_t size) {
     fv_interval blocks = {0, 0};
     if (keys.begin < keys.end) blocks.begin = keys.begin / size, blocks.end = ceil_div(keys.end, size);
@@ -86,7 +100,7 @@ INLINE fv_interval blocks_of(fv_interval keys, int32_t size) {
 }
 
 INLINE fv_interval live_blocks(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
-    return blocks_of(band_union(a, s, 0, s.q.length - 1), tiling->keys);
+    return blocks_of(band_union(a, s, 0, s.q.length - 1), block_keys(tiling));
 }
 
 /* The most keys, dividing a block, that are always together in one page. */
@@ -113,7 +127,7 @@ INLINE bool reads_keys_once(const fv_tiling *tiling, fv_sequence s) {
 /* Blocks that the tile starting at `query` visits. */
 INLINE int32_t tile_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t query) {
     int32_t last = min_i32(query + tiling->queries, s.q.length) - 1;
-    fv_interval blocks = blocks_of(band_union(a, s, query, last), tiling->keys);
+    fv_interval blocks = blocks_of(band_union(a, s, query, last), block_keys(tiling));
     return max_i32(blocks.end - blocks.begin, 1);
 }
 
@@ -137,7 +151,7 @@ INLINE int32_t balanced_splits(float shares, float fill) {
 /* A split reads several times the bytes that it writes as partial results. */
 INLINE int32_t least_split_blocks(const fv_tiling *tiling, int32_t queries) {
     return ceil_div(max_i32(LEAST_SPLIT_KEYS, 8 * tiling->pack * min_i32(queries, tiling->queries)),
-                    tiling->keys);
+                    block_keys(tiling));
 }
 
 INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_work work, int32_t blocks,
@@ -148,7 +162,7 @@ INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_
         if (s.q.length > INVARIANT_QUERIES) return 1;
         int32_t least_keys = max_i32(INVARIANT_SPLIT_KEYS, 16 * min_i32(a->group, 128) * s.q.length);
         int32_t most = min_i32(INVARIANT_SLOTS / a->kv_heads, MAX_CHOSEN_SPLITS);
-        return min_i32(most, blocks / ceil_div(least_keys, tiling->keys));
+        return min_i32(most, blocks / ceil_div(least_keys, block_keys(tiling)));
     }
     /* The mean tile, so that all of the batch's items together fit the waves. */
     float shares = work.mean * (float)tiling->slots / load.steps;
@@ -170,7 +184,7 @@ INLINE bool has_partials(const fv_tiling *tiling, const fv_entry *entry) {
 INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_work work, int32_t index,
                            fv_load load) {
     fv_sequence s = work.sequence;
-    fv_entry entry = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0};
+    fv_entry entry = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0, 0, 0};
     if (s.q.length == 0) return entry;
 
     fv_interval live = live_blocks(a, tiling, s);
@@ -187,7 +201,9 @@ INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_wo
         }
         entry.splits = ceil_div(live.end - entry.origin, entry.split_blocks);
     }
-    entry.end_item = query_tiles(tiling, s.q.length) * head_tiles(a, tiling) * entry.splits;
+    entry.lane_items = query_tiles(tiling, s.q.length) * entry.splits;
+    entry.sorted_lanes = ceil_div(tiling->sorted_items, entry.lane_items);
+    entry.end_item = entry.lane_items * head_tiles(a, tiling);
     entry.end_row = has_partials(tiling, &entry) ? (int64_t)s.q.length * a->heads : 0;
     return entry;
 }
@@ -201,9 +217,9 @@ INLINE fv_entry make_entry(const fv_attention *a, const fv_tiling *tiling, fv_wo
 INLINE fv_item find_item(const fv_attention *a, const fv_tiling *tiling, const fv_entry *entry, int32_t count,
                          int32_t number) {
     uint32_t length = (uint32_t)entry->sequence.q.length, splits = (uint32_t)entry->splits;
-    uint32_t lane_items = (uint32_t)query_tiles(tiling, (int32_t)length) * splits;
+    uint32_t lane_items = (uint32_t)entry->lane_items;
     uint32_t sequence_lanes = (uint32_t)head_tiles(a, tiling), lanes = (uint32_t)count * sequence_lanes;
-    uint32_t sorted = (uint32_t)min_i32((int32_t)lanes, ceil_div(tiling->sorted_items, (int32_t)lane_items));
+    uint32_t sorted = (uint32_t)min_i32((int32_t)lanes, entry->sorted_lanes);
 
     uint32_t at = (uint32_t)(number - entry->first_item), lane = at / lane_items, rank = at % lane_items;
     if (lane >= lanes - sorted) {
@@ -214,13 +230,14 @@ INLINE fv_item find_item(const fv_attention *a, const fv_tiling *tiling, const f
 
     if (tiling->paired) rank = rank % 2 ? lane_items - 1 - rank / 2 : rank / 2;
 
-    int32_t later = (int32_t)(lane / sequence_lanes), split = (int32_t)(rank % splits);
+    uint32_t tile = quotient(rank, splits);
+    int32_t later = (int32_t)(lane / sequence_lanes), split = (int32_t)(rank - tile * splits);
     int32_t first = entry->origin + split * entry->split_blocks;
     int64_t partial = entry->first_partial + ((int64_t)later * splits + split) * length * a->heads;
     fv_item item = {entry->sequence,
                     entry->index + later,
                     (int32_t)(lane % sequence_lanes),
-                    (int32_t)(rank / splits),
+                    (int32_t)tile,
                     {first, first + entry->split_blocks},
                     has_partials(tiling, entry) ? partial : -1};
     item.sequence.q.entry += later;
@@ -231,7 +248,7 @@ INLINE fv_item find_item(const fv_attention *a, const fv_tiling *tiling, const f
 INLINE fv_tile make_tile(const fv_attention *a, const fv_tiling *tiling, fv_item item) {
     fv_tile tile;
     tile.sequence = item.sequence, tile.index = item.index, tile.partial = item.partial;
-    tile.kv_head = (int32_t)((uint32_t)item.head_tile / (uint32_t)tiling->group_tiles);
+    tile.kv_head = (int32_t)quotient((uint32_t)item.head_tile, (uint32_t)tiling->group_tiles);
     int32_t in_group = (item.head_tile - tile.kv_head * tiling->group_tiles) * tiling->pack;
     tile.head = tile.kv_head * a->group + in_group;
     tile.heads = min_i32(tiling->pack, a->group - in_group);
@@ -243,8 +260,8 @@ INLINE fv_tile make_tile(const fv_attention *a, const fv_tiling *tiling, fv_item
     tile.query = max_i32(end - size, 0);
     tile.queries = min_i32(end, length) - tile.query;
 
-    tile.blocks =
-        blocks_of(band_union(a, tile.sequence, tile.query, tile.query + tile.queries - 1), tiling->keys);
+    tile.blocks = blocks_of(band_union(a, tile.sequence, tile.query, tile.query + tile.queries - 1),
+                            block_keys(tiling));
     tile.blocks.begin = max_i32(tile.blocks.begin, item.split.begin);
     tile.blocks.end = min_i32(tile.blocks.end, item.split.end);
     return tile;

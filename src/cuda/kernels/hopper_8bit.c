@@ -106,7 +106,7 @@ INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
     operand_rings rings = find_rings(s);
     if (warp == 0)
         run_planner(p, &s->control.queue, rings.q, make_layout(0, V_ROWS, V_DIM, 1),
-                    make_layout(0, V_ROWS, 0, 1), V_KEYS);
+                    make_layout(0, V_ROWS, 0, 1));
     if (warp == 1) load_operands(p, s, rings);
     if (warp >= 2) run_transposer(&p->tiled.problem, &s->control.queue, rings.v, s->turned, warp - 2);
 }

@@ -46,7 +46,7 @@ INLINE void post_job(const fv_tiled *t, cursor *work, job *next) {
         next->blocks.visit = 0;
         return;
     }
-    block_set blocks = first_blocks(t, &tile, V_KEYS);
+    block_set blocks = first_blocks(t, &tile);
     if (lane_index() != 0) return;
     next->tile = tile;
     next->blocks = blocks;
@@ -100,7 +100,7 @@ INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, 
             modify_scores(scores[strip], WARP_KEYS, first_key, &w->rules[strip], w->t, tile,
                           w->row + 16 * strip);
     }
-    if (__builtin_expect(!block.edge, 1)) return;
+    if (!RARELY(block.edge)) return;
     FOR_UNROLLED (strip, STRIPS)
         hide_keys(scores[strip], WARP_KEYS,
                   find_visible(w->t, tile, w->row + 16 * strip, first_key, WARP_KEYS, block.masked));
@@ -149,7 +149,7 @@ INLINE block_set uniform_set(block_set set) {
 
 INLINE key_block next_block(const worker *w, block_set *set) {
     key_block block = {NO_BLOCK, 1, 0};
-    if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set, V_KEYS));
+    if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set));
     if (!set->visit) return block;
     int32_t bit = take_last(&set->visit);
     block.index = set->first + bit, block.edge = set->edges >> bit & 1, block.masked = set->masked >> bit & 1;

@@ -42,7 +42,7 @@ INLINE step_counts count_steps(const fv_tiled *t, shared_state *s, fv_work work,
         float steps = (float)work.longest >= least ? work.steps : 0;
         own.all += steps;
         if (reads_keys_once(&t->tiling, work.sequence)) own.decoding += steps;
-        if (__builtin_expect(next >= t->problem.batch, 1)) break;
+        if (!RARELY(next < t->problem.batch)) break;
         work = find_work(t, next + thread_index());
     }
     FOR_UNROLLED (i, 5) {
@@ -142,7 +142,7 @@ KERNEL(fv_tiled, t) {
         fv_load load = {steps.all, count_steps(t, s, work, steps.all / (float)t->tiling.slots).all};
         demand sum = {0, 0, 0};
         NO_UNROLL for (int32_t first = 0; first < t->problem.batch; first += V_THREADS) {
-            if (__builtin_expect(first > 0, 0)) work = find_work(t, first + thread_index());
+            if (RARELY(first > 0)) work = find_work(t, first + thread_index());
             write_entries(t, s, first, work, load, &sum);
         }
         claims.items = sum.items;

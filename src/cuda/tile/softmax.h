@@ -104,7 +104,7 @@ INLINE void softmax_next(softmax_rows *rows, uint32_t *weights, float *scores, i
                          float rate, float limit, float *out, int columns) {
     float sum[2];
     weigh(weights, sum, scores, keys, dtype, rate, rows->offset);
-    if (__builtin_expect(any_lane(!(sum[0] <= limit && sum[1] <= limit)), 0)) {
+    if (RARELY(any_lane(!(sum[0] <= limit && sum[1] <= limit)))) {
         float factor[2];
         raise_references(rows, factor, sum, limit, scores, keys, rate);
         scale_rows(out, columns, factor);

@@ -98,7 +98,7 @@ INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
         hull.begin = min_i32(hull.begin, keys.begin), hull.end = max_i32(hull.end, keys.end);
     }
     hull.begin = warp_min(hull.begin), hull.end = warp_max(hull.end);
-    hull = blocks_of(hull, t->tiling.keys);
+    hull = blocks_of(hull, block_keys(&t->tiling));
     tile->blocks.begin = max_i32(tile->blocks.begin, hull.begin);
     tile->blocks.end = min_i32(tile->blocks.end, hull.end);
 }
@@ -124,7 +124,7 @@ INLINE bool find_tile(const fv_tiled *t, cursor *c, fv_tile *tile) {
     fv_item item;
     if (!(t->sharing.gang ? find_shared_item(t, c, &item) : find_listed_item(t, c->at, &item))) return false;
     *tile = make_tile(&t->problem, &t->tiling, item);
-    if (has_row_ranges(&t->problem)) narrow_to_ranges(t, tile);
+    if (RARELY(has_row_ranges(&t->problem))) narrow_to_ranges(t, tile);
     return true;
 }
 
@@ -134,7 +134,8 @@ INLINE uint32_t blocks_within(fv_interval keys, int32_t first, int32_t size) {
 }
 
 /* Fills in a set row by row, for row ranges and masks, which follow no order. */
-INLINE void classify_blocks(const fv_tiled *t, const fv_tile *tile, block_set *set, int32_t size) {
+INLINE void classify_blocks(const fv_tiled *t, const fv_tile *tile, block_set *set) {
+    int32_t size = block_keys(&t->tiling);
     const fv_view *summary = &t->mask_summary;
     bool per_head = summary->stride[HEAD] != 0;
     uint32_t seen = 0, inside = ~0u, open = ~0u;
@@ -158,15 +159,16 @@ INLINE void classify_blocks(const fv_tiled *t, const fv_tile *tile, block_set *s
 }
 
 /* The last of a tile's sets that starts before block `below`; nothing to visit if there is none. */
-INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t below, int32_t size) {
+INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t below) {
     const fv_attention *a = &t->problem;
+    int32_t size = block_keys(&t->tiling);
     block_set set = {below, 0, 0, 0};
     while (!set.visit && set.first > tile->blocks.begin) {
         set.first = (set.first - 1) & ~31;
         set.visit = bit_range(tile->blocks.begin - set.first, tile->blocks.end - set.first);
-        if (a->mask.dtype) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
-        if (has_row_ranges(a) || t->mask_summary.dtype) {
-            classify_blocks(t, tile, &set, size);
+        if (RARELY(a->mask.dtype)) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
+        if (RARELY(has_row_ranges(a) || t->mask_summary.dtype)) {
+            classify_blocks(t, tile, &set);
         } else { /* all rows see from where the last one begins to where the first one ends */
             fv_interval common = band_union(a, tile->sequence, tile->query + tile->queries - 1, tile->query);
             set.edges = ~blocks_within(common, set.first, size);
@@ -178,16 +180,16 @@ INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t bel
 
 /* A tile that sees nothing visits the block after its sequence's end, where nothing is loaded and
  * every key is hidden, so that it needs no code of its own. */
-INLINE block_set first_blocks(const fv_tiled *t, const fv_tile *tile, int32_t size) {
-    block_set set = find_blocks(t, tile, tile->blocks.end, size);
-    int32_t beyond = ceil_div(tile->sequence.kv.length, size);
+INLINE block_set first_blocks(const fv_tiled *t, const fv_tile *tile) {
+    block_set set = find_blocks(t, tile, tile->blocks.end);
+    int32_t beyond = ceil_div(tile->sequence.kv.length, block_keys(&t->tiling));
     block_set nothing = {beyond & ~31, 1u << beyond % 32, ~0u, 0};
     return set.visit ? set : nothing;
 }
 
 /* The set after `set`, which came from first_blocks or from here. */
-INLINE block_set later_blocks(const fv_tiled *t, const fv_tile *tile, block_set set, int32_t size) {
-    return find_blocks(t, tile, min_i32(set.first, tile->blocks.end), size);
+INLINE block_set later_blocks(const fv_tiled *t, const fv_tile *tile, block_set set) {
+    return find_blocks(t, tile, min_i32(set.first, tile->blocks.end));
 }
 
 /* Clears the highest bit of a word that has one, and returns its index. */

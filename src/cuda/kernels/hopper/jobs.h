@@ -100,7 +100,7 @@ INLINE key_block take_block(job_reader *reader, const fv_tiled *t, int32_t warp_
     if (!block.is_edge) return block;
     bool masked = any_lane(current->blocks.masked >> bit & 1);
     sloped_band band = current->band;
-    if (__builtin_expect(masked | any_lane(band.last_query < 0), 0))
+    if (RARELY(masked | any_lane(band.last_query < 0)))
         block.visible = find_visible(t, &current->tile, warp_row, block.first_key, keys, masked);
     else
         block.visible = visible_in_band(&t->tiling, band, warp_row, block.first_key);

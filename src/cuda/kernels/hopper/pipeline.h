@@ -53,7 +53,7 @@ INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, 
     key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, 2)};
     key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, 2)};
     if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
-    if (warp == 0) run_planner(p, &control->queue, rings.q, q, q_v, V_KEYS);
+    if (warp == 0) run_planner(p, &control->queue, rings.q, q, q_v);
     if (warp == 1) run_loader(p, &control->queue, rings.k, k, true);
     if (warp >= 2 && warp < 2 + parts) run_loader(p, &control->queue, rings.v, v, false);
 }

@@ -45,7 +45,7 @@ INLINE void announce_first(job_queue *queue, const fv_tile *tile, bool found) {
 }
 
 INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout,
-                        panel_layout latent, int32_t keys) {
+                        panel_layout latent) {
     const fv_tiled *t = &p->tiled;
     ring jobs = job_ring(queue);
     const block_set none = {0, 0, 0, 0};
@@ -56,13 +56,13 @@ INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layo
         move_cursor(t, &work, turn);
         bool found = find_tile(t, &work, &tile);
         if (earliest && t->tiling.head_start) announce_first(queue, &tile, found);
-        block_set blocks = found ? first_blocks(t, &tile, keys) : none;
+        block_set blocks = found ? first_blocks(t, &tile) : none;
         if (earliest) await_earlier_kernels(), release_later_kernels();
         if (turn < 0) continue;
         if (!found) break;
 
         for (bool first = true; blocks.visit; first = false) {
-            block_set later = later_blocks(t, &tile, blocks, keys);
+            block_set later = later_blocks(t, &tile, blocks);
             publish(&t->problem, queue, &jobs, &tile, blocks, !later.visit);
             if (first) load_queries(p, &tile, &q, layout, latent);
             blocks = later;

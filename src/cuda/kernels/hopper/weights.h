@@ -105,7 +105,7 @@ INLINE void prepare_rows(softmax_rows *rows, block_levels *b, float *scores, flo
                          int columns) {
     bool outgrown[2], huge = is_huge(b, 0) | is_huge(b, 1);
     FOR_UNROLLED (r, 2) outgrown[r] = b->peak[r] > rows->reference[r] + headroom;
-    if (__builtin_expect(!any_lane(outgrown[0] | outgrown[1] | huge), 1)) return;
+    if (!RARELY(any_lane(outgrown[0] | outgrown[1] | huge))) return;
     if (any_lane(huge)) subtract_huge_peaks(b, scores);
     float factor[2];
     FOR_UNROLLED (r, 2) {
