@@ -22,7 +22,6 @@
  * registers. */
 #define FOR_UNROLLED(i, count) UNROLL for (int i = 0; i < (count); i++)
 
-/* Keeps a branch's code out of the usual path's lines of the instruction cache. */
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))

@@ -82,7 +82,7 @@ INLINE fv_interval band_keys(const fv_attention *a, fv_sequence s, int32_t query
     int32_t position = query_position(a, s, query);
     fv_interval keys = {max_i32(position - a->window_left, 0),
                         min_i32(position + a->window_right + 1, key_bound(a, s))};
-    if (RARELY(a->chunk)) {
+    if (a->chunk) {
         int32_t first = position < 0 ? -a->chunk : position - position % a->chunk;
         keys.begin = max_i32(keys.begin, first);
         keys.end = min_i32(keys.end, first + a->chunk);

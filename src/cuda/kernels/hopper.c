@@ -207,7 +207,7 @@ INLINE row_targets find_targets(const consumer *c, const job_reader *done) {
 
 INLINE void store_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
                        const row_targets *to) {
-    if (!RARELY(!p->tiled.tiling.staged || to->partial))
+    if (p->tiled.tiling.staged && !to->partial)
         store_staged(p, &current_job(done)->tile, c->warp_row, to->factor, c->out, V_DIM_V, V_Q_TYPE,
                      shared_address(s->staging[c->warp_row / 16]), STAGED_PANELS);
     else

@@ -124,7 +124,7 @@ INLINE bool find_tile(const fv_tiled *t, cursor *c, fv_tile *tile) {
     fv_item item;
     if (!(t->sharing.gang ? find_shared_item(t, c, &item) : find_listed_item(t, c->at, &item))) return false;
     *tile = make_tile(&t->problem, &t->tiling, item);
-    if (RARELY(has_row_ranges(&t->problem))) narrow_to_ranges(t, tile);
+    if (has_row_ranges(&t->problem)) narrow_to_ranges(t, tile);
     return true;
 }
 
@@ -166,8 +166,8 @@ INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t bel
     while (!set.visit && set.first > tile->blocks.begin) {
         set.first = (set.first - 1) & ~31;
         set.visit = bit_range(tile->blocks.begin - set.first, tile->blocks.end - set.first);
-        if (RARELY(a->mask.dtype)) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
-        if (RARELY(has_row_ranges(a) || t->mask_summary.dtype)) {
+        if (a->mask.dtype) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
+        if (has_row_ranges(a) || t->mask_summary.dtype) {
             classify_blocks(t, tile, &set);
         } else { /* all rows see from where the last one begins to where the first one ends */
             fv_interval common = band_union(a, tile->sequence, tile->query + tile->queries - 1, tile->query);
