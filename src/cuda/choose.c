@@ -26,10 +26,8 @@ static bool serves(const fv_variant *v, const fv_attention *a) {
            (v->latent != 0) == (a->q_v.dtype != 0);
 }
 
-/* Rows of the table that differ only in the shape of their tile or, `loosely`, in what else they can do. */
-static bool are_siblings(const fv_variant *x, const fv_variant *y, bool loosely) {
-    return x->dim == y->dim && x->dim_v == y->dim_v &&
-           (loosely || (x->scored == y->scored && x->no_bias == y->no_bias));
+static bool has_same_options(const fv_variant *x, const fv_variant *y) {
+    return x->scored == y->scored && x->no_bias == y->no_bias;
 }
 
 static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32_t pack) {
@@ -68,6 +66,7 @@ static int32_t resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
     return max_i32(min_i32(v->resident, gpu->shared_bytes_per_sm / ((v->shared_kb + 1) * 1024)), 1);
 }
 
+/* The first row that serves, or a cheaper one among those that follow it with the same head sizes. */
 static fv_choice choose_in_family(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin,
                                   int32_t family) {
     fv_choice choice = {.kernel = KERNEL_plain, .fewest_keys = MAX_EXTENT};
@@ -77,9 +76,9 @@ static fv_choice choose_in_family(const fv_attention *a, const fv_gpu *gpu, int3
     float best_cost = 0;
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
-        if (v->family != family || (best && !are_siblings(v, best, invariant)) || !serves(v, a) ||
-            !fv_kernel_runs_on(kernel, gpu))
-            continue;
+        if (best && (v->dim != best->dim || v->dim_v != best->dim_v)) break;
+        if (v->family != family || !serves(v, a) || !fv_kernel_runs_on(kernel, gpu)) continue;
+        if (best && !invariant && !has_same_options(v, best)) continue;
         int32_t resident = resident_blocks(v, gpu);
         choice.most_rows = max_i32(choice.most_rows, gpu->multiprocessors * resident * v->rows);
         choice.most_slots = max_i32(choice.most_slots, gpu->multiprocessors * resident);
@@ -97,11 +96,13 @@ static fv_choice choose_in_family(const fv_attention *a, const fv_gpu *gpu, int3
 /* The copy engine takes about 20 ns a box, so with smaller boxes than this it is the limit. */
 enum { LEAST_BOX_KEYS = 8 };
 
-/* A decode so short that the Hopper kernel's start and its idle rows would be most of it. */
-static bool is_brief(const fv_attention *a, const fv_tiling *hopper) {
+/* A decode so short that the Hopper kernel's start and its idle rows would be most of it. Only a portable
+ * tile of 16 rows is quicker. */
+static bool is_brief(const fv_attention *a, const fv_choice *portable, const fv_tiling *hopper) {
     fv_sequence s = fv_typical_sequence(a);
-    return !(a->flags & FOVEA_BATCH_INVARIANT) && s.q.length <= 16 / a->group && a->dim_v <= 256 &&
-           measure_work(a, hopper, s).steps * (float)a->batch <= 4.0f * (float)hopper->slots;
+    return fv_variants[portable->kernel].rows == 16 && !(a->flags & FOVEA_BATCH_INVARIANT) &&
+           s.q.length <= 16 / a->group && a->dim_v <= 256 &&
+           measure_work(a, hopper, s).steps * (float)a->batch <= 3.0f * (float)hopper->slots;
 }
 
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
@@ -112,7 +113,7 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
     if (portable.kernel == KERNEL_plain) return hopper;
 
     bool small_boxes = keys_per_box(&a->kv_seqs, hopper.tiling.keys) < LEAST_BOX_KEYS;
-    fv_choice choice = small_boxes || is_brief(a, &hopper.tiling) ? portable : hopper;
+    fv_choice choice = small_boxes || is_brief(a, &portable, &hopper.tiling) ? portable : hopper;
     choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
     choice.most_slots = max_i32(portable.most_slots, hopper.most_slots);
     choice.fewest_keys = min_i32(portable.fewest_keys, hopper.fewest_keys);
