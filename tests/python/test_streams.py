@@ -77,6 +77,34 @@ def test_a_replayed_graph_appends_to_a_growing_cache():
         assert_close(out, attend(q, k_cache[:, :length], v_cache[:, :length])[0])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"portable": True}, {"batch_invariant": True}], ids=str)
+def test_attention_sees_the_lengths_of_an_append_that_it_overlaps(options):
+    """In a graph the kernels start before the append has ended, and their first look finds the old lengths."""
+    batch, steps, most = 40, 8, 700
+    shape = {"batch": batch, "queries": 1, "heads": 8, "kv_heads": 2, "dim": 128}
+    q, k, v = operands("cuda", keys=most, **shape)
+    _, k_cache, v_cache = operands("cuda", keys=steps * most, **shape)
+    counts = torch.randint(most, (steps, batch), generator=torch.Generator().manual_seed(0)).int().cuda()
+    lengths = torch.empty_like(counts[0])
+
+    def attend_now():
+        return fovea.attention(q, k_cache, v_cache, kv_lengths=lengths, **options)
+
+    def grow_and_attend(count):
+        fovea.append(k, v, k_cache, v_cache, lengths=lengths, counts=count, new_lengths=lengths)
+        return attend_now()
+
+    graph, outs = capture(lambda: [grow_and_attend(count) for count in counts])
+    for _ in range(5):
+        lengths.zero_()
+        graph.replay()
+        for out, total in zip(outs, counts.cumsum(0), strict=True):
+            lengths.copy_(total)
+            torch.cuda.synchronize()
+            assert torch.equal(out, attend_now())
+
+
 def test_host_threads_on_their_own_streams(device):
     problems = [operands(device, queries=queries, keys=600) for queries in (1, 4, 70, 200)]
     expected = [fovea.attention(*problem, causal=True).cpu() for problem in problems]
