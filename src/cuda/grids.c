@@ -7,6 +7,7 @@ enum {
     CLAIMS_COST_STEPS = 5,      /* as measured, in blocks of keys */
     SORTED_WAVES = 2,           /* see find_item */
     MAX_SHARED_TILE = 16 * 512, /* elements of output: a larger tile costs too much to cut */
+    SPARE_SLOTS = 32,           /* one in this many: a grid that needs every slot measured 3% slower */
     LEAST_GANGS = 16,           /* so that the slots that are left over are few */
     BLOCKS_PER_SM = 4           /* for the kernels that stride over their work */
 };
@@ -53,8 +54,9 @@ static void plan_uniform(fv_attention_plan *plan) {
     t->uniform.end_row *= a->batch;
     t->partial_rows = t->uniform.end_row * t->uniform.splits;
     plan->blocks = min_i32(t->uniform.end_item, t->tiling.slots);
-    bool alike = tiles_are_alike(a) || (t->uniform.lane_items == 1 && !skips_blocks(a));
-    if (t->uniform.end_item <= t->tiling.slots || alike) return;
+    if (t->uniform.end_item <= t->tiling.slots || tiles_are_alike(a)) return;
+    /* Single tiles are alike too. But a second wave that is also the last should go to the quickest slots. */
+    if (t->uniform.lane_items == 1 && !skips_blocks(a) && t->uniform.end_item > 2 * t->tiling.slots) return;
     if (pairs_beat_claims(t)) {
         t->tiling.paired = 1, t->uniform.sorted_lanes = 0;
         plan->blocks = min_i32(t->uniform.end_item / 2, t->tiling.slots);
@@ -92,11 +94,12 @@ static void plan_shares(fv_attention_plan *plan) {
     fv_tiled *t = &plan->tiled;
     const fv_attention *a = &t->problem;
     const fv_tiling *tiling = &t->tiling;
-    int32_t tiles = head_tiles(a, tiling), gang = clamp_i32(tiling->slots / LEAST_GANGS, 1, tiles);
+    int32_t slots = tiling->slots - tiling->slots / SPARE_SLOTS;
+    int32_t tiles = head_tiles(a, tiling), gang = clamp_i32(slots / LEAST_GANGS, 1, tiles);
     while (tiles % gang) gang--;
     int32_t queries = fv_typical_sequence(a).q.length;
     t->sharing = (fv_sharing){.gang = gang,
-                              .gangs = count_gangs(tiling->slots / gang, a->batch * (tiles / gang)),
+                              .gangs = count_gangs(slots / gang, a->batch * (tiles / gang)),
                               .tile_runs = tiles / gang,
                               .least_share = max_i32(least_split_blocks(tiling, queries), RUN_OVERHEAD + 1),
                               .buffer_rows = min_i32(a->q_seqs.capacity, tiling->queries) * tiling->pack};

@@ -54,9 +54,12 @@ INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, 
     key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, 2)};
     if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
     if (warp == 0) run_planner(p, &control->queue, rings.q, q, q_v);
-    if (V_DIM == V_DIM_V && parts == 1) { /* one copy of the code: short tiles fill the instruction cache */
+    /* Short tiles fill the instruction cache, so both loaders run one copy of the code. With pages they
+     * have too little time for that. */
+    if (V_DIM == V_DIM_V && parts == 1 && !seqs->k_pages) {
         bool keys = warp == 1;
-        if (keys || warp == 2) run_loader(p, &control->queue, keys ? rings.k : rings.v, keys ? k : v, keys);
+        key_source own = {keys ? &p->k : &p->v, NULL, k.layout};
+        if (keys || warp == 2) run_loader(p, &control->queue, keys ? rings.k : rings.v, own, keys);
         return;
     }
     if (warp == 1) run_loader(p, &control->queue, rings.k, k, true);
