@@ -80,7 +80,7 @@ def test_a_replayed_graph_appends_to_a_growing_cache():
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"portable": True}, {"batch_invariant": True}], ids=str)
 def test_attention_sees_the_lengths_of_an_append_that_it_overlaps(options):
-    """In a graph the kernels start before the append has ended, and their first look finds the old lengths."""
+    """In a graph the kernels start before the append has ended, and first find the old lengths."""
     batch, steps, most = 40, 8, 700
     shape = {"batch": batch, "queries": 1, "heads": 8, "kv_heads": 2, "dim": 128}
     q, k, v = operands("cuda", keys=most, **shape)
