@@ -77,8 +77,9 @@ static bool suits_shares(const fv_tiled *t) {
     const fv_tiling *tiling = &t->tiling;
     bool decodes = a->q_seqs.longest <= tiling->queries || query_tokens(a) <= a->batch;
     int32_t rows = min_i32(fv_typical_sequence(a).q.length, tiling->queries) * tiling->pack;
-    double longest_line = (double)a->batch * query_tiles(tiling, a->q_seqs.capacity) * head_tiles(a, tiling) *
-                          (a->kv_seqs.capacity / tiling->keys + 1 + RUN_OVERHEAD);
+    int32_t longest_run = a->kv_seqs.capacity / tiling->keys + 1 + RUN_OVERHEAD;
+    double longest_line =
+        (double)a->batch * query_tiles(tiling, a->q_seqs.capacity) * head_tiles(a, tiling) * longest_run;
     return decodes && rows * a->dim_v <= MAX_SHARED_TILE && a->batch <= MAX_SHARED_BATCH &&
            longest_line <= MAX_EXTENT;
 }
