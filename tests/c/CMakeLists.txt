@@ -30,12 +30,14 @@ if(FOVEA_KERNELS)
 endif()
 
 # The instruction sets share their source, so under the sanitizers the lesser ones run a sample.
+# The best runs every case, at the small sizes.
 if(FOVEA_SANITIZE)
     set(sample --shard 0/3)
+    set(sizes --small)
 endif()
 
 add_test_program(fovea_tests fovea FOVEA_CPU)
-add_cases(cpu cpu "" fovea_tests --device cpu)
+add_cases(cpu cpu "" fovea_tests --device cpu ${sizes})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     add_cases(cpu_avx2 cpu FOVEA_CPU_ISA=avx2 fovea_tests --device cpu --small ${sample})
 endif()
