@@ -46,10 +46,13 @@ void share_cases(void) {
         p.keys = (side){.lengths = LENGTHS(700, 1100, 90), .page_size = 16};
         check_problem(&p);
     }
-    CASE ("shares/latent") {
-        problem p = {.batch = 2, .heads = 80, .kv_heads = 1, .dim = 576, .dim_v = 512, .stored = V_IN_K};
-        p.queries = (side){1};
-        p.keys = (side){.lengths = LENGTHS(1300, 130), .page_size = 64};
-        check_problem(&p);
-    }
+    /* Tiles of 16 heads are shared; those of 80 are too large, and are scheduled. */
+    for (int heads = 16; heads <= 80; heads += 64)
+        CASE ("shares/latent/%d", heads) {
+            problem p = {
+                .batch = 2, .heads = heads, .kv_heads = 1, .dim = 576, .dim_v = 512, .stored = V_IN_K};
+            p.queries = (side){1};
+            p.keys = (side){.lengths = LENGTHS(1300, 130), .page_size = 64};
+            check_problem(&p);
+        }
 }
