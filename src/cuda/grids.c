@@ -76,7 +76,7 @@ static bool suits_shares(const fv_tiled *t) {
     const fv_attention *a = &t->problem;
     const fv_tiling *tiling = &t->tiling;
     bool decodes = a->q_seqs.longest <= tiling->queries || query_tokens(a) <= a->batch;
-    int32_t rows = min_i32(fv_typical_sequence(a).q.length, tiling->queries) * tiling->pack;
+    int32_t rows = filled_rows(tiling, fv_typical_sequence(a).q.length);
     int32_t longest_run = a->kv_seqs.capacity / tiling->keys + 1 + RUN_OVERHEAD;
     double longest_line =
         (double)a->batch * query_tiles(tiling, a->q_seqs.capacity) * head_tiles(a, tiling) * longest_run;
@@ -103,11 +103,11 @@ static void plan_shares(fv_attention_plan *plan) {
                               .gangs = count_gangs(slots / gang, a->batch * (tiles / gang)),
                               .tile_runs = tiles / gang,
                               .least_share = max_i32(least_split_blocks(tiling, queries), RUN_OVERHEAD + 1),
-                              .buffer_rows = min_i32(a->q_seqs.capacity, tiling->queries) * tiling->pack};
+                              .buffer_rows = filled_rows(tiling, a->q_seqs.capacity)};
     plan->blocks = t->sharing.gangs * gang;
     t->partial_rows = 2 * plan->blocks * t->sharing.buffer_rows;
 
-    int32_t lanes = min_i32(queries, tiling->queries) * tiling->pack * fewest_row_lanes(a->dim_v);
+    int32_t lanes = filled_rows(tiling, queries) * fewest_row_lanes(a->dim_v);
     plan->combine_blocks =
         plan->blocks * min_i32(ceil_div(lanes, fv_variants[KERNEL_combine].threads), BLOCKS_PER_SM);
 }

@@ -119,6 +119,11 @@ INLINE int32_t query_tiles(const fv_tiling *tiling, int32_t queries) {
     return ceil_div(queries, tiling->queries);
 }
 
+/* The rows of a sequence's fullest tile. */
+INLINE int32_t filled_rows(const fv_tiling *tiling, int32_t queries) {
+    return tiling->pack * min_i32(queries, tiling->queries);
+}
+
 /* Whether one tile holds all the rows that read a KV head, as in decoding: memory is then the limit. */
 INLINE bool reads_keys_once(const fv_tiling *tiling, fv_sequence s) {
     return s.q.length <= tiling->queries && tiling->group_tiles == 1;
@@ -138,11 +143,11 @@ INLINE fv_work measure_work(const fv_attention *a, const fv_tiling *tiling, fv_s
     return work;
 }
 
-/* The fewest splits that fill whole waves to `fill`, for a tile that is `shares` times the work that
+/* The fewest splits that fill whole waves to `fill`, for a tile that is `quotas` times the work that
  * falls to one slot. Rounding down keeps the items within those waves. */
-INLINE int32_t balanced_splits(float shares, float fill) {
+INLINE int32_t balanced_splits(float quotas, float fill) {
     for (int32_t waves = 1; waves <= MAX_SPLIT_WAVES; waves++) {
-        float ideal = fminf(shares * (float)waves, (float)MAX_CHOSEN_SPLITS);
+        float ideal = fminf(quotas * (float)waves, (float)MAX_CHOSEN_SPLITS);
         if (floorf(ideal) >= fill * ideal) return (int32_t)ideal;
     }
     return 1;
@@ -150,8 +155,7 @@ INLINE int32_t balanced_splits(float shares, float fill) {
 
 /* A split reads several times the bytes that it writes as partial results. */
 INLINE int32_t least_split_blocks(const fv_tiling *tiling, int32_t queries) {
-    return ceil_div(max_i32(LEAST_SPLIT_KEYS, 8 * tiling->pack * min_i32(queries, tiling->queries)),
-                    block_keys(tiling));
+    return ceil_div(max_i32(LEAST_SPLIT_KEYS, 8 * filled_rows(tiling, queries)), block_keys(tiling));
 }
 
 INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_work work, int32_t blocks,
@@ -165,15 +169,15 @@ INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_
         return min_i32(most, blocks / ceil_div(least_keys, block_keys(tiling)));
     }
     /* The mean tile, so that all of the batch's items together fit the waves. */
-    float shares = work.mean * (float)tiling->slots / load.steps;
+    float quotas = work.mean * (float)tiling->slots / load.steps;
     /* Short tiles cost more than their steps. Where they are many, the long ones end early and help. Long
      * ones need at most 4 waves, so this keeps within MAX_SPLIT_WAVES. */
-    if (shares >= 1 && load.long_steps <= 0.75f * load.steps) shares *= 1.25f;
+    if (quotas >= 1 && load.long_steps <= 0.75f * load.steps) quotas *= 1.25f;
     /* With few rows memory is the limit, and the slots that have work take the bandwidth of the others. */
-    float fill = tiling->pack * min_i32(s.q.length, tiling->queries) <= 16 ? 0.7f : 0.8f;
+    float fill = filled_rows(tiling, s.q.length) <= 16 ? 0.7f : 0.8f;
     /* With a tile for every slot already, splitting only evens out the last wave, and has less to gain. */
-    int32_t least = least_split_blocks(tiling, s.q.length) * (shares < 1 ? 2 : 1);
-    return min_i32(balanced_splits(shares, fill), work.longest / least);
+    int32_t least = least_split_blocks(tiling, s.q.length) * (quotas < 1 ? 2 : 1);
+    return min_i32(balanced_splits(quotas, fill), work.longest / least);
 }
 
 INLINE bool has_partials(const fv_tiling *tiling, const fv_entry *entry) {
