@@ -29,33 +29,39 @@ if(FOVEA_KERNELS)
     set(partial --allow-unsupported)
 endif()
 
-# The instruction sets share their source, so under the sanitizers the lesser ones run a sample.
-# The best runs every case, at the small sizes.
+# The sanitizers are slow, so there the tests take samples at the small sizes: a larger one on the best
+# instruction set than on the others, which share its source. The strides are prime, to cross the cases' loops.
+set(hopper_stride 2)
+set(portable_stride 11)
 if(FOVEA_SANITIZE)
-    set(sample --shard 0/3)
-    set(sizes --small)
+    set(best_sample --small --shard 0/3)
+    set(lesser_sample --shard 1/11)
+    set(hopper_stride 11)
+    set(portable_stride 23)
 endif()
 
 add_test_program(fovea_tests fovea FOVEA_CPU)
-add_cases(cpu cpu "" fovea_tests --device cpu ${sizes})
+add_cases(cpu cpu "" fovea_tests --device cpu ${best_sample})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-    add_cases(cpu_avx2 cpu FOVEA_CPU_ISA=avx2 fovea_tests --device cpu --small ${sample})
+    add_cases(cpu_avx2 cpu FOVEA_CPU_ISA=avx2 fovea_tests --device cpu --small ${lesser_sample})
 endif()
-add_cases(cpu_baseline cpu FOVEA_CPU_ISA=baseline fovea_tests --device cpu --small ${sample})
+add_cases(cpu_baseline cpu FOVEA_CPU_ISA=baseline fovea_tests --device cpu --small ${lesser_sample})
 add_cases(gpu gpu "" fovea_tests --device gpu ${partial})
 add_cases(gpu_portable gpu "" fovea_tests --device gpu --portable ${partial})
 
 if(TARGET fovea_sim)
     add_test_program(fovea_tests_sim fovea_sim "FOVEA_CUDA(0)")
     foreach(shard 0 1)
-        add_cases(sim_90_${shard} sim FOVEA_SIM_ARCH=90 fovea_tests_sim --shard ${shard}/2 ${partial})
+        add_cases(sim_90_${shard} sim FOVEA_SIM_ARCH=90
+                  fovea_tests_sim --shard ${shard}/${hopper_stride} ${partial})
     endforeach()
     # Enough multiprocessors for gangs of several, and for many cuts in one sequence.
     add_cases(sim_90_shares sim FOVEA_SIM_SMS=70 fovea_tests_sim --filter shares/ ${partial})
     # The other architectures share one family of kernels, so each takes a different sample.
     set(shard 0)
     foreach(arch 75 80 86 89 100 120)
-        add_cases(sim_${arch} sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --shard ${shard}/11 ${partial})
+        add_cases(sim_${arch} sim FOVEA_SIM_ARCH=${arch}
+                  fovea_tests_sim --shard ${shard}/${portable_stride} ${partial})
         add_cases(sim_${arch}_kernels sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --filter kernels/ ${partial})
         math(EXPR shard "${shard} + 1")
     endforeach()

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed tree with pip into a new environment, and uses it from outside the checkout.
 #
-# It builds one GPU kernel of each kind, with NVIDIA's compiler wheels even where there is a toolkit.
+# It builds a single GPU kernel, with NVIDIA's compiler wheels even where there is a toolkit.
 # Arguments go to pip, such as --config-settings=cmake.define.FOVEA_CUDA=OFF.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
@@ -12,7 +12,7 @@ unset PYTHONPATH LD_LIBRARY_PATH
 
 python3 -m venv venv
 FOVEA_FETCH_NVCC=${FOVEA_FETCH_NVCC:-1} venv/bin/pip install --quiet "git+file://$root" numpy \
-    --config-settings=cmake.define.FOVEA_KERNELS=sample "$@"
+    --config-settings=cmake.define.FOVEA_KERNELS='^hopper_bf16_128$' "$@"
 
 venv/bin/fovea info
 venv/bin/fovea check --device cpu

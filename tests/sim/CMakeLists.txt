@@ -29,6 +29,9 @@ foreach(name ${FOVEA_VARIANTS})
     string(APPEND entries "    [KERNEL_${name}] = &sim_kernel_${name},\n")
 endforeach()
 configure_file(images.c.in images.c @ONLY)
+if(FOVEA_SANITIZE) # optimising an instrumented kernel takes longer than running it
+    set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -Og)
+endif()
 
 add_library(fovea_sim_machine OBJECT barrier.c block.c copy.c device_memory.c driver.c fiber.c matrix.c tma.c warp.c
             ${CMAKE_CURRENT_BINARY_DIR}/images.c ${kernels})
