@@ -34,14 +34,14 @@ include(cmake/variants.cmake)
 include(cmake/kernels.cmake)
 
 # Host code is compiled once, for the shared library, the static one and the simulator's.
-file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/cuda/*.c)
-list(FILTER host_sources EXCLUDE REGEX "/driver_libcuda\\.c$")
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/core/*.c src/cuda/*.c)
+list(FILTER host_sources EXCLUDE REGEX "/src/cuda/(kernels/|driver/libcuda\\.c$)")
 add_library(fovea_host OBJECT ${host_sources})
 target_link_libraries(fovea_host PRIVATE fovea_options)
 add_subdirectory(src/cpu)
 
 # What the simulator replaces: the way to the driver, and the compiled kernels.
-add_library(fovea_hardware OBJECT src/cuda/driver_libcuda.c)
+add_library(fovea_hardware OBJECT src/cuda/driver/libcuda.c)
 target_link_libraries(fovea_hardware PRIVATE fovea_options)
 fovea_embed_kernels(fovea_hardware)
 

@@ -61,7 +61,7 @@ function(fovea_compile_kernel name image gencode)
         VERBATIM)
 endfunction()
 
-# Adds the definition of fv_image_targets (src/cuda/images.h) to a target.
+# Adds the definition of fv_image_targets (src/cuda/driver/images.h) to a target.
 function(fovea_describe_targets target)
     cmake_parse_arguments(PARSE_ARGV 1 arg "" "PTX;OLDER_PATHS;DRIVER" ARCHITECTURES)
     list(JOIN arg_ARCHITECTURES ", " architectures)
@@ -74,7 +74,7 @@ function(fovea_describe_targets target)
     target_sources(${target} PRIVATE ${source})
 endfunction()
 
-# Adds everything that src/cuda/images.h declares to a target.
+# Adds everything that src/cuda/driver/images.h declares to a target.
 function(fovea_embed_kernels target)
     set(architectures 0)
     set(ptx 0)

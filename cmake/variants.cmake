@@ -1,4 +1,4 @@
-# Reads src/cuda/kernels/variants.def, for nvcc's build and the simulator's.
+# Reads src/cuda/shared/variants.def, for nvcc's build and the simulator's.
 #
 #   FOVEA_ALL_VARIANTS                the name of every row, in order
 #   FOVEA_VARIANTS                    those that FOVEA_KERNELS chooses
@@ -8,7 +8,7 @@
 
 function(fovea_read_variants table)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
-    cmake_path(GET table PARENT_PATH directory)
+    set(directory ${PROJECT_SOURCE_DIR}/src/cuda/kernels)
     file(READ ${table} text)
     string(REGEX REPLACE "/\\*[^*]*\\*+([^/*][^*]*\\*+)*/|//[^\n]*" "" text "${text}")
     string(REGEX REPLACE "[ \t\r\n]" "" text "${text}")
@@ -57,4 +57,4 @@ function(fovea_read_variants table)
     set(FOVEA_VARIANTS "${chosen}" PARENT_SCOPE)
 endfunction()
 
-fovea_read_variants(${PROJECT_SOURCE_DIR}/src/cuda/kernels/variants.def)
+fovea_read_variants(${PROJECT_SOURCE_DIR}/src/cuda/shared/variants.def)

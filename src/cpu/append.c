@@ -1,5 +1,5 @@
 /* fovea_append on the CPU. */
-#include "core/append.h"
+#include "core/rules/append.h"
 #include "cpu/cpu.h"
 #include "cpu/parallel.h"
 #include "cpu/slice.h"

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "core/element.h"
+#include "core/rules/element.h"
 #include "core/status.h"
 #include "cpu/cpu.h"
 #include "cpu/parallel.h"

@@ -8,7 +8,7 @@
 #ifndef FOVEA_CPU_KERNEL_H
 #define FOVEA_CPU_KERNEL_H
 
-#include "core/sequence.h"
+#include "core/rules/sequence.h"
 
 enum {
     CACHE_LINE = 64,    /* bytes; scratch memory and partial results are aligned to it */

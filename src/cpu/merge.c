@@ -1,7 +1,7 @@
 /* fovea_merge on the CPU. One thread reads all of a row's parts before it writes the row, so the
  * result may replace one of them. */
-#include "core/owner.h"
-#include "core/total.h"
+#include "core/rules/owner.h"
+#include "core/rules/total.h"
 #include "cpu/cpu.h"
 #include "cpu/parallel.h"
 #include "cpu/slice.h"

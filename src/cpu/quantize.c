@@ -1,7 +1,7 @@
 /* fovea_quantize on the CPU: the mean key, then for each tensor a pass that measures and one that
  * converts. No result depends on how rows are divided among threads. */
-#include "core/quantize.h"
-#include "core/owner.h"
+#include "core/rules/quantize.h"
+#include "core/rules/owner.h"
 #include "cpu/cpu.h"
 #include "cpu/parallel.h"
 #include "cpu/slice.h"

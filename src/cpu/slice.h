@@ -3,7 +3,7 @@
 #ifndef FOVEA_CPU_SLICE_H
 #define FOVEA_CPU_SLICE_H
 
-#include "core/channel.h"
+#include "core/rules/channel.h"
 
 enum {
     SLICE_CHANNELS = 256,

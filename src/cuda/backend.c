@@ -4,10 +4,9 @@
 #include <stdio.h>
 
 #include "core/status.h"
-#include "cuda/attention.h"
-#include "cuda/device_state.h"
-#include "cuda/images.h"
-#include "cuda/operations.h"
+#include "cuda/driver/device_state.h"
+#include "cuda/driver/images.h"
+#include "cuda/ops/ops.h"
 
 static fovea_status describe(int32_t number, fovea_device_info *info) {
     fv_device *device = NULL;

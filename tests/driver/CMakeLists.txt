@@ -1,6 +1,6 @@
 # The host code between the back end and the CUDA driver.
 
-set(sources driver.c device.c queue.c launch.c variant.c)
+set(sources driver/api.c driver/device.c driver/stream.c driver/launch.c shared/variant.c)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 add_executable(test_driver scenarios.c mock.c ${sources} ${PROJECT_SOURCE_DIR}/src/core/status.c)
 target_link_libraries(test_driver PRIVATE fovea_options)

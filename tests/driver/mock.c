@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "cuda/images.h"
+#include "cuda/driver/images.h"
 
 enum { NOT_PERMITTED_IN_CAPTURE = 900, CONTEXT_IS_DESTROYED = 709, INVALID_HANDLE = 400 };
 
@@ -16,7 +16,7 @@ const fv_targets fv_image_targets = {.archs = {80, 90}, .oldest_driver = 13000, 
 
 const void *const fv_kernel_images[] = {
 #define VARIANT(name, ...) #name,
-#include "cuda/kernels/variants.def"
+#include "cuda/shared/variants.def"
 #undef VARIANT
     NULL};
 

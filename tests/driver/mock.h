@@ -5,7 +5,7 @@
 
 #include <stdatomic.h>
 
-#include "cuda/driver.h"
+#include "cuda/driver/api.h"
 
 enum { MOCK_GPUS = 4 };
 

@@ -7,7 +7,7 @@
 
 #include "core/backend.h"
 #include "core/status.h"
-#include "cuda/launch.h"
+#include "cuda/driver/launch.h"
 #include "mock.h"
 
 enum { HOPPER = FOVEA_CUDA(0), AMPERE, VOLTA, BLACKWELL };

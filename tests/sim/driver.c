@@ -1,5 +1,5 @@
 /* The CUDA driver for one simulated GPU. Work runs when it is submitted, so streams need no state. */
-#include "cuda/driver.h"
+#include "cuda/driver/api.h"
 
 #include <pthread.h>
 #include <stdio.h>

@@ -3,7 +3,7 @@
 #define FOVEA_SIM_INSTRUCTIONS_H
 
 #include "core/common.h"
-#include "cuda/tensor_map_type.h"
+#include "cuda/shared/tensor_map_type.h"
 
 /* What a kernel's row compiles to, and what the simulated driver loads as a module. */
 typedef struct {

@@ -2,7 +2,7 @@
  * at the wait that covers it. Each warp computes its own 16 rows. */
 #include <string.h>
 
-#include "core/element.h"
+#include "core/rules/element.h"
 #include "machine.h"
 
 enum { ROWS = 16, K_BYTES = 32, MAX_N = 256, IN_FLIGHT = 128, FP8_ACCUMULATOR_BITS = 13 };

@@ -2,7 +2,7 @@
 #ifndef FOVEA_SIM_TMA_H
 #define FOVEA_SIM_TMA_H
 
-#include "cuda/driver.h"
+#include "cuda/driver/api.h"
 
 /* Refuses what the real driver refuses. */
 CUresult cuTensorMapEncodeTiled(void *map, unsigned type, uint32_t rank, void *address, const uint64_t *shape,

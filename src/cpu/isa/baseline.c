@@ -2,7 +2,7 @@
 #define ARCHITECTURE "baseline"
 enum { LANES = 4, REGISTERS = 16, KEY_BLOCK = 64 };
 
-#include "core/element.h"
+#include "core/rules/element.h"
 #include "cpu/kernel/vector.h"
 
 FORCE_INLINE vec multiply_add(vec a, vec b, vec c) {

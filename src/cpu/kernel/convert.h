@@ -2,8 +2,8 @@
 #ifndef FOVEA_CPU_KERNEL_CONVERT_H
 #define FOVEA_CPU_KERNEL_CONVERT_H
 
-#include "core/element.h"
 #include "core/problem.h"
+#include "core/rules/element.h"
 #include "cpu/kernel/vector.h"
 
 /* Rows of floats are padded with zeros to a multiple of this, which every inner loop's step divides. */

@@ -5,7 +5,7 @@
 
 #include <float.h>
 
-#include "core/mask.h"
+#include "core/rules/mask.h"
 #include "cpu/kernel/exponential.h"
 #include "cpu/kernel/rows.h"
 

@@ -3,7 +3,7 @@
 #define FOVEA_CUDA_KERNELS_KERNEL_H
 
 #include "core/common.h"
-#include "cuda/variant.h"
+#include "cuda/shared/variant.h"
 #include "ptx/entry.h"
 #include "ptx/thread.h"
 

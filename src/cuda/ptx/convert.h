@@ -7,7 +7,7 @@
 #include "ptx/target.h"
 
 #if PTX_ARCH < 890
-#include "core/element.h"
+#include "core/rules/element.h"
 #endif
 
 /* To F16 or BF16. */

@@ -3,7 +3,7 @@
 #define FOVEA_PTX_TMA_H
 
 #include "core/common.h"
-#include "cuda/tensor_map_type.h"
+#include "cuda/shared/tensor_map_type.h"
 #include "ptx/memory.h"
 
 INLINE void tma_prefetch_map(const tensor_map *map) {

@@ -3,7 +3,7 @@
 #ifndef FOVEA_CUDA_TILE_OUTPUT_H
 #define FOVEA_CUDA_TILE_OUTPUT_H
 
-#include "core/element.h"
+#include "core/rules/element.h"
 #include "cuda/tile/softmax.h"
 #include "cuda/tile/walk.h"
 #include "ptx/memory.h"

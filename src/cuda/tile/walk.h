@@ -3,8 +3,8 @@
 #ifndef FOVEA_CUDA_TILE_WALK_H
 #define FOVEA_CUDA_TILE_WALK_H
 
-#include "core/mask.h"
-#include "cuda/tile/shares.h"
+#include "core/rules/mask.h"
+#include "cuda/tile/stream_k.h"
 
 /* One row of a tile. A row past the tile's end repeats the last query and head, so that it reads
  * valid memory and tests no block that the others would not; it is never stored. */

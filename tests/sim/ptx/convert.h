@@ -2,7 +2,7 @@
 #ifndef FOVEA_SIM_PTX_CONVERT_H
 #define FOVEA_SIM_PTX_CONVERT_H
 
-#include "core/element.h"
+#include "core/rules/element.h"
 #include "ptx/math.h"
 
 INLINE uint32_t pack_pair(int dtype, float low, float high) {

@@ -4,7 +4,7 @@
 
 #include <float.h>
 
-#include "core/element.h"
+#include "core/rules/element.h"
 
 INLINE float flush_subnormal(float x) {
     return fabsf(x) < FLT_MIN ? copysignf(0.0f, x) : x;

@@ -6,7 +6,7 @@
 #ifndef FOVEA_CUDA_KERNELS_PORTABLE_BYTES_H
 #define FOVEA_CUDA_KERNELS_PORTABLE_BYTES_H
 
-#include "core/element.h"
+#include "core/rules/element.h"
 #include "cuda/kernels/portable/layout.h"
 #include "cuda/tile/fragment.h"
 #include "ptx/convert.h"

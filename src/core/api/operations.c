@@ -1,0 +1,144 @@
+/* The entries of the four operations: read the struct, validate, check contents, call the back end. */
+#include <string.h>
+
+#include "core/validate/arguments.h"
+#include "core/validate/contents.h"
+#include "core/validate/validate.h"
+
+/* Points `args`, the caller's sized struct, at one of this version's size, using `storage` if needed. */
+#define READ_STRUCT(name, args, storage)                                                     \
+    do {                                                                                     \
+        const void *known_ = NULL;                                                           \
+        REQUIRE(args, "%s is null", name);                                                   \
+        TRY(fv_read_struct(name, args, (args)->size, sizeof(storage), &(storage), &known_)); \
+        (args) = known_;                                                                     \
+    } while (0)
+
+static bool checks_contents(const fovea_executor *on, uint32_t flags) {
+    return on->device == FOVEA_CPU || flags & FOVEA_CHECK;
+}
+
+/* A call with nothing to write succeeds if its device exists. */
+static fovea_status do_nothing(const fovea_executor *on) {
+    fovea_device_info info = {.size = sizeof info};
+    return on->device == FOVEA_CPU ? FOVEA_OK : fovea_device_describe(on->device, &info);
+}
+
+/* ---- Append ---- */
+
+static fovea_status run_append(const fv_append *a, const fovea_executor *on) {
+    bool idle = !a->batch || (is_empty(&a->k) && is_empty(&a->v) && is_empty(&a->q) && !a->new_lengths);
+    return idle ? do_nothing(on) : backend_of(on->device)->append(a, on);
+}
+
+fovea_status fovea_append(const fovea_append_args *args) {
+    fovea_append_args storage;
+    fv_append problem;
+    READ_STRUCT("args", args, storage);
+    TRY(fv_validate_append(args, false, &problem));
+    if (checks_contents(&args->on, args->flags))
+        TRY(fv_check_append_contents(backend_of(args->on.device), &args->on, &problem));
+    return run_append(&problem, &args->on);
+}
+
+/* ---- Attention ---- */
+
+/* Attention, and the append that may come before it. */
+typedef struct {
+    fv_attention attention;
+    fv_append append;
+    uint32_t flags; /* of both */
+} chain;
+
+static fovea_status validate_chained_append(const fovea_append_args *args, bool planning, chain *c) {
+    fovea_append_args storage;
+    READ_STRUCT("append", args, storage);
+    TRY(fv_check_zero("on", &args->on, sizeof args->on, "here, since attention's executor runs both"));
+    TRY(fv_validate_append(args, planning, &c->append));
+    bool feeds = !planning && args->new_lengths && args->new_lengths == c->attention.kv_seqs.lengths;
+    REQUIRE(!feeds || c->append.batch == c->attention.batch,
+            "new_lengths has %d sequences, but as kv_seqs.lengths it must have attention's %d",
+            c->append.batch, c->attention.batch);
+    c->flags |= args->flags;
+    return FOVEA_OK;
+}
+
+static fovea_status validate_chain(const fovea_attention_args *args, bool planning, chain *c) {
+    TRY(fv_validate_attention(args, planning, &c->attention));
+    c->flags = args->flags;
+    fovea_status status = args->append ? validate_chained_append(args->append, planning, c) : FOVEA_OK;
+    return status == FOVEA_OK ? status : fv_fail(status, "append: %s", fovea_last_error());
+}
+
+static bool writes_nothing(const fv_attention *a) {
+    return is_empty(&a->out) && is_empty(&a->lse) && is_empty(&a->row_max);
+}
+
+static fovea_status plan_attention(const fv_attention *a, const fovea_executor *on, fovea_plan *plan) {
+    *plan = (fovea_plan){.kernel = "none"};
+    return writes_nothing(a) ? do_nothing(on) : backend_of(on->device)->plan(a, on, plan);
+}
+
+/* Anticipates the back end's refusals, which would come only after an append had written. */
+static fovea_status check_plan(const fv_attention *a, const fovea_executor *on) {
+    fovea_plan plan;
+    TRY(plan_attention(a, on, &plan));
+    REQUIRE(!on->workspace || on->workspace_bytes >= plan.workspace_bytes,
+            "on.workspace_bytes is %" PRIu64 "; this call needs %" PRIu64, on->workspace_bytes,
+            plan.workspace_bytes);
+    return FOVEA_OK;
+}
+
+fovea_status fovea_attention(const fovea_attention_args *args) {
+    fovea_attention_args storage;
+    chain c;
+    READ_STRUCT("args", args, storage);
+    TRY(validate_chain(args, false, &c));
+    const fovea_executor *on = &args->on;
+    const fv_backend *backend = backend_of(on->device);
+    if (checks_contents(on, c.flags))
+        TRY(fv_check_attention_contents(backend, on, &c.attention, args->append ? &c.append : NULL));
+    if (args->append) {
+        TRY(check_plan(&c.attention, on));
+        TRY(run_append(&c.append, on));
+    }
+    return writes_nothing(&c.attention) ? do_nothing(on) : backend->attention(&c.attention, on);
+}
+
+fovea_status fovea_attention_plan(const fovea_attention_args *args, fovea_plan *plan) {
+    fovea_attention_args storage;
+    fovea_plan result;
+    const fovea_plan *given = plan;
+    chain c;
+    READ_STRUCT("args", args, storage);
+    READ_STRUCT("plan", given, result);
+    TRY(validate_chain(args, true, &c));
+    TRY(plan_attention(&c.attention, &args->on, &result));
+    result.size = plan->size;
+    memcpy(plan, &result, plan->size < sizeof result ? plan->size : sizeof result);
+    return FOVEA_OK;
+}
+
+/* ---- Merge and quantize ---- */
+
+fovea_status fovea_merge(const fovea_merge_args *args) {
+    fovea_merge_args storage;
+    fv_merge problem;
+    READ_STRUCT("args", args, storage);
+    TRY(fv_validate_merge(args, &problem));
+    if (is_empty(&problem.out) && is_empty(&problem.lse)) return do_nothing(&args->on);
+    return backend_of(args->on.device)->merge(&problem, &args->on);
+}
+
+fovea_status fovea_quantize(const fovea_quantize_args *args) {
+    fovea_quantize_args storage;
+    fv_quantize problem;
+    READ_STRUCT("args", args, storage);
+    TRY(fv_validate_quantize(args, &problem));
+    /* Sequences without tokens still have scales and a mean to write. */
+    if (!problem.batch) return do_nothing(&args->on);
+    const fv_backend *backend = backend_of(args->on.device);
+    if (checks_contents(&args->on, args->flags))
+        TRY(fv_check_quantize_contents(backend, &args->on, &problem));
+    return backend->quantize(&problem, &args->on);
+}

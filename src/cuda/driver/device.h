@@ -1,0 +1,38 @@
+/* GPUs, and the queue through which one call reaches one of them. */
+#ifndef FOVEA_CUDA_DRIVER_DEVICE_H
+#define FOVEA_CUDA_DRIVER_DEVICE_H
+
+#include "cuda/driver/api.h"
+
+/* All that planning knows of a GPU. */
+typedef struct {
+    int32_t arch; /* 10 * major + minor */
+    int32_t multiprocessors;
+    int32_t shared_bytes; /* the most that one block can opt in to */
+    int32_t shared_bytes_per_sm;
+    int64_t l2_bytes;
+} fv_gpu;
+
+/* Finds FOVEA_CUDA(ordinal), or says why it cannot be used. It creates no context. */
+fovea_status fv_find_gpu(int32_t device, const fv_gpu **gpu);
+
+typedef struct fv_context fv_context;
+
+/* A stream whose context is current on this thread. */
+typedef struct {
+    const fv_gpu *gpu;
+    const fv_driver *driver;
+    CUstream stream;
+    fv_context *context;
+    bool pushed; /* the context was not current before */
+} fv_queue;
+
+/* Close every queue that opens, on the same thread: that restores the caller's context. */
+fovea_status fv_queue_open(const fovea_executor *on, fv_queue *queue);
+void fv_queue_close(fv_queue *queue);
+
+/* Scratch memory in stream order, aligned to 256 bytes; null for 0 bytes. Freeing null does nothing. */
+fovea_status fv_queue_allocate(fv_queue *queue, uint64_t bytes, void **memory);
+fovea_status fv_queue_free(fv_queue *queue, void *memory);
+
+#endif

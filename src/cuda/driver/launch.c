@@ -1,0 +1,74 @@
+/* Loads each kernel into a context on its first use there, and launches it. */
+#include "cuda/driver/launch.h"
+
+#include "core/status.h"
+#include "cuda/driver/device_state.h"
+#include "cuda/driver/images.h"
+
+bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu) {
+    const fv_variant *variant = &fv_variants[kernel];
+    return fv_kernel_images[kernel] && gpu->arch >= variant->min_arch &&
+           (!variant->max_arch || gpu->arch <= variant->max_arch) &&
+           variant->shared_kb * 1024 <= gpu->shared_bytes;
+}
+
+static fovea_status load(const fv_queue *queue, fv_kernel kernel) {
+    const fv_driver *driver = queue->driver;
+    const fv_variant *variant = &fv_variants[kernel];
+    if (!fv_kernel_runs_on(kernel, queue->gpu))
+        return fv_fail(FOVEA_UNSUPPORTED, "this build does not have it for sm_%d", queue->gpu->arch);
+
+    CUmodule module = NULL; /* lives as long as its context */
+    CUfunction function = NULL;
+    TRY(DRIVER_CALL(driver, cuModuleLoadData, &module, fv_kernel_images[kernel]));
+    TRY(DRIVER_CALL(driver, cuModuleGetFunction, &function, module, variant->name));
+    TRY(DRIVER_CALL(driver, cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    variant->shared_kb * 1024));
+    atomic_store(&queue->context->functions[kernel], function);
+    return FOVEA_OK;
+}
+
+static fovea_status load_once(const fv_queue *queue, fv_kernel kernel) {
+    fv_context *context = queue->context;
+    if (atomic_load(&context->functions[kernel])) return FOVEA_OK;
+
+    unsigned mode = relax_capture_mode(queue->driver);
+    pthread_mutex_lock(&context->device->lock);
+    fovea_status status = atomic_load(&context->functions[kernel]) ? FOVEA_OK : load(queue, kernel);
+    pthread_mutex_unlock(&context->device->lock);
+    restore_capture_mode(queue->driver, mode);
+    return status;
+}
+
+static fovea_status launch(const fv_queue *queue, fv_kernel kernel, int64_t blocks, const void *params) {
+    if (blocks < 0 || blocks > INT32_MAX)
+        return fv_fail(FOVEA_UNSUPPORTED, "the problem needs %lld blocks, and a grid holds at most %d",
+                       (long long)blocks, INT32_MAX);
+    TRY(load_once(queue, kernel));
+
+    const fv_variant *variant = &fv_variants[kernel];
+    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                 .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig config = {
+        .gridDimX = (unsigned)blocks,
+        .gridDimY = 1,
+        .gridDimZ = 1,
+        .blockDimX = (unsigned)variant->threads,
+        .blockDimY = 1,
+        .blockDimZ = 1,
+        .sharedMemBytes = (unsigned)variant->shared_kb * 1024,
+        .hStream = queue->stream,
+        .attrs = &overlap,
+        .numAttrs = queue->gpu->arch >= 90 ? 1 : 0,
+    };
+    void *arguments[] = {(void *)params};
+    return DRIVER_CALL(queue->driver, cuLaunchKernelEx, &config,
+                       atomic_load(&queue->context->functions[kernel]), arguments, NULL);
+}
+
+fovea_status fv_launch(fv_queue *queue, fv_kernel kernel, int64_t blocks, const void *params) {
+    fovea_status status = blocks ? launch(queue, kernel, blocks, params) : FOVEA_OK;
+    if (status != FOVEA_OK)
+        return fv_fail(status, "kernel %s: %s", fv_variants[kernel].name, fovea_last_error());
+    return FOVEA_OK;
+}

@@ -1,0 +1,18 @@
+/* Launching the kernels of the variant table. */
+#ifndef FOVEA_CUDA_DRIVER_LAUNCH_H
+#define FOVEA_CUDA_DRIVER_LAUNCH_H
+
+#include "cuda/driver/device.h"
+#include "cuda/shared/variant.h"
+
+/* Whether the kernel is in this build, is meant for the GPU's architecture and fits its shared memory. */
+bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu);
+
+/* Enqueues a one-dimensional grid, with the threads and shared memory of the kernel's row. `params`
+ * points to its one parameter, which is copied. An empty grid does nothing.
+ *
+ * From Hopper on a kernel may start while the one before it is still running, so each of its threads
+ * must call await_earlier_kernels() before it writes global memory, or trusts what it reads. */
+fovea_status fv_launch(fv_queue *queue, fv_kernel kernel, int64_t blocks, const void *params);
+
+#endif

@@ -1,0 +1,270 @@
+/* Attention on Hopper for 16-bit inputs: prefill, decode and any mix of the two.
+ *
+ * The grid is persistent. In each block one warpgroup produces (hopper/producer.h) and the others
+ * consume, 64 query rows each. A consumer's step issues S = Q K for the next block and O += P V for
+ * the last one, then turns S into P while another consumer has its turn on the tensor cores. A tile's
+ * first product is issued beside the last of the tile before, so there is no bubble between tiles. */
+#include "cuda/kernels/kernel.h"
+
+#include "cuda/kernels/hopper/pipeline/groups.h"
+#include "cuda/kernels/hopper/pipeline/pipeline.h"
+#include "cuda/kernels/hopper/pipeline/staging.h"
+#include "cuda/tile/scores.h"
+
+/* ---- Limits and shared memory ---- */
+
+enum {
+    LOADER_WARPS = 2,
+    SLICES = V_KEYS / 16,
+    Q_BYTES = TILE_BYTES(V_ROWS, V_DIM),
+    K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
+    V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
+    BUFFER_BYTES = (V_SHARED_KB - 1) * 1024,
+    /* Two blocks of K and V come first; then staging for the output, a second Q, and more blocks. */
+    SPARE_BYTES = BUFFER_BYTES - Q_BYTES - 2 * (K_BYTES + V_BYTES),
+    STAGING_FIT = SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
+    STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : (V_DIM_V + 63) / 64,
+    LEFT_BYTES = SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64),
+    Q_DEPTH = LEFT_BYTES >= Q_BYTES ? 2 : 1,
+    KV_DEPTH = LEFT_BYTES - (Q_DEPTH - 1) * Q_BYTES >= 2 * (K_BYTES + V_BYTES) ? 4 : 2
+};
+
+typedef struct {
+    uint8_t q[Q_DEPTH][Q_BYTES], k[KV_DEPTH][K_BYTES], v[KV_DEPTH][V_BYTES];
+    uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
+    pipeline control;
+} shared_state;
+
+static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
+static_assert(STAGED_PANELS >= 1, "two blocks of K and V, and some staging");
+static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
+
+INLINE operand_rings find_rings(const shared_state *s) {
+    operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, Q_DEPTH),
+                           make_ring(&s->control.k, s->k, K_BYTES, KV_DEPTH),
+                           make_ring(&s->control.v, s->v, V_BYTES, KV_DEPTH)};
+    return rings;
+}
+
+/* ---- Consumer ---- */
+
+typedef struct {
+    float scores[V_KEYS / 2], out[V_DIM_V / 2];
+    uint32_t weights[V_KEYS / 4];
+    softmax_rows rows;
+    score_rules rules;
+
+    const fv_tiled *t;
+    job_reader reader;
+    operand_rings rings;
+    int32_t group, warp_row;
+} consumer;
+
+/* Q stays in shared memory. That measured 4% faster than registers, which are better spent on the
+ * exponentials that start while P V still runs. */
+INLINE void issue_scores(consumer *c) {
+    await_full(&c->rings.k);
+    take_turn(c->group);
+    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES,
+             k = ring_buffer(&c->rings.k);
+    /* Or the compiler keeps every slice's descriptor across the loop, and runs out of uniform registers. */
+    q = (uint32_t)shuffle((int32_t)q, 0);
+    wgmma_fence();
+    FOR_UNROLLED (i, V_DIM / 16)
+        WGMMA_SS(V_KEYS, V_Q_TYPE, c->scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0,
+                 0);
+    wgmma_commit();
+}
+
+INLINE void issue_slice(consumer *c, int i, bool accumulate) {
+    WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(ring_buffer(&c->rings.v), i),
+             accumulate, 1);
+}
+
+/* The first `slices` of P V, of 16 keys each. */
+INLINE void issue_values(consumer *c, int slices, bool accumulate) {
+    await_full(&c->rings.v);
+    pin_floats(c->out, V_DIM_V / 2);
+    pin_words(c->weights, V_KEYS / 4);
+    wgmma_fence();
+    FOR_UNROLLED (i, slices) issue_slice(c, i, i > 0 || accumulate);
+    wgmma_commit();
+}
+
+INLINE key_block next_block(consumer *c) {
+    return take_block(&c->reader, c->t, c->warp_row, V_KEYS);
+}
+
+INLINE void release_operands(consumer *c, bool ends_tile) {
+    release(&c->rings.k);
+    if (ends_tile) release(&c->rings.q);
+}
+
+/* Once a block's product is complete: frees its operands, and makes scores of it. */
+INLINE void finish_scores(consumer *c, key_block block, bool ends_tile) {
+    pin_floats(c->scores, V_KEYS / 2);
+    release_operands(c, ends_tile);
+    if (V_NO_BIAS)
+        shape_scores(c->scores, V_KEYS, block.first_key, &c->rules, &c->t->problem);
+    else if (V_SCORED)
+        modify_scores(c->scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
+                      c->warp_row);
+    if (block.is_edge) hide_keys(c->scores, V_KEYS, block.visible);
+}
+
+INLINE void finish_values(consumer *c) {
+    WGMMA_WAIT(0);
+    pin_floats(c->out, V_DIM_V / 2);
+    pin_words(c->weights, V_KEYS / 4);
+    release(&c->rings.v);
+}
+
+INLINE key_block begin_tile(consumer *c) {
+    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
+    return next_block(c);
+}
+
+INLINE void begin_rows(consumer *c, key_block block) {
+    finish_scores(c, block, !tile_has_blocks(&c->reader));
+    softmax_begin(&c->rows, c->scores, V_KEYS);
+}
+
+INLINE void weigh_first(consumer *c) {
+    softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+}
+
+INLINE void issue_step(consumer *c, bool accumulate) {
+    issue_scores(c);
+    issue_values(c, SLICES, accumulate);
+    pass_turn(c->group);
+}
+
+INLINE void weigh_next(consumer *c) {
+    finish_values(c);
+    softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
+                 weight_limit(V_Q_TYPE, V_SCORED && c->t->problem.row_max.dtype), c->out, V_DIM_V);
+}
+
+INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
+    WGMMA_WAIT(1);
+    finish_scores(c, block, ends_tile);
+    weigh_next(c);
+}
+
+/* Softcap keeps the special-function unit as busy as the tensor cores. A warp is held while it issues
+ * P V, so it takes its tanh between the slices, and its exponentials during the other group's Q K. */
+INLINE void run_capped_step(consumer *c, bool accumulate, bool ends_tile) {
+    enum { AHEAD = SLICES > 4 ? 4 : 3 }; /* slices that keep the tensor cores busy until the scores arrive */
+    issue_scores(c);
+    issue_values(c, AHEAD, accumulate);
+    WGMMA_WAIT(1);
+    pin_floats(c->scores, V_KEYS / 2);
+    release_operands(c, ends_tile);
+    FOR_UNROLLED (i, SLICES) {
+        if (i + AHEAD < SLICES) wgmma_fence(), issue_slice(c, i + AHEAD, true);
+        if (i + AHEAD == SLICES - 1) wgmma_commit(), pass_turn(c->group);
+        cap_scores(c->scores + 8 * i, 16, &c->rules);
+        pin_floats(c->scores + 8 * i, 8);
+    }
+    weigh_next(c);
+}
+
+/* Blocks that need no test, nearly all, have a loop of their own, where every instruction counts. */
+INLINE void run_open_blocks(consumer *c, bool *accumulate, bool only_capped) {
+    uint32_t open = take_open_blocks(&c->reader);
+    int32_t first = current_job(&c->reader)->blocks.first, last = !tile_has_blocks(&c->reader);
+    NO_UNROLL for (int32_t count = count_bits(open); count > 0; count--, *accumulate = true) {
+        if (only_capped) {
+            run_capped_step(c, *accumulate, count == last);
+        } else {
+            key_block block = {V_SCORED ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
+            issue_step(c, *accumulate);
+            finish_step(c, block, count == last);
+        }
+    }
+}
+
+/* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. */
+INLINE bool run_blocks(consumer *c) {
+    bool accumulate = false;
+    while (c->reader.visit || continue_tile(&c->reader)) {
+        if (V_SCORED && is_only_capped(&c->t->problem))
+            run_open_blocks(c, &accumulate, true);
+        else if (!V_SCORED || V_NO_BIAS) /* beside a bias, the loop would not be worth its length */
+            run_open_blocks(c, &accumulate, false);
+        if (!c->reader.visit) continue;
+        issue_step(c, accumulate);
+        key_block block = next_block(c);
+        finish_step(c, block, !tile_has_blocks(&c->reader));
+        accumulate = true;
+    }
+    return accumulate;
+}
+
+INLINE row_targets find_targets(const consumer *c, const job_reader *done) {
+    return finish_tile(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit);
+}
+
+INLINE void store_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
+                       const row_targets *to) {
+    if (p->tiled.tiling.staged && !to->partial)
+        store_staged(p, &current_job(done)->tile, c->warp_row, to->factor, c->out, V_DIM_V, V_Q_TYPE,
+                     shared_address(s->staging[c->warp_row / 16]), STAGED_PANELS);
+    else
+        store_rows(c->t, to, c->out, V_DIM_V);
+    close_job(done);
+}
+
+INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
+    consumer state, *c = &state;
+    c->t = &p->tiled, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
+    c->group = warp / 4, c->warp_row = 16 * warp;
+
+    if (!open_job(&c->reader)) return;
+    start_turns(c->group);
+    key_block block = begin_tile(c);
+    await_full(&c->rings.q);
+    issue_scores(c);
+    pass_turn(c->group);
+    WGMMA_WAIT(0);
+    begin_rows(c, block);
+    weigh_first(c);
+
+    for (;;) {
+        bool accumulate = run_blocks(c);
+        job_reader done = c->reader;
+        advance(&c->reader.ring);
+        if (!open_job(&c->reader)) {
+            issue_values(c, SLICES, accumulate);
+            row_targets to = find_targets(c, &done);
+            finish_values(c);
+            store_tile(c, p, s, &done, &to);
+            tma_store_wait_read();
+            end_turns(c->group);
+            return;
+        }
+        await_full(&c->rings.q);
+        issue_step(c, accumulate);
+        block = begin_tile(c);
+        row_targets to = find_targets(c, &done);
+        WGMMA_WAIT(1);
+        begin_rows(c, block);
+        finish_values(c);
+        store_tile(c, p, s, &done, &to);
+        weigh_first(c);
+    }
+}
+
+KERNEL(fv_hopper, p) {
+    shared_state *s = (shared_state *)shared_memory();
+    if (thread_index() == 0)
+        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + LOADER_WARPS);
+    int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
+    if (warp < 4) {
+        LOWER_REGISTERS(PRODUCER_REGISTERS);
+        produce(p, &s->control, find_rings(s), warp, 1);
+    } else {
+        RAISE_REGISTERS(CONSUMER_REGISTERS);
+        consume(p, s, warp - 4);
+    }
+}

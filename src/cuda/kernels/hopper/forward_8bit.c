@@ -1,0 +1,332 @@
+/* Attention on Hopper's 8-bit tensor cores: FP8 inputs, or INT8 Q and K with any 8-bit V.
+ *
+ * The roles are those of hopper.c, but one warp loads both K and V so that two can transpose V. The
+ * FP8 accumulator keeps about 13 bits, and an int32 one would overflow, so the tensor cores never hold
+ * O: each block's P V starts from zero and is added to O in fp32, by a multiply-add that also applies
+ * the block's scales of P and V (hopper/weights.h).
+ *
+ * S and P V share their registers, which leaves room for a third group of consumers up to 128 channels.
+ * A group's turn on the tensor cores is one block's P V and the next one's Q K. */
+#include "cuda/kernels/kernel.h"
+
+#include "cuda/kernels/hopper/bytes/exact_scores.h"
+#include "cuda/kernels/hopper/bytes/transpose.h"
+#include "cuda/kernels/hopper/bytes/weights.h"
+#include "cuda/kernels/hopper/pipeline/groups.h"
+#include "cuda/kernels/hopper/pipeline/pipeline.h"
+#include "cuda/kernels/hopper/pipeline/staging.h"
+#include "cuda/tile/scores.h"
+
+/* ---- Limits and shared memory ---- */
+
+/* The channels of one product with V. Those of a wide V take turns in two halves of S's registers. */
+#if V_DIM_V > 128
+#define PART 64
+#else
+#define PART V_DIM_V
+#endif
+
+enum {
+    PARTS = V_DIM_V / PART,
+    INTEGER_SCORES = V_Q_TYPE == FOVEA_I8,
+    INTEGER_VALUES = V_V_TYPE == FOVEA_I8,
+    MODIFIED_KEYS = V_DIM_V <= 128 ? V_KEYS : 32, /* at a time: a bias is loaded into what O leaves */
+
+    Q_BYTES = TILE_BYTES(V_ROWS, V_DIM / 2),
+    K_BYTES = TILE_BYTES(V_KEYS, V_DIM / 2),
+    V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V / 2),
+    BUFFER_BYTES = (V_SHARED_KB - 1) * 1024 - MAX_DEPTH * (int)sizeof(job_factors),
+    Q_DEPTH = V_DIM <= PANEL_BYTES ? 2 : 1,
+    V_DEPTH = V_DIM_V <= 128 ? 4 : 3, /* one each to load, transpose and multiply */
+    /* Two blocks of K come next; then staging for the output, and more blocks of K. */
+    SPARE_BYTES = BUFFER_BYTES - Q_DEPTH * Q_BYTES - V_DEPTH * V_BYTES - 2 * K_BYTES,
+    STAGING_FIT = SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
+    STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : V_DIM_V / 64,
+    K_FIT = 2 + (SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64)) / K_BYTES,
+    K_DEPTH = K_FIT < MAX_DEPTH ? K_FIT : MAX_DEPTH,
+
+    /* Steps are short and factors must be gathered, so the next tile is asked for this much earlier. */
+    NOTICE_BLOCKS = 2,
+    LEAST_OPEN_BLOCKS = 8
+};
+
+typedef struct {
+    uint8_t q[Q_DEPTH][Q_BYTES], k[K_DEPTH][K_BYTES], v[V_DEPTH][V_BYTES];
+    uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
+    pipeline control;
+    uint64_t turned[V_DEPTH];
+    job_factors factors[MAX_DEPTH]; /* one for each place in the queue of jobs */
+} shared_state;
+
+static_assert(V_KEYS == PANEL_BYTES, "a panel of V is square");
+static_assert(STAGED_PANELS >= 1, "two blocks of K, and some staging");
+static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
+
+INLINE operand_rings find_rings(const shared_state *s) {
+    operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, Q_DEPTH),
+                           make_ring(&s->control.k, s->k, K_BYTES, K_DEPTH),
+                           make_ring(&s->control.v, s->v, V_BYTES, V_DEPTH)};
+    return rings;
+}
+
+/* ---- Producer ---- */
+
+/* The barrier of a job's first K also tells the consumers that its factors are there. */
+INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rings) {
+    const fv_attention *a = &p->tiled.problem;
+    key_source k = {&p->k, a->kv_seqs.k_pages, make_layout(0, V_KEYS, V_DIM, 1)};
+    key_source v = {&p->v, a->kv_seqs.v_pages, make_layout(0, V_KEYS, V_DIM_V, 1)};
+    job_reader reader = read_jobs(&s->control.queue);
+    for (; open_job(&reader); close_job(&reader)) {
+        const job *current = current_job(&reader);
+        const fv_tile *tile = &current->tile;
+        fv_interval live = band_union(a, tile->sequence, 0, tile->sequence.q.length - 1);
+        gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, current, live,
+                       V_SCORED ? 1 : a->scale);
+        uint64_t policy = eviction_policy(&p->tiled.tiling, tile);
+        bool asks = any_lane(current->ends_tile);
+        box_window k_window = no_boxes(), v_window = no_boxes();
+        while (reader.visit) {
+            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
+            if (asks && count_bits(reader.visit) <= NOTICE_BLOCKS) {
+                barrier_arrive_elected(shared_address(&reader.queue->tile_wanted));
+                asks = false;
+            }
+            fv_interval here = {live.begin - first_key, live.end - first_key};
+            load_keys(p, tile, &rings.k, k, &k_window, first_key, here, policy);
+            if (keys_are_contiguous(&a->v))
+                load_channel_rows(p, tile, &rings.v, first_key, here, policy);
+            else
+                load_keys(p, tile, &rings.v, v, &v_window, first_key, here, policy);
+        }
+    }
+}
+
+INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
+    operand_rings rings = find_rings(s);
+    if (warp == 0)
+        run_planner(p, &s->control.queue, rings.q, make_layout(0, V_ROWS, V_DIM, 1),
+                    make_layout(0, V_ROWS, 0, 1));
+    if (warp == 1) load_operands(p, s, rings);
+    if (warp >= 2) run_transposer(&p->tiled.problem, &s->control.queue, rings.v, s->turned, warp - 2);
+}
+
+/* ---- Consumer ---- */
+
+/* The registers of a product. Integers are converted in place. */
+typedef union {
+    float real[V_KEYS / 2];
+    int32_t whole[V_KEYS / 2];
+} product;
+
+typedef struct {
+    float out[V_DIM_V / 2];
+    softmax_rows rows;
+    score_rules rules;
+
+    /* The current block. */
+    product sums; /* S, and then P V */
+    const block_factors *factors;
+    block_levels levels;
+    uint32_t weights[4 * SLICES];
+    float share[2];
+
+    const fv_tiled *t;
+    const shared_state *s;
+    job_reader reader;
+    operand_rings rings;
+    int32_t group, warp_row;
+} consumer;
+
+/* Once a product is complete, gives its `count` registers from `first` as floats. */
+INLINE float *finish_product(product *x, int first, int count, bool integer) {
+    if (integer) {
+        pin_ints(x->whole + first, count);
+        FOR_UNROLLED (i, count) x->real[first + i] = (float)x->whole[first + i];
+    } else {
+        pin_floats(x->real + first, count);
+    }
+    return x->real + first;
+}
+
+INLINE void issue_scores(consumer *c) {
+    uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES;
+    uint32_t k = ring_buffer(&c->rings.k);
+    wgmma_fence();
+    FOR_UNROLLED (i, V_DIM / 32) {
+        uint64_t left = channel_slice(q, V_ROWS, i), right = channel_slice(k, V_KEYS, i);
+        if (INTEGER_SCORES)
+            WGMMA_SS_I8(V_KEYS, c->sums.whole, left, right, i > 0);
+        else
+            WGMMA_SS(V_KEYS, V_Q_TYPE, c->sums.real, left, right, i > 0, 0);
+    }
+    wgmma_commit();
+}
+
+/* A unit of 0 would make NaN of a hidden key's -inf. No product is large enough to tell it from this. */
+#define LEAST_UNIT 0x1p-100f
+
+/* Waits for a block's product and readies it for weighing. The factors of Q and K stay in the
+ * units unless scores are modified. */
+INLINE void finish_scores(consumer *c, key_block block) {
+    const job_factors *factors = &c->s->factors[ring_stage(&c->reader.ring)];
+    c->factors = &factors->blocks[(uint32_t)block.first_key / V_KEYS % 32];
+    float factor[SPANS][2];
+    FOR_UNROLLED (s, SPANS)
+        FOR_UNROLLED (r, 2) {
+            factor[s][r] = factors->q[lane_row(c->warp_row, r)] * c->factors->k[s];
+            c->levels.unit[r][s] = V_SCORED ? c->rules.unit : fmaxf(factor[s][r], LEAST_UNIT);
+        }
+    WGMMA_WAIT(0);
+    float *scores = finish_product(&c->sums, 0, V_KEYS / 2, INTEGER_SCORES);
+    if (!INTEGER_SCORES && needs_exact_scores(&c->t->problem, block.is_edge))
+        find_exact_scores(scores, ring_buffer(&c->rings.q), ring_buffer(&c->rings.k), c->warp_row);
+    release(&c->rings.k);
+    if (V_SCORED) {
+        FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
+        FOR_UNROLLED (i, V_KEYS / MODIFIED_KEYS)
+            modify_scores(scores + i * MODIFIED_KEYS / 2, MODIFIED_KEYS, block.first_key + i * MODIFIED_KEYS,
+                          &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
+    }
+    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+    find_levels(&c->levels, scores, c->factors);
+    float headroom = V_SCORED && c->t->problem.row_max.dtype ? 0 : HEADROOM;
+    prepare_rows(&c->rows, &c->levels, scores, headroom, c->out, V_DIM_V);
+}
+
+INLINE void weigh_block(consumer *c) {
+    float sum[2];
+    FOR_UNROLLED (i, SLICES) weigh_slice(c->weights, sum, c->sums.real, &c->levels, c->factors, i);
+    count_block(&c->rows, c->share, sum, &c->levels, c->factors);
+}
+
+INLINE void await_values(const consumer *c) {
+    barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
+}
+
+INLINE int first_register(int part) {
+    return part % 2 * PART / 2;
+}
+
+INLINE void issue_values(consumer *c, product *sums, int part) {
+    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * PART * PANEL_BYTES;
+    int at = first_register(part);
+    pin_words(c->weights, 4 * SLICES);
+    wgmma_fence();
+    FOR_UNROLLED (i, SLICES) {
+        uint64_t right = channel_slice(v, PART, i);
+        if (INTEGER_VALUES)
+            WGMMA_RS_U8(PART, sums->whole + at, c->weights + 4 * i, right, i > 0);
+        else
+            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, sums->real + at, c->weights + 4 * i, right, i > 0);
+    }
+    wgmma_commit();
+}
+
+/* Each part of P V is added to O while the next one runs. */
+INLINE void add_values(consumer *c, bool awaits_keys) {
+    /* The copy costs no instruction. ptxas serialises a product that follows two in its own registers. */
+    product halves = c->sums, *sums = PART < V_KEYS ? &halves : &c->sums;
+    issue_values(c, sums, 0);
+    FOR_UNROLLED (part, PARTS) {
+        if (part + 1 < PARTS) issue_values(c, sums, part + 1);
+        if (part == 0 && awaits_keys) await_full(&c->rings.k);
+        if (part + 1 < PARTS) {
+            WGMMA_WAIT(1);
+        } else {
+            WGMMA_WAIT(0);
+            pin_words(c->weights, 4 * SLICES);
+            release(&c->rings.v);
+        }
+        const float *values = finish_product(sums, first_register(part), PART / 2, INTEGER_VALUES);
+        float *out = c->out + part * PART / 2;
+        FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values[i], c->share[row_of(i)], out[i]);
+    }
+}
+
+/* The job's next block, of any kind. Like a step of run_open_blocks, it starts and ends within a turn, and
+ * with the next K loaded. Returns whether the tile has another. */
+INLINE bool run_block(consumer *c) {
+    issue_scores(c);
+    pass_turn(c->group);
+    finish_scores(c, take_block(&c->reader, c->t, c->warp_row, V_KEYS));
+    weigh_block(c);
+    bool more = c->reader.visit || continue_tile(&c->reader);
+    if (!more) release(&c->rings.q);
+    await_values(c);
+    take_turn(c->group);
+    add_values(c, more);
+    return more;
+}
+
+/* Blocks that need no test, short of the job's last. A step is a chain of latencies, so here its operands
+ * are awaited while a product runs. For a few blocks, fetching the loop's code costs more than it saves. */
+INLINE void run_open_blocks(consumer *c) {
+    uint32_t all = c->reader.visit, open = 0;
+    if (count_bits(all) > LEAST_OPEN_BLOCKS) open = take_open_blocks(&c->reader) & (all - 1);
+    c->reader.visit = all ^ open;
+    NO_UNROLL while (open) {
+        key_block block = {take_last(&open) * V_KEYS, false, {{0, 0}}}; /* its place in the job is enough */
+        issue_scores(c);
+        pass_turn(c->group);
+        await_values(c);
+        finish_scores(c, block);
+        weigh_block(c);
+        take_turn(c->group);
+        add_values(c, true);
+    }
+}
+
+INLINE void run_blocks(consumer *c) {
+    await_full(&c->rings.q);
+    await_full(&c->rings.k);
+    take_turn(c->group);
+    do {
+        if (!V_SCORED) run_open_blocks(c);
+    } while (run_block(c));
+    pass_turn(c->group);
+}
+
+INLINE void run_tile(consumer *c, const fv_hopper *p) {
+    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
+    c->rows = empty_rows();
+    FOR_UNROLLED (i, V_DIM_V / 2) c->out[i] = 0;
+    run_blocks(c);
+
+    const fv_tile *tile = &current_job(&c->reader)->tile;
+    row_targets to = finish_tile(c->t, tile, c->warp_row, &c->rows, 1);
+    if (c->t->tiling.staged && !to.partial)
+        store_staged(p, tile, c->warp_row, to.factor, c->out, V_DIM_V, FOVEA_BF16,
+                     shared_address(c->s->staging[c->warp_row / 16]), STAGED_PANELS);
+    else
+        store_rows(c->t, &to, c->out, V_DIM_V);
+    close_job(&c->reader);
+}
+
+INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
+    consumer state, *c = &state;
+    c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
+    c->group = warp / 4, c->warp_row = 16 * warp;
+    if (!open_job(&c->reader)) return;
+    start_turns(c->group);
+    do run_tile(c, p);
+    while (open_job(&c->reader));
+    end_turns(c->group);
+    tma_store_wait_read();
+}
+
+KERNEL(fv_hopper, p) {
+    shared_state *s = (shared_state *)shared_memory();
+    if (thread_index() == 0) {
+        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + 1 + TRANSPOSING_WARPS);
+        FOR_UNROLLED (i, V_DEPTH) barrier_init(shared_address(&s->turned[i]), TRANSPOSING_WARPS);
+    }
+    int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
+    if (warp < 4) {
+        LOWER_REGISTERS(PRODUCER_REGISTERS);
+        produce_bytes(p, s, warp);
+    } else {
+        RAISE_REGISTERS(CONSUMER_REGISTERS);
+        consume(p, s, warp - 4);
+    }
+}

@@ -1,0 +1,110 @@
+/* The stream of jobs through which one warp, the planner, tells all the others what to do. */
+#ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_JOBS_H
+#define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_JOBS_H
+
+#include "cuda/kernels/hopper/pipeline/ring.h"
+#include "cuda/tile/masking.h"
+
+/* Up to 32 blocks of a tile. A job with nothing to visit ends the stream. */
+typedef struct {
+    fv_tile tile;
+    block_set blocks;
+    sloped_band band;
+    int32_t ends_tile;
+} job;
+
+typedef struct {
+    ring_barriers barriers;
+    /* The planner claims a tile only when the loads of the one before are nearly issued: any earlier,
+     * and a slot with a long tile would take work that an idle one could do. */
+    uint64_t tile_wanted;
+    job jobs[MAX_DEPTH];
+    uint64_t first_found;
+    fv_tile first_tile; /* for the head start; without blocks if there is none */
+} job_queue;
+
+/* A warp's place in the stream. Registers are scarce, so the rest of the job stays where it is. */
+typedef struct {
+    const job_queue *queue;
+    ring ring;
+    uint32_t visit; /* the blocks of the current job that are still to come */
+} job_reader;
+
+INLINE void init_jobs(const job_queue *queue, uint32_t reading_warps) {
+    init_ring(&queue->barriers, 1, reading_warps);
+    barrier_init(shared_address(&queue->tile_wanted), 1);
+    barrier_init(shared_address(&queue->first_found), 1);
+}
+
+INLINE ring job_ring(const job_queue *queue) {
+    return make_ring(&queue->barriers, queue->jobs, sizeof(job), MAX_DEPTH);
+}
+
+INLINE job_reader read_jobs(const job_queue *queue) {
+    job_reader reader = {queue, job_ring(queue), 0};
+    return reader;
+}
+
+INLINE const job *current_job(const job_reader *reader) {
+    return &reader->queue->jobs[ring_stage(&reader->ring)];
+}
+
+/* Waits for the job under the reader; false at the end of the stream. Here and below, a shuffle or a
+ * vote proves a branch uniform to ptxas, which then keeps matrix descriptors in uniform registers. */
+INLINE bool open_job(job_reader *reader) {
+    await_full(&reader->ring);
+    reader->visit = (uint32_t)shuffle((int32_t)current_job(reader)->blocks.visit, 0);
+    return reader->visit != 0;
+}
+
+INLINE void close_job(job_reader *reader) {
+    sync_warp();
+    release(&reader->ring);
+}
+
+INLINE bool tile_has_blocks(const job_reader *reader) {
+    return reader->visit || any_lane(!current_job(reader)->ends_tile);
+}
+
+/* Moves on to the next job if the current tile has one. */
+INLINE bool continue_tile(job_reader *reader) {
+    if (any_lane(current_job(reader)->ends_tile)) return false;
+    close_job(reader);
+    open_job(reader);
+    return true;
+}
+
+/* Takes the blocks before the current job's next edge, and returns their bits. */
+INLINE uint32_t take_open_blocks(job_reader *reader) {
+    uint32_t edges = reader->visit & (uint32_t)shuffle((int32_t)current_job(reader)->blocks.edges, 0);
+    uint32_t open = reader->visit & ~low_bits(32 - leading_zeros(edges));
+    reader->visit ^= open;
+    return open;
+}
+
+/* A block as a consumer sees it. */
+typedef struct {
+    int32_t first_key;
+    bool is_edge;
+    visibility visible; /* only of an edge */
+} key_block;
+
+/* Takes the current job's next block, which must exist. */
+INLINE key_block take_block(job_reader *reader, const fv_tiled *t, int32_t warp_row, int keys) {
+    const job *current = current_job(reader);
+    int32_t bit = take_last(&reader->visit);
+    key_block block;
+    block.first_key = (current->blocks.first + bit) * keys;
+    block.is_edge = any_lane(current->blocks.edges >> bit & 1);
+    block.visible.row[0] = block.visible.row[1] = 0;
+    if (!block.is_edge) return block;
+    bool masked = any_lane(current->blocks.masked >> bit & 1);
+    sloped_band band = current->band;
+    if (RARELY(masked | any_lane(band.last_query < 0)))
+        block.visible = find_visible(t, &current->tile, warp_row, block.first_key, keys, masked);
+    else
+        block.visible = visible_in_band(&t->tiling, band, warp_row, block.first_key);
+    return block;
+}
+
+#endif

@@ -1,0 +1,81 @@
+/* What the Hopper kernels have in common from their first instruction to the split into roles. */
+#ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PIPELINE_H
+#define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PIPELINE_H
+
+#include "cuda/kernels/hopper/pipeline/l2_prefetch.h"
+#include "cuda/kernels/hopper/pipeline/producer.h"
+#include "ptx/memory.h"
+#include "ptx/wgmma.h"
+
+typedef struct {
+    ring_barriers q, k, v;
+    job_queue queue;
+} pipeline;
+
+typedef struct {
+    ring q, k, v;
+} operand_rings;
+
+/* One thread calls this. `score_warps` read Q and K, `value_warps` V, and `job_warps` the jobs. */
+INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps,
+                          uint32_t value_warps, uint32_t job_warps) {
+    tma_prefetch_map(&p->q.map), tma_prefetch_map(&p->k.boxes.map), tma_prefetch_map(&p->v.boxes.map);
+    init_ring(&control->q, 1, score_warps);
+    init_ring(&control->k, 1, score_warps);
+    init_ring(&control->v, 1, value_warps);
+    init_jobs(&control->queue, job_warps);
+}
+
+/* Every thread calls this, and gets its warp's index. Up to the wait, it overlaps the kernel before;
+ * the planner, warp 0, goes further and waits for itself. */
+INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q) {
+    /* With a `pack` that does not divide the tile, its last rows are never loaded. */
+    if (t->tiling.queries * t->tiling.pack != V_ROWS)
+        for (uint32_t at = 16 * (uint32_t)thread_index(); at < q.depth * q.bytes; at += 16 * V_THREADS)
+            store_shared_128(q.buffers + at, 0, 0, 0, 0);
+    fence_async_proxy();
+    sync_block();
+    int32_t warp = shuffle(thread_index() / 32, 0);
+    if (warp >= 4 && t->tiling.head_start) {
+        barrier_wait(shared_address(&control->queue.first_found), 0);
+        prefetch_first_keys(&t->problem, &control->queue.first_tile);
+    }
+    if (warp > 0) await_earlier_kernels(), release_later_kernels();
+    return warp;
+}
+
+/* The producer warpgroup of a 16-bit kernel. A latent kernel's q_v follows Q in the same buffer. V's
+ * channels are loaded in one or two `parts`, by a warp each, whose `rings.v` is that part's. */
+INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, int32_t warp, int parts) {
+    const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
+    panel_layout q = make_layout(0, V_ROWS, V_DIM, 2);
+    panel_layout q_v = make_layout(TILE_BYTES(V_ROWS, V_DIM), V_ROWS, V_LATENT ? V_DIM_V : 0, 2);
+    key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, 2)};
+    key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, 2)};
+    if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
+    if (warp == 0) run_planner(p, &control->queue, rings.q, q, q_v);
+    /* Short tiles fill the instruction cache, so both loaders run one copy of the code. With pages they
+     * have too little time for that. */
+    if (V_DIM == V_DIM_V && parts == 1 && !seqs->k_pages) {
+        bool keys = warp == 1;
+        key_source own = {keys ? &p->k : &p->v, NULL, k.layout};
+        if (keys || warp == 2) run_loader(p, &control->queue, keys ? rings.k : rings.v, own, keys);
+        return;
+    }
+    if (warp == 1) run_loader(p, &control->queue, rings.k, k, true);
+    if (warp >= 2 && warp < 2 + parts) run_loader(p, &control->queue, rings.v, v, false);
+}
+
+/* The i-th 32 bytes of each row of a tile that has `rows` rows, as an operand that is summed along them. */
+INLINE uint64_t channel_slice(uint32_t tile, int rows, int i) {
+    return advance_descriptor(matrix_descriptor(tile, 16, 8 * PANEL_BYTES, PANEL_BYTES),
+                              (uint32_t)(i / 4 * rows * PANEL_BYTES + i % 4 * 32));
+}
+
+/* The i-th 16 rows of a block of 16-bit V, as an operand that is summed along the keys. */
+INLINE uint64_t key_slice(uint32_t block, int i) {
+    return advance_descriptor(matrix_descriptor(block, V_KEYS * PANEL_BYTES, 8 * PANEL_BYTES, PANEL_BYTES),
+                              (uint32_t)(i * 16 * PANEL_BYTES));
+}
+
+#endif

@@ -1,0 +1,211 @@
+/* The producer warps of the Hopper kernels: a planner that finds the work and loads Q, and a loader
+ * each for K and V. */
+#ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PRODUCER_H
+#define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PRODUCER_H
+
+#include "cuda/kernels/hopper/pipeline/boxes.h"
+#include "cuda/kernels/hopper/pipeline/jobs.h"
+
+/* `latent` has no panels in a kernel without q_v. */
+INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel_layout layout,
+                         panel_layout latent) {
+    const fv_tiling *tiling = &p->tiled.tiling;
+    fv_interval wanted = {0, tile->queries};
+    fv_place place = {tile->sequence.q.entry, tile->sequence.q.first + tile->query};
+    await_empty(q);
+    if (elect_one()) {
+        uint32_t to = ring_buffer(q), full = full_barrier(q);
+        int32_t panels = layout.panels + latent.panels;
+        barrier_expect(full, (uint32_t)(tiling->queries * tiling->pack * panels * PANEL_BYTES));
+        load_box(to, full, &p->q, layout, find_corner(&p->q, place, tile->head, wanted), EVICT_FIRST);
+        load_box(to, full, &p->q_v, latent, find_corner(&p->q_v, place, tile->head, wanted), EVICT_FIRST);
+    }
+    advance(q);
+}
+
+INLINE void publish(const fv_attention *a, job_queue *queue, ring *jobs, const fv_tile *tile,
+                    block_set blocks, bool ends_tile) {
+    await_empty(jobs);
+    if (elect_one()) {
+        job *next = &queue->jobs[ring_stage(jobs)];
+        if (tile) next->tile = *tile, next->band = find_band(a, tile);
+        next->blocks = blocks;
+        next->ends_tile = ends_tile;
+        barrier_arrive(full_barrier(jobs));
+    }
+    advance(jobs);
+}
+
+INLINE void announce_first(job_queue *queue, const fv_tile *tile, bool found) {
+    if (!elect_one()) return;
+    fv_interval none = {0, 0};
+    queue->first_tile = *tile;
+    if (!found) queue->first_tile.blocks = none;
+    barrier_arrive(shared_address(&queue->first_found));
+}
+
+INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout,
+                        panel_layout latent) {
+    const fv_tiled *t = &p->tiled;
+    ring jobs = job_ring(queue);
+    const block_set none = {0, 0, 0, 0};
+    cursor work = {0, 0, 0};
+    for (int32_t turn = -t->tiling.guesses;; turn++) {
+        bool earliest = turn == -t->tiling.guesses;
+        fv_tile tile = {0};
+        move_cursor(t, &work, turn);
+        bool found = find_tile(t, &work, &tile);
+        if (earliest && t->tiling.head_start) announce_first(queue, &tile, found);
+        block_set blocks = found ? first_blocks(t, &tile) : none;
+        if (earliest) await_earlier_kernels(), release_later_kernels();
+        if (turn < 0) continue;
+        if (!found) break;
+
+        for (bool first = true; blocks.visit; first = false) {
+            block_set later = later_blocks(t, &tile, blocks);
+            publish(&t->problem, queue, &jobs, &tile, blocks, !later.visit);
+            if (first) load_queries(p, &tile, &q, layout, latent);
+            blocks = later;
+        }
+        barrier_wait(shared_address(&queue->tile_wanted), (uint32_t)turn % 2);
+    }
+    publish(&t->problem, queue, &jobs, NULL, none, true);
+}
+
+/* K or V, as its loader sees it. */
+typedef struct {
+    const fv_key_maps *maps;
+    const int32_t *pages;
+    panel_layout layout;
+} key_source;
+
+/* A loader has time for few instructions, so it looks up 32 boxes of a paged cache at once, one a lane. */
+typedef struct {
+    int32_t first_key; /* of lane 0's box */
+    int32_t offset;    /* of this lane's, as in box_corner */
+} box_window;
+
+INLINE box_window no_boxes(void) {
+    box_window window = {MAX_EXTENT, 0};
+    return window;
+}
+
+INLINE void await_buffer(ring *to, panel_layout layout) {
+    await_empty(to);
+    if (elect_one()) barrier_expect(full_barrier(to), (uint32_t)(layout.rows * layout.panels * PANEL_BYTES));
+    sync_warp();
+}
+
+/* Loads any block, a box for each lane at a time. `live` counts from the block's first key. */
+INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
+                          int32_t first_key, fv_interval live, uint64_t policy) {
+    int32_t keys = source.layout.rows;
+    bool cut_twice = live.begin > 0 && live.end < keys && live.begin < live.end;
+    int32_t box = cut_twice ? 1 : p->box_keys;
+    const fv_map *map = cut_twice ? &source.maps->rows : &source.maps->boxes;
+
+    NO_UNROLL for (int32_t done = 0; done < keys; done += 32 * box) {
+        int32_t row = done + lane_index() * box;
+        fv_interval wanted = {max_i32(live.begin - row, 0), min_i32(live.end - row, box)};
+        fv_place place = {0, 0};
+        if (row < keys && wanted.begin < wanted.end)
+            place = find_token(&p->tiled.problem.kv_seqs, source.pages, tile->sequence.kv, first_key + row);
+        else
+            wanted.begin = wanted.end = 0;
+        if (done == 0) await_buffer(to, source.layout); /* after the page lookup, to hide its latency */
+        if (row < keys)
+            load_box(ring_buffer(to) + (uint32_t)(row * PANEL_BYTES), full_barrier(to), map, source.layout,
+                     find_corner(map, place, tile->kv_head, wanted), policy);
+        sync_warp();
+    }
+    advance(to);
+}
+
+/* A whole block of up to 32 boxes. Blocks come in falling order, so a new window ends with this one. */
+INLINE void load_pages(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
+                       box_window *window, int32_t first_key, uint64_t policy) {
+    enum { BURST = 4 }; /* boxes that are issued after one round of shuffles */
+    const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
+    const fv_map *map = &source.maps->boxes;
+    int32_t keys = source.layout.rows, box = p->box_keys;
+    fv_interval whole = {0, box};
+    if (first_key < window->first_key) {
+        window->first_key = max_i32(first_key + keys - 32 * box, 0);
+        int32_t key = min_i32(window->first_key + lane_index() * box, first_key + keys - box);
+        window->offset =
+            find_corner(map, find_token(seqs, source.pages, tile->sequence.kv, key), 0, whole).offset;
+    }
+    fv_place anywhere = {0, 0};
+    box_corner at = find_corner(map, anywhere, shuffle(tile->kv_head, 0), whole);
+    int32_t lane = (first_key - window->first_key) >> (31 - leading_zeros((uint32_t)box));
+    await_buffer(to, source.layout);
+    NO_UNROLL for (int32_t row = 0; row < keys; row += BURST * box, lane += BURST) {
+        int32_t offsets[BURST];
+        FOR_UNROLLED (i, BURST) offsets[i] = shuffle(window->offset, lane + i);
+        if (elect_one())
+            FOR_UNROLLED (i, BURST) {
+                if (i > 0 && row + i * box >= keys) break;
+                at.offset = offsets[i];
+                load_box(ring_buffer(to) + (uint32_t)((row + i * box) * PANEL_BYTES), full_barrier(to), map,
+                         source.layout, at, policy);
+            }
+    }
+    advance(to);
+}
+
+/* The usual block, unpaged and whole, takes few instructions: they compete with a consumer's. */
+INLINE void load_whole_block(const fv_tile *tile, ring *to, key_source source, int32_t first_key,
+                             uint64_t policy) {
+    fv_interval whole = {0, source.layout.rows};
+    fv_place place = {tile->sequence.kv.entry, tile->sequence.kv.first + first_key};
+    box_corner at = find_corner(&source.maps->boxes, place, tile->kv_head, whole);
+    await_empty(to);
+    if (elect_one()) {
+        barrier_expect(full_barrier(to), (uint32_t)(whole.end * source.layout.panels * PANEL_BYTES));
+        load_box(ring_buffer(to), full_barrier(to), &source.maps->boxes, source.layout, at, policy);
+    }
+    advance(to);
+}
+
+/* `window` starts each job as no_boxes. `live` counts from the block's first key. */
+INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
+                      box_window *window, int32_t first_key, fv_interval live, uint64_t policy) {
+    int32_t keys = source.layout.rows;
+    bool whole = live.begin <= 0 && live.end >= keys;
+    if (whole && !source.pages)
+        load_whole_block(tile, to, source, first_key, policy);
+    else if (all_lanes(whole) && 32 * p->box_keys >= keys)
+        load_pages(p, tile, to, source, window, first_key, policy);
+    else
+        load_in_boxes(p, tile, to, source, first_key, live, policy);
+}
+
+/* Keys that no later tile reads need not stay in L2, where they would displace even the kernels' code. */
+INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
+    return tile->sequence.q.length <= tiling->queries ? EVICT_FIRST : EVICT_NORMAL;
+}
+
+enum { PLANNING_LEAD = 3 };
+
+/* One of the loaders `asks` the planner for the next tile, when PLANNING_LEAD blocks are left. */
+INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_source source, bool asks) {
+    const fv_tiled *t = &p->tiled;
+    job_reader reader = read_jobs(queue);
+    for (; open_job(&reader); close_job(&reader)) {
+        const job *current = current_job(&reader);
+        fv_sequence s = current->tile.sequence;
+        fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
+        uint64_t policy = eviction_policy(&t->tiling, &current->tile);
+        int32_t ask_at = asks && current->ends_tile ? min_i32(count_bits(reader.visit), PLANNING_LEAD) : 0;
+        box_window window = no_boxes();
+        while (reader.visit) {
+            if (count_bits(reader.visit) == ask_at)
+                barrier_arrive_elected(shared_address(&queue->tile_wanted));
+            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
+            fv_interval here = {live.begin - first_key, live.end - first_key};
+            load_keys(p, &current->tile, &to, source, &window, first_key, here, policy);
+        }
+    }
+}
+
+#endif

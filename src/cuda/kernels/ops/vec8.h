@@ -1,0 +1,149 @@
+/* Moving eight channels of a row between global memory and floats.
+ *
+ * `type` is the view's element type if it has_aligned_octets(), and otherwise 0, which goes element by
+ * element: channels past the last then read as 0 and are not written. With a constant `type`, loading
+ * and decoding are free of branches, so a thread can have several octets in flight. */
+#ifndef FOVEA_CUDA_KERNELS_OPS_VEC8_H
+#define FOVEA_CUDA_KERNELS_OPS_VEC8_H
+
+#include "core/rules/channel.h"
+#include "cuda/shared/operation_params.h"
+#include "ptx/convert.h"
+#include "ptx/memory.h"
+
+/* As loaded; narrow types use only the first words. */
+typedef struct {
+    uint32_t word[OCTET];
+} raw_octet;
+
+INLINE int octet_type(const fv_view *view) {
+    return has_aligned_octets(view) ? view->dtype : 0;
+}
+
+INLINE uint8_t *octet_address(int type, const fv_view *view, int64_t row, int32_t channel) {
+    int bytes = dtype_bytes(type);
+    return (uint8_t *)view->data + (row + (bytes == 1 ? channel_offset(view, channel) : channel)) * bytes;
+}
+
+INLINE void fetch_octet(int type, const fv_view *view, int64_t row, int32_t channel, raw_octet *raw) {
+    if (!type) {
+        /* Shifting keeps the indices constant, and the words in registers, without eight copies of the
+         * switch on the element type. */
+        FOR_UNROLLED (i, OCTET) raw->word[i] = 0;
+        NO_UNROLL for (int32_t c = channel; c < channel + OCTET; c++) {
+            FOR_UNROLLED (i, OCTET - 1) raw->word[i] = raw->word[i + 1];
+            raw->word[OCTET - 1] = c < view->shape[CHANNEL] ? float_to_bits(load_channel(view, row, c)) : 0;
+        }
+        return;
+    }
+    const uint8_t *from = octet_address(type, view, row, channel);
+    if (dtype_bytes(type) == 1) {
+        memcpy(raw->word, __builtin_assume_aligned(from, OCTET), OCTET);
+        return;
+    }
+    load_global_128(raw->word, from);
+    if (type == FOVEA_F32) load_global_128(raw->word + 4, from + 16);
+}
+
+INLINE void decode_octet(int type, const raw_octet *raw, float *values) {
+    if (!type || type == FOVEA_F32) {
+        FOR_UNROLLED (i, OCTET) values[i] = bits_to_float(raw->word[i]);
+    } else if (dtype_bytes(type) == 2) {
+        FOR_UNROLLED (i, OCTET) values[i] = unpack_pair(type, raw->word[i / 2], i % 2);
+    } else {
+        FOR_UNROLLED (i, OCTET) {
+            uint16_t bytes = (uint16_t)(raw->word[i / 4] >> i / 2 % 2 * 16);
+            values[i] = unpack_pair(FOVEA_F16, widen_pair(FOVEA_F16, type, bytes), i % 2);
+        }
+    }
+}
+
+INLINE void load_octet(int type, const fv_view *view, int64_t row, int32_t channel, float *values) {
+    raw_octet raw = {{0}};
+    fetch_octet(type, view, row, channel, &raw);
+    decode_octet(type, &raw, values);
+}
+
+/* `type` is not 0. */
+INLINE void store_raw_octet(int type, const fv_view *view, int64_t row, int32_t channel,
+                            const raw_octet *raw) {
+    uint8_t *to = octet_address(type, view, row, channel);
+    const uint32_t *word = raw->word;
+    store_if_64(dtype_bytes(type) == 1, to, word[0], word[1]);
+    store_if_128(dtype_bytes(type) > 1, to, word[0], word[1], word[2], word[3]);
+    store_if_128(type == FOVEA_F32, to + 16, word[4], word[5], word[6], word[7]);
+}
+
+INLINE void store_encoded(int type, const fv_view *view, int64_t row, int32_t channel, const float *values) {
+    raw_octet raw = {{0}};
+    if (type == FOVEA_F32) {
+        FOR_UNROLLED (i, OCTET) raw.word[i] = float_to_bits(values[i]);
+    } else if (dtype_bytes(type) == 2) {
+        FOR_UNROLLED (i, OCTET / 2) raw.word[i] = pack_pair(type, values[2 * i], values[2 * i + 1]);
+    } else {
+        FOR_UNROLLED (i, OCTET / 2)
+            raw.word[i / 2] |= (uint32_t)pack_bytes(type, values[2 * i], values[2 * i + 1]) << i % 2 * 16;
+    }
+    store_raw_octet(type, view, row, channel, &raw);
+}
+
+INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, const float *values,
+                           float scale) {
+    float queue[OCTET];
+    FOR_UNROLLED (i, OCTET) queue[i] = values[i];
+    NO_UNROLL for (int32_t c = channel; c < min_i32(channel + OCTET, view->shape[CHANNEL]); c++) {
+        store_channel(view, row, c, divide_by_scale(queue[0], scale));
+        FOR_UNROLLED (i, OCTET - 1) queue[i] = queue[i + 1];
+    }
+}
+
+/* For a view of 16 or 32 bits. */
+INLINE void store_wide_octet(bool aligned, const fv_view *view, int64_t row, int32_t channel,
+                             const float *values) {
+    if (!aligned)
+        store_elements(view, row, channel, values, 1);
+    else if (view->dtype == FOVEA_F32)
+        store_encoded(FOVEA_F32, view, row, channel, values);
+    else if (view->dtype == FOVEA_F16)
+        store_encoded(FOVEA_F16, view, row, channel, values);
+    else
+        store_encoded(FOVEA_BF16, view, row, channel, values);
+}
+
+/* A scale to divide many values by. */
+typedef struct {
+    float scale, reciprocal;
+    bool moderate; /* no step of fast_quotient() can leave the normal range where it matters */
+} divisor;
+
+INLINE divisor divisor_of(float scale) {
+    divisor result = {scale, 1.0f / scale, scale > 1e-18f && scale < 1e18f};
+    return result;
+}
+
+/* A product with the reciprocal misses exact ties, so its remainder corrects it. That takes 5
+ * instructions where a division takes 18, which is more than the speed of memory allows. */
+INLINE float fast_quotient(float value, divisor d) {
+    float estimate = value * d.reciprocal;
+    float corrected = fmaf(-fmaf(estimate, d.scale, -value), d.reciprocal, estimate);
+    return fabsf(estimate) < 1e6f ? corrected : estimate; /* infinity has no remainder */
+}
+
+/* For a view of 8 bits: stores each value over a scale. */
+INLINE void store_scaled_octet(bool aligned, const fv_view *view, int64_t row, int32_t channel,
+                               const float *values, divisor d) {
+    if (!aligned || !d.moderate) {
+        store_elements(view, row, channel, values, d.scale);
+        return;
+    }
+    float stored[OCTET];
+    FOR_UNROLLED (i, OCTET) stored[i] = fast_quotient(values[i], d);
+    if (view->dtype == FOVEA_E4M3)
+        store_encoded(FOVEA_E4M3, view, row, channel, stored);
+    else if (view->dtype == FOVEA_E5M2)
+        store_encoded(FOVEA_E5M2, view, row, channel, stored);
+    else
+        store_encoded(FOVEA_I8, view, row, channel, stored);
+}
+
+#endif

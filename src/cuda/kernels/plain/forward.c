@@ -1,0 +1,180 @@
+/* Attention in plain fp32 arithmetic, for every type, size, layout and option. It serves what no
+ * tensor-core kernel can, fp32 above all, and puts accuracy before speed.
+ *
+ * A warp takes one head of one query, and its keys 32 at a time: first each lane scores a key, then
+ * each lane adds up some channels of their values. Rows never meet, so the batch cannot change them. */
+#include "cuda/kernels/kernel.h"
+
+#include "core/rules/mask.h"
+#include "core/rules/owner.h"
+#include "core/rules/total.h"
+#include "cuda/kernels/ops/vec8.h"
+
+enum { LANES = 32 };
+
+/* A warp's shared memory. Each lane has every 32nd of `sums` to itself. */
+typedef struct {
+    float query[MAX_DIM], sums[MAX_DIM];
+    int64_t value_rows[LANES];
+    float weights[LANES];
+} scratch;
+
+static_assert(V_THREADS == V_ROWS * LANES && V_KEYS == LANES, "a warp for each row, and a lane for each key");
+static_assert(V_ROWS * sizeof(scratch) <= V_SHARED_KB * 1024, "every warp's scratch fits");
+static_assert(V_DIM == MAX_DIM && V_DIM_V == MAX_DIM, "every head fits");
+
+typedef struct {
+    fv_owner owner;
+    fv_sequence sequence;
+    int32_t head, kv_head;
+} query_row;
+
+INLINE float largest_of_lanes(float x) {
+    FOR_UNROLLED (i, 5) x = fmaxf(x, shuffle_xor_float(x, 1 << i));
+    return x;
+}
+
+INLINE float sum_of_lanes(float x) {
+    FOR_UNROLLED (i, 5) x += shuffle_xor_float(x, 1 << i);
+    return x;
+}
+
+/* Eight partial sums round less than one, and do not wait for each other. */
+INLINE float dot_key(const fv_view *k, int64_t row, const float *query) {
+    float partial[OCTET] = {0}, values[OCTET];
+    int type = octet_type(k);
+    for (int32_t channel = 0; channel < k->shape[CHANNEL]; channel += OCTET) {
+        load_octet(type, k, row, channel, values);
+        FOR_UNROLLED (i, OCTET) partial[i] += values[i] * query[channel + i];
+    }
+    FOR_UNROLLED (i, OCTET / 2) partial[i] += partial[i + OCTET / 2];
+    return (partial[0] + partial[1]) + (partial[2] + partial[3]);
+}
+
+INLINE float dot_value(const fv_attention *a, const query_row *r, int64_t value_row) {
+    int64_t query = head_offset(&a->q_v, r->owner.place, r->head);
+    float dot = 0;
+    for (int32_t c = 0; c < a->dim_v; c++)
+        dot += load_channel(&a->q_v, query, c) * load_channel(&a->v, value_row, c);
+    return dot;
+}
+
+/* Softcap and ALiBi. */
+INLINE float shape_score(const fv_attention *a, const query_row *r, int32_t key, float score) {
+    if (a->softcap > 0) score = a->softcap * tanhf(score / a->softcap);
+    if (!a->alibi_slopes.dtype) return score;
+    float slope =
+        load_channel(&a->alibi_slopes, row_offset(&a->alibi_slopes, r->owner.sequence, 0, r->head), 0);
+    return score - slope * fabsf((float)(query_position(a, r->sequence, r->owner.token) - key));
+}
+
+typedef struct {
+    float score, value_scale;
+    int64_t value_row;
+} scored_key;
+
+/* A hidden key scores -inf, and nothing of it is read. */
+INLINE scored_key score_key(const fv_attention *a, const query_row *r, const float *query, int32_t key,
+                            bool allowed) {
+    scored_key result = {-INFINITY, 0.0f, 0};
+    if (!allowed) return result;
+    float bias =
+        a->bias.dtype ? load_channel(&a->bias, head_offset(&a->bias, r->owner.place, r->head), key) : 0.0f;
+    if (bias == -INFINITY) return result;
+
+    int32_t sequence = r->owner.sequence;
+    fv_place k = find_token(&a->kv_seqs, a->kv_seqs.k_pages, r->sequence.kv, key);
+    fv_place v = find_token(&a->kv_seqs, a->kv_seqs.v_pages, r->sequence.kv, key);
+    result.value_row = head_offset(&a->v, v, r->kv_head);
+    result.value_scale = scale_at(&a->v_scale, sequence, key, r->kv_head);
+
+    float dot = dot_key(&a->k, head_offset(&a->k, k, r->kv_head), query) *
+                scale_at(&a->q_scale, sequence, r->owner.token, r->head) *
+                scale_at(&a->k_scale, sequence, key, r->kv_head);
+    if (a->q_v.dtype) dot += dot_value(a, r, result.value_row) * result.value_scale;
+    result.score = shape_score(a, r, key, a->scale * dot) + bias;
+    return result;
+}
+
+/* Adds the weighted values of the keys whose bit is set in `visible`. */
+INLINE void add_values(int dtype, const fv_view *v, scratch *s, uint32_t visible, float shrink) {
+    for (int32_t channel = lane_index(); channel < v->shape[CHANNEL]; channel += LANES) {
+        int64_t offset = channel_offset(v, channel);
+        float sum = 0;
+        for (int32_t first = 0; first < LANES; first += OCTET) {
+            float values[OCTET];
+            FOR_UNROLLED (i, OCTET)
+                values[i] = visible >> (first + i) & 1
+                                ? load_element(v->data, dtype, s->value_rows[first + i] + offset)
+                                : 0;
+            FOR_UNROLLED (i, OCTET) sum += s->weights[first + i] * values[i];
+        }
+        s->sums[channel] = s->sums[channel] * shrink + sum;
+    }
+}
+
+/* Leaves the weighted sum of values in s->sums, and returns the largest visible score. */
+INLINE float attend(const fv_attention *a, const query_row *r, scratch *s, fv_total *total) {
+    int32_t lane = lane_index();
+    int64_t q_row = head_offset(&a->q, r->owner.place, r->head);
+    for (int32_t c = lane; c < round_up(a->dim, OCTET); c += LANES)
+        s->query[c] = c < a->dim ? load_channel(&a->q, q_row, c) : 0.0f;
+    sync_warp();
+
+    float row_max = -INFINITY;
+    fv_interval keys = visible_keys(a, r->sequence, r->owner.token);
+    for (int32_t first = keys.begin - keys.begin % LANES; first < keys.end; first += LANES) {
+        uint32_t allowed = bit_range(keys.begin - first, keys.end - first);
+        if (a->mask.dtype)
+            allowed &= mask_word(&a->mask, head_offset(&a->mask, r->owner.place, r->head),
+                                 first - mask_origin(a, r->sequence));
+        if (!allowed) continue;
+
+        scored_key key = score_key(a, r, s->query, first + lane, allowed >> lane & 1);
+        row_max = fmaxf(row_max, largest_of_lanes(key.score));
+        float shrink = raise_total(total, row_max), weight = weight_in(*total, key.score);
+        total->sum += sum_of_lanes(weight);
+        s->weights[lane] = weight * key.value_scale;
+        s->value_rows[lane] = key.value_row;
+        uint32_t visible = ballot(key.score != -INFINITY);
+        sync_warp();
+        /* fp32 has no other kernel, so it gets a loop without the switch on the type. */
+        if (a->v.dtype == FOVEA_F32)
+            add_values(FOVEA_F32, &a->v, s, visible, shrink);
+        else
+            add_values(a->v.dtype, &a->v, s, visible, shrink);
+        sync_warp();
+    }
+    return row_max;
+}
+
+INLINE void run_row(const fv_attention *a, int64_t index, scratch *s) {
+    int32_t lane = lane_index(), head = (int32_t)(index % a->heads);
+    fv_owner owner = find_owner(&a->q, &a->q_seqs, a->batch, index / a->heads);
+    if (owner.token < 0 && a->flags & FOVEA_KEEP_PADDING) return;
+
+    fv_total total = {-INFINITY, 0.0f};
+    float row_max = -INFINITY, factor = 0;
+    for (int32_t c = lane; c < a->dim_v; c += LANES) s->sums[c] = 0;
+    if (owner.token >= 0) {
+        query_row r = {owner, find_sequence(a, owner.sequence), head, head / a->group};
+        total = begin_total(a->sinks, head);
+        row_max = attend(a, &r, s, &total);
+        factor = total_reciprocal(total) * scale_at(&a->out_scale, owner.sequence, owner.token, head);
+    }
+    int64_t out_row = head_offset(&a->out, owner.place, head);
+    for (int32_t c = lane; c < a->dim_v; c += LANES) store_channel(&a->out, out_row, c, s->sums[c] * factor);
+    if (lane != 0) return;
+    if (a->lse.dtype) ((float *)a->lse.data)[head_offset(&a->lse, owner.place, head)] = total_log(total);
+    if (a->row_max.dtype) ((float *)a->row_max.data)[head_offset(&a->row_max, owner.place, head)] = row_max;
+}
+
+KERNEL(fv_attention, a) {
+    await_earlier_kernels();
+    release_later_kernels();
+    int32_t warp = thread_index() / LANES;
+    scratch *s = (scratch *)shared_memory() + warp;
+    int64_t rows = count_rows(&a->q) * a->heads, step = (int64_t)block_count() * V_ROWS;
+    for (int64_t index = (int64_t)block_index() * V_ROWS + warp; index < rows; index += step)
+        run_row(a, index, s);
+}

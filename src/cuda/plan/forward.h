@@ -1,0 +1,36 @@
+/* Everything that is decided about an attention call before anything is launched. A plan is a pure
+ * function of the problem and the GPU's properties. */
+#ifndef FOVEA_CUDA_PLAN_FORWARD_H
+#define FOVEA_CUDA_PLAN_FORWARD_H
+
+#include "cuda/plan/choose.h"
+#include "cuda/shared/params.h"
+
+enum { OPERAND_COUNT = 4 }; /* Q, K, V and q_v, in the order of enum fovea_operands */
+
+/* Offsets into the workspace; -1 for what the call does without. */
+typedef struct {
+    int64_t claims, entries, mask_summary, partial_statistics, partial_out;
+    int64_t operands[OPERAND_COUNT];
+    int64_t bytes;
+} fv_workspace;
+
+typedef struct {
+    fv_kernel kernel;
+    fv_tiled tiled; /* the parameters, short of pointers into the workspace */
+    /* Grids, in launch order; 0 leaves a kernel out. */
+    int64_t summarize_blocks, schedule_blocks, blocks, combine_blocks;
+    uint32_t repacked; /* fovea_operands; in `tiled` they have the layout of their copies */
+    fv_workspace workspace;
+    int64_t workspace_bound; /* see fovea_plan.workspace_bytes */
+} fv_attention_plan;
+
+fovea_status fv_plan_attention(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin,
+                               fv_attention_plan *plan);
+
+INLINE fv_view *operand_of(fv_attention *a, int index) {
+    fv_view *operands[OPERAND_COUNT] = {&a->q, &a->k, &a->v, &a->q_v};
+    return operands[index];
+}
+
+#endif

@@ -1,0 +1,68 @@
+#include "cuda/plan/layouts.h"
+
+#include "core/rules/element.h"
+#include "cuda/driver/tensor_map.h"
+
+static bool rows_are_aligned(const fv_view *view, int64_t alignment) {
+    int64_t bytes = dtype_bytes(view->dtype), misfit = (int64_t)((uintptr_t)view->data % ROW_ALIGNMENT);
+    for (int axis = BATCH; axis <= HEAD; axis++) misfit |= view->stride[axis] * bytes;
+    return (misfit & (alignment - 1)) == 0;
+}
+
+bool fv_is_loadable(const fv_view *view) {
+    int64_t bytes = dtype_bytes(view->dtype);
+    for (int axis = BATCH; axis <= HEAD; axis++)
+        if (view->stride[axis] < 0) return false;
+    return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1 &&
+           view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && rows_are_aligned(view, ROW_ALIGNMENT) &&
+           fv_view_is_mappable(view);
+}
+
+bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
+    const fv_sequences *kv = &a->kv_seqs;
+    if (kernel->family != FAMILY_HOPPER || dtype_bytes(a->v.dtype) != 1 || a->v.stride[CHANNEL] == 1)
+        return false;
+    if (kv->offsets || kv->starts || (kv->v_pages && kv->page_size % kernel->keys)) return false;
+    fv_view turned = a->v;
+    turned.stride[TOKEN] = a->v.stride[CHANNEL], turned.stride[CHANNEL] = a->v.stride[TOKEN];
+    turned.shape[CHANNEL] = ROW_ALIGNMENT; /* any number of keys will do */
+    return turned.stride[TOKEN] != 0 && fv_is_loadable(&turned);
+}
+
+bool fv_is_storable(const fv_view *view) {
+    bool pairs =
+        view->layout == FOVEA_BLOCKED_32 ? view->stride[CHANNEL] % 2 == 0 : view->stride[CHANNEL] == 1;
+    return pairs && view->shape[CHANNEL] % 4 == 0 && rows_are_aligned(view, 8);
+}
+
+bool fv_is_stageable(const fv_attention *a, const fv_variant *kernel, int32_t pack) {
+    int dtype = dtype_bytes(a->q.dtype) == 2 ? a->q.dtype : FOVEA_BF16;
+    return kernel->family == FAMILY_HOPPER && a->out.dtype == dtype && fv_is_loadable(&a->out) &&
+           16 % pack == 0 && a->group % pack == 0;
+}
+
+int64_t fv_make_contiguous(fv_view *view) {
+    int64_t elements = view->shape[CHANNEL];
+    view->data = NULL, view->layout = FOVEA_STRIDED, view->stride[CHANNEL] = 1;
+    for (int axis = HEAD; axis >= BATCH; axis--) {
+        if (view->stride[axis] == 0) view->shape[axis] = 1;
+        view->stride[axis] = view->shape[axis] > 1 ? elements : 0;
+        elements *= view->shape[axis];
+    }
+    return elements;
+}
+
+void fv_separate_latent(fv_attention *a) {
+    bool shared =
+        a->v.data == a->k.data && a->v.dtype == a->k.dtype && a->kv_seqs.k_pages == a->kv_seqs.v_pages;
+    for (int axis = BATCH; axis <= CHANNEL; axis++) shared &= a->v.stride[axis] == a->k.stride[axis];
+    if (!shared || a->q_v.dtype || a->dim_v <= 256 || a->dim <= a->dim_v || dtype_bytes(a->k.dtype) != 2)
+        return;
+    if (!fv_is_loadable(&a->q) || !fv_is_loadable(&a->k) || !fv_is_loadable(&a->v)) return;
+
+    a->q_v = a->q, a->q_v.shape[CHANNEL] = a->dim_v;
+    a->dim -= a->dim_v;
+    a->q.shape[CHANNEL] = a->k.shape[CHANNEL] = a->dim;
+    if (a->q.data) a->q.data = (uint16_t *)a->q.data + a->dim_v;
+    if (a->k.data) a->k.data = (uint16_t *)a->k.data + a->dim_v;
+}

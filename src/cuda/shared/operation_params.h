@@ -1,0 +1,69 @@
+/* The parameters of the kernels that operations.c launches, and the sizes that both sides assume. */
+#ifndef FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
+#define FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
+
+#include "core/problem.h"
+#include "core/rules/element.h"
+
+enum { OCTET = 8 }; /* channels that a thread moves at a time */
+
+/* Whether a view's rows consist of whole octets, each aligned for the widest access that fits it. An
+ * absent view passes. */
+INLINE bool has_aligned_octets(const fv_view *view) {
+    int32_t bytes = dtype_bytes(view->dtype);
+    uint64_t strides = (uint64_t)(view->stride[BATCH] | view->stride[TOKEN] | view->stride[HEAD]);
+    if (view->layout == FOVEA_BLOCKED_32)
+        strides |= (uint64_t)view->stride[CHANNEL];
+    else if (view->stride[CHANNEL] != 1)
+        return !view->dtype;
+    uint64_t misalignment = bytes == 1 ? 7 : 15;
+    return view->shape[CHANNEL] % OCTET == 0 &&
+           !(((uintptr_t)view->data | strides * (uint64_t)bytes) & misalignment);
+}
+
+enum { REPACK_PIECE_BYTES = 16 };
+
+/* Threads take the pieces of `to` in the order: token within a run, piece of the row, then head and
+ * run, or run and head, and last the batch entry. */
+typedef struct {
+    fv_view from, to;
+    int64_t count;
+    int32_t pieces; /* of a row */
+    int32_t run_shift, runs;
+    bool heads_before_runs;
+} fv_repack_params;
+
+/* A block takes row i of k, v and q, and then the length of sequence i. */
+typedef struct {
+    fv_append problem;
+    int64_t token_rows, query_rows, lengths;
+    bool k_octets, v_octets, q_octets; /* the tensor, its destination and its rotation allow octets */
+} fv_append_params;
+
+enum { MERGE_OCTETS = 4 }; /* per thread and step */
+
+typedef struct {
+    fv_merge problem;
+    int64_t rows;       /* of channels */
+    int32_t team_shift; /* 2^team_shift lanes share a row */
+} fv_merge_params;
+
+/* What a launch of the quantize kernel does. Only MEASURE and CONVERT combine, and then each tile is
+ * exactly what one entry of the scale covers. */
+enum { QUANTIZE_MEAN = 1, QUANTIZE_DOT = 2, QUANTIZE_CLEAR = 4, QUANTIZE_MEASURE = 8, QUANTIZE_CONVERT = 16 };
+
+enum { MEAN_CHANNELS = 4 * OCTET }; /* per block */
+
+/* A tile is some tokens of one head of one sequence. It belongs to a team of 2^team_shift threads, laid
+ * out as 2^column_shift columns of octets by rows of tokens. */
+typedef struct {
+    fv_quantized tensor;
+    fv_view mean, dot; /* `mean` is absent where it plays no part */
+    int64_t count;     /* teams, entries to clear, or slices of the mean */
+    uint32_t steps;
+    int32_t tile_tokens;
+    int32_t slots; /* teams per head and sequence; each takes every slots-th tile */
+    int32_t team_shift, column_shift;
+} fv_quantize_params;
+
+#endif

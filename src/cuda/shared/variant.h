@@ -1,0 +1,46 @@
+/* The table of kernels, as the host sees it. */
+#ifndef FOVEA_CUDA_SHARED_VARIANT_H
+#define FOVEA_CUDA_SHARED_VARIANT_H
+
+#include "core/common.h"
+#include "fovea.h"
+
+typedef enum {
+#define VARIANT(name, ...) KERNEL_##name,
+#include "cuda/shared/variants.def"
+#undef VARIANT
+    KERNEL_COUNT
+} fv_kernel;
+
+/* Which parameters an attention kernel takes and how it is launched. Macros, so that #if sees them. */
+#define FAMILY_NONE 0 /* not an attention kernel */
+#define FAMILY_HOPPER 1
+#define FAMILY_PORTABLE 2
+#define FAMILY_PLAIN 3
+
+/* As a row's k_type: it takes every problem whose K has 8 bits, whatever the types of Q and V. */
+#define ANY_8_BIT 0x100
+
+/* A row of kernels/variants.def. A field that a row omits is 0. */
+typedef struct {
+    const char *name;
+    int32_t family;
+    /* The compute capabilities that run it, as 10 * major + minor; 0 leaves a side open. A row for
+     * exactly 90 is built for sm_90a. */
+    int32_t min_arch, max_arch;
+    int32_t threads;   /* per block */
+    int32_t shared_kb; /* dynamic shared memory per block */
+    int32_t resident;  /* blocks that fit one multiprocessor, for a persistent grid */
+
+    int32_t q_type, k_type, v_type;
+    int32_t dim, dim_v; /* the widest heads that it takes */
+    int32_t rows, keys; /* a tile's query rows, and keys per step */
+    int32_t scored;     /* it can modify scores: softcap, ALiBi, bias, a scale <= 0; and give row maxima */
+    int32_t scale_keys; /* blocks of K's and V's scales must be multiples of this; 0 takes any */
+    int32_t no_bias;    /* scored, but without the bias, whose loads take many registers */
+    int32_t latent;     /* it takes `q_v`, and only problems that have one */
+} fv_variant;
+
+extern const fv_variant fv_variants[];
+
+#endif

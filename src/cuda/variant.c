@@ -1,8 +1,0 @@
-/* The rows of kernels/variants.def, as structs. */
-#include "cuda/variant.h"
-
-const fv_variant fv_variants[] = {
-#define VARIANT(id, source, ...) {.name = #id, __VA_ARGS__},
-#include "cuda/kernels/variants.def"
-#undef VARIANT
-    {.name = NULL}};
