@@ -26,8 +26,8 @@ import torch
 import fovea
 from bench.harness import Contender, Guard, device_name, make_parser, say
 from bench.problems import SUITES, Inputs, Problem, read_problems, rotation
-from bench.reference import BOUNDS, PEER_SLACK, Reference, ScoreRule, WrongResultError
-from bench.timing import ROUNDS, Call, race, synchronize
+from bench.reference import PEER_SLACK, QUANTIZED_BOUND, Reference, ScoreRule, WrongResultError
+from bench.timing import FULL, Call, race, synchronize
 
 SOFTCAP = 30.0
 DOCUMENT_ENDS = (0.04, 0.3, 0.35, 0.5, 0.87)  # as fractions of the tokens
@@ -73,7 +73,7 @@ def host(args: argparse.Namespace, guard: Guard) -> None:
     }
     for name, call in calls.items():
         with guard.measuring(name):
-            us = statistics.median(_host_us(call, HOST_CALLS, args.device) for _ in range(ROUNDS))
+            us = statistics.median(_host_us(call, HOST_CALLS, args.device) for _ in range(FULL.rounds))
             say(f"{name:22} {us:7.1f} us")
 
 
@@ -194,7 +194,7 @@ def quantize(args: argparse.Namespace, guard: Guard) -> None:
             copies = rotation(_self_attention(tokens, causal=True), args.device)
             reference = Reference(copies[0])
             plain = Contender(copies, reference)
-            reference.bound = 2 * BOUNDS["e4m3"]  # for the rounding of the inputs, and then of the weights
+            reference.bound = QUANTIZED_BOUND
             _compare(name, Contender(copies, reference, quantize=dtype), plain, args.device)
 
 

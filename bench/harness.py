@@ -5,6 +5,7 @@ import contextlib
 import faulthandler
 import functools
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -84,13 +85,15 @@ class Guard:
 class Contender:
     """Fovea with some options on a rotation of inputs. Making one checks its result."""
 
-    def __init__(self, copies: Sequence[Inputs], reference: Reference, **options: Any) -> None:
+    def __init__(
+        self, copies: Sequence[Inputs], reference: Reference, build: ModuleType = fovea, **options: Any
+    ) -> None:
         first = copies[0]
-        self.kernel: str = fovea.plan(
+        self.kernel: str = build.plan(
             first.q, first.k, first.v, out=first.out, **first.options | options
         ).kernel
         self.calls: list[Call] = [
-            functools.partial(fovea.attention, c.q, c.k, c.v, out=c.out, **c.options | options)
+            functools.partial(build.attention, c.q, c.k, c.v, out=c.out, **c.options | options)
             for c in copies
         ]
         first.out.fill_(torch.nan)

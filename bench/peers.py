@@ -1,25 +1,34 @@
 """The libraries that Fovea is timed beside: how each is called, and their recorded times."""
 
+import contextlib
 import csv
+import functools
 import importlib
-import importlib.util
-from collections.abc import Callable
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bench.harness import first_line, say
 from bench.problems import HERE, Inputs, Problem
+
+Run = Callable[[Inputs], torch.Tensor]
+
+FA3, FA4 = "flash_attn_interface", "flash_attn.cute"
+MAX_MATH_SCORES = 2**26  # SDPA's math back end stores the scores, and is far behind long before this many
 
 
 @dataclass(frozen=True)
 class Peer:
     takes: Callable[[Problem], bool]
-    run: Callable[[Inputs], torch.Tensor]
+    run: Run
 
 
-def recorded_times(card: str) -> dict[str, dict[str, float]]:
+def recorded_times(card: str, record: str = "peers.csv") -> dict[str, dict[str, float]]:
     """Microseconds by problem and peer; empty for a card without a record."""
     return {
         row["name"]: {
@@ -27,13 +36,13 @@ def recorded_times(card: str) -> dict[str, dict[str, float]]:
             for column, us in row.items()
             if column.endswith("_us") and us
         }
-        for row in csv.DictReader((HERE / "peers.csv").read_text().splitlines())
+        for row in csv.DictReader((HERE / record).read_text().splitlines())
         if row["card"] == card
     }
 
 
 def _torch_takes(problem: Problem) -> bool:
-    return not problem.page and problem.kv_dtype != "e4m3"
+    return not problem.page and problem.kv_dtype != "e4m3" and problem == problem.without_extras
 
 
 def _sdpa_takes(problem: Problem) -> bool:
@@ -43,25 +52,44 @@ def _sdpa_takes(problem: Problem) -> bool:
     return _torch_takes(problem) and aligned and not problem.packed and problem.window_left is None
 
 
+def _math_takes(problem: Problem) -> bool:
+    scores = sum(problem.q_lengths) * problem.kv_lengths[0] * problem.heads
+    return _sdpa_takes(problem) and scores <= MAX_MATH_SCORES
+
+
 def _sdpa(inputs: Inputs) -> torch.Tensor:
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
-    causal, grouped = inputs.problem.causal and q.shape[2] > 1, q.shape[1] != k.shape[1]
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+    problem, mask = inputs.problem, inputs.options.get("bias", inputs.options.get("mask"))
+    causal, grouped = problem.causal and q.shape[2] > 1, q.shape[1] != k.shape[1]
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask, problem.dropout, is_causal=causal, enable_gqa=grouped
+    )
     return out.transpose(1, 2)
 
 
-def _cudnn(inputs: Inputs) -> torch.Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+def _sdpa_on(backend: SDPBackend, inputs: Inputs) -> torch.Tensor:
+    with sdpa_kernel(backend):
         return _sdpa(inputs)
 
 
+def _flash_takes(problem: Problem) -> bool:
+    plain = problem == problem.without_extras and not (problem.bias or problem.mask)
+    return plain and problem.dtype != "fp32"
+
+
 def _fa2_takes(problem: Problem) -> bool:
-    return _torch_takes(problem) and problem.dtype != "fp32" and problem.dim == problem.dim_v <= 256
+    return _flash_takes(problem) and _torch_takes(problem) and problem.dim == problem.dim_v <= 256
+
+
+def _fa3_takes(problem: Problem) -> bool:
+    return _flash_takes(problem) and not problem.dropout
 
 
 def _fa2(inputs: Inputs) -> torch.Tensor:
     """The operator beneath SDPA's flash back end, which also takes packed batches and windows."""
     problem = inputs.problem
+    if problem.dim % 8:  # SDPA pads the channels first
+        return _sdpa_on(SDPBackend.FLASH_ATTENTION, inputs)
     results: tuple[torch.Tensor, ...] = torch.ops.aten._flash_attention_forward(
         inputs.q,
         inputs.k,
@@ -70,7 +98,7 @@ def _fa2(inputs: Inputs) -> torch.Tensor:
         inputs.options.get("kv_offsets"),
         max(problem.q_lengths),
         max(problem.kv_lengths),
-        0.0,  # dropout
+        problem.dropout,
         problem.causal,
         False,  # return the debug mask
         window_size_left=problem.window_left,
@@ -78,31 +106,66 @@ def _fa2(inputs: Inputs) -> torch.Tensor:
     return results[0]
 
 
+def _flash(module: str, inputs: Inputs, **options: Any) -> torch.Tensor:
+    """A dense or packed call of FlashAttention-3 or -4, which spell an unbounded window differently."""
+    api, unbounded = importlib.import_module(module), -1 if module == FA3 else None
+    problem, given = inputs.problem, inputs.options
+    left = unbounded if problem.window_left is None else problem.window_left
+    options |= {"causal": problem.causal, "window_size": (left, unbounded)}
+    if problem.packed:
+        options.update(cu_seqlens_q=given["q_offsets"], max_seqlen_q=given["max_q_length"])
+        options.update(cu_seqlens_k=given["kv_offsets"], max_seqlen_k=given["max_kv_length"])
+    function = api.flash_attn_varlen_func if problem.packed else api.flash_attn_func
+    result = function(inputs.q, inputs.k, inputs.v, **options)
+    return cast(torch.Tensor, result[0] if isinstance(result, tuple) else result)
+
+
 def _fa3(inputs: Inputs) -> torch.Tensor:
-    fa3 = importlib.import_module("flash_attn_interface")
     problem, given, q, k, v = inputs.problem, inputs.options, inputs.q, inputs.k, inputs.v
+    if not problem.page and (problem.packed or q.shape[1] > 1):
+        return _flash(FA3, inputs)
+    # Only this entry takes pages, and splits the keys by default.
     left = -1 if problem.window_left is None else problem.window_left
     options: dict[str, Any] = {"causal": problem.causal, "window_size": (left, -1)}
-    if problem.page:
-        if problem.dim > 256:  # it takes a latent apart from the rotary channels
-            options["qv"], q, k = q[..., : problem.dim_v], q[..., problem.dim_v :], k[..., problem.dim_v :]
-        options.update(cu_seqlens_q=given.get("q_offsets"), max_seqlen_q=given.get("max_q_length"))
-        options.update(cache_seqlens=given["kv_lengths"], page_table=given["page_table"])
-        out = fa3.flash_attn_with_kvcache(q, k, v, **options)
-    elif problem.packed:
-        extents = (given[name] for name in ("q_offsets", "kv_offsets", "max_q_length", "max_kv_length"))
-        out = fa3.flash_attn_varlen_func(q, k, v, *extents, **options)
-    elif q.shape[1] == 1:  # only this entry splits the keys by default
-        out = fa3.flash_attn_with_kvcache(q, k, v, **options)
-    else:
-        out = fa3.flash_attn_func(q, k, v, **options)
-    return cast(torch.Tensor, out)
+    if problem.dim > 256:  # it takes a latent apart from the rotary channels
+        options["qv"], q, k = q[..., : problem.dim_v], q[..., problem.dim_v :], k[..., problem.dim_v :]
+    options.update(cu_seqlens_q=given.get("q_offsets"), max_seqlen_q=given.get("max_q_length"))
+    options.update(cache_seqlens=given.get("kv_lengths"), page_table=given.get("page_table"))
+    return cast(torch.Tensor, importlib.import_module(FA3).flash_attn_with_kvcache(q, k, v, **options))
 
 
-def live_peers(device: torch.device) -> dict[str, Peer]:
-    if device.type == "cpu":
+@functools.cache
+def _live_peers(device_type: str) -> dict[str, Peer]:
+    if device_type == "cpu":
         return {"sdpa": Peer(_sdpa_takes, _sdpa)}
-    peers = {"cudnn": Peer(_sdpa_takes, _cudnn), "fa2": Peer(_fa2_takes, _fa2)}
-    if importlib.util.find_spec("flash_attn_interface"):
-        peers["fa3"] = Peer(lambda problem: problem.kv_dtype == problem.dtype != "fp32", _fa3)
+    peers = {
+        "cudnn": Peer(_sdpa_takes, functools.partial(_sdpa_on, SDPBackend.CUDNN_ATTENTION)),
+        "efficient": Peer(_sdpa_takes, functools.partial(_sdpa_on, SDPBackend.EFFICIENT_ATTENTION)),
+        "math": Peer(_math_takes, functools.partial(_sdpa_on, SDPBackend.MATH)),
+        "fa2": Peer(_fa2_takes, _fa2),
+    }
+    for name, module, run in (("fa3", FA3, _fa3), ("fa4", FA4, functools.partial(_flash, FA4))):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+            peers[name] = Peer(_fa3_takes, run)
+            deterministic = functools.partial(_flash, module, deterministic=True)
+            peers[f"{name}_deterministic"] = Peer(_fa3_takes, deterministic)
     return peers
+
+
+def able_peers(
+    names: Collection[str], inputs: Inputs, check: Callable[[Run], object]
+) -> Iterator[tuple[str, Run]]:
+    """Those of the named peers that are installed, take the problem and pass `check`."""
+    for name, peer in _live_peers(inputs.device.type).items():
+        if name not in names or not peer.takes(inputs.problem):
+            continue
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # SDPA gives each reason for a refusal as a warning
+                check(peer.run)
+        except Exception as error:
+            if not re.search("No available kernel|No viable backend", str(error)):
+                say(f"{inputs.problem.name:22} without {name}: {first_line(error)}")
+        else:
+            yield name, peer.run

@@ -1,12 +1,13 @@
 """Benchmark problems: their rows in a CSV file, their cost, and seeded tensors for them."""
 
+import copy
 import csv
+import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 
@@ -15,9 +16,12 @@ SUITES = (HERE / "suite.csv", HERE / "odd.csv")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
 LATENT_DIM = 576  # absorbed MLA, where V is the first channels of K
 ROTATION_BYTES = 200e6  # several times any GPU's L2
+MAX_COPIES = 48
+SPARSITY = 8  # block-sparse attention keeps one block in this many
+COLUMNS = "group,name,sequences,heads,kv_heads,dim,dim_v,causal,window_left,dtype,page,q_spread,options"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Problem:
     group: str
     name: str
@@ -29,9 +33,23 @@ class Problem:
     causal: bool = False
     window_left: int | None = None
     dtype: str = "bf16"
-    cache_dtype: str | None = None  # of K and V, where it is not Q's
     page: int = 0
     q_spread: float = 1
+
+    # The rest are named in a row's `options` column.
+    cache_dtype: str = ""  # of K and V, where it is not Q's
+    device_lengths: bool = False  # passes kv_lengths even without paging, as a serving engine does
+    shared_keys: int = 0  # this many first keys of every sequence are the same pages
+    layout: str = ""  # "heads_first", or "fused" for slices of one projection's output
+    bias: str = ""  # the axes that a bias has besides keys: some of b(atch), h(eads) and q(ueries)
+    unaligned_bias: bool = False  # rows of the bias are not padded to 16 bytes
+    mask: str = ""  # a boolean mask: "padding" hides up to half of the keys, and "causal" the future too
+    sparse_block: int = 0  # each head sees a random share of the square blocks of this size
+    softcap: float = 0
+    quantize: str = ""
+    dropout: float = 0
+    portable: bool = False  # forces the portable kernels
+    warm: bool = False  # every call takes the same tensors, so L2 may hold them
 
     @property
     def q_lengths(self) -> list[int]:
@@ -54,6 +72,15 @@ class Problem:
     def out_dtype(self) -> str:
         return "bf16" if self.dtype == "e4m3" else self.dtype
 
+    @property
+    def without_extras(self) -> "Problem":
+        """As many visible pairs, without the options that no peer takes: Fovea's own yardstick."""
+        kept = SPARSITY if self.sparse_block else 1
+        lengths = tuple((queries, keys // kept) for queries, keys in self.lengths)
+        return dataclasses.replace(
+            self, lengths=lengths, cache_dtype="", sparse_block=0, softcap=0, quantize=""
+        )
+
     def key_range(self, positions: torch.Tensor, keys: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The half-open interval of keys that the query at each position sees."""
         starts = positions * 0 if self.window_left is None else positions - self.window_left
@@ -62,19 +89,36 @@ class Problem:
 
     @property
     def flop(self) -> int:
-        """Of both products, over visible pairs only."""
+        """Of both products, over visible pairs only. A boolean mask counts as hiding nothing."""
         pairs = 0
         for queries, keys in set(self.lengths):
             starts, ends = self.key_range(torch.arange(keys - queries, keys), keys)
             pairs += int((ends - starts).sum()) * self.lengths.count((queries, keys))
-        return 2 * pairs * self.heads * (self.dim + self.dim_v)
+        return 2 * pairs * self.heads * (self.dim + self.dim_v) // (SPARSITY if self.sparse_block else 1)
 
     @property
     def bytes_moved(self) -> int:
-        """With each tensor moved once."""
+        """With each of Q, K, V and the result moved once."""
         query = self.dim * DTYPES[self.dtype].itemsize + self.dim_v * DTYPES[self.out_dtype].itemsize
         key = (self.dim + (0 if self.dim == LATENT_DIM else self.dim_v)) * DTYPES[self.kv_dtype].itemsize
-        return sum(self.q_lengths) * self.heads * query + sum(self.kv_lengths) * self.kv_heads * key
+        keys = sum(self.kv_lengths) - self.shared_keys * (len(self.lengths) - 1)
+        return sum(self.q_lengths) * self.heads * query + keys * self.kv_heads * key
+
+    def csv_row(self) -> str:
+        """What read_problems() would read this problem from."""
+        sequences = (f"{len(list(run))}x{q}:{k}" for (q, k), run in itertools.groupby(self.lengths))
+        options = (
+            name if value is True else f"{name}={value}"
+            for name, value in vars(self).items()
+            if name not in ("lengths", *COLUMNS.split(",")) and value
+        )
+        cells = vars(self) | {
+            "sequences": " ".join(sequences),
+            "causal": int(self.causal),
+            "window_left": -1 if self.window_left is None else self.window_left,
+            "options": " ".join(options),
+        }
+        return ",".join(str(cells[column]) for column in COLUMNS.split(","))
 
 
 def _parse_lengths(text: str) -> tuple[tuple[int, int], ...]:
@@ -83,6 +127,13 @@ def _parse_lengths(text: str) -> tuple[tuple[int, int], ...]:
         count, queries, keys = map(int, term.replace("x", ":").split(":"))
         lengths += [(queries, keys)] * count
     return tuple(lengths)
+
+
+def _parse_options(text: str) -> dict[str, Any]:
+    """Fields of Problem, as `name=value`, or as the bare name for true."""
+    types = get_type_hints(Problem)
+    terms = (term.partition("=") for term in text.split())
+    return {name: types[name] is bool or types[name](value) for name, _, value in terms}
 
 
 def read_problems(paths: Sequence[Path] = SUITES) -> list[Problem]:
@@ -100,6 +151,7 @@ def read_problems(paths: Sequence[Path] = SUITES) -> list[Problem]:
             dtype=row["dtype"],
             page=int(row["page"]),
             q_spread=float(row["q_spread"]),
+            **_parse_options(row.get("options") or ""),
         )
         for path in paths
         for row in csv.DictReader(path.read_text().splitlines())
@@ -113,20 +165,36 @@ class Inputs:
         self.problem, self.device = problem, device
         self._random = torch.Generator(device).manual_seed(seed)
         self.options: dict[str, Any] = {"causal": problem.causal}
-        if problem.window_left is not None:
-            self.options["window"] = (problem.window_left, None)
 
         q_rows = self._lay_out(problem.q_lengths, "q")
         kv_rows = self._lay_out_pages() if problem.page else self._lay_out(problem.kv_lengths, "kv")
-        self.q = self._normal((*q_rows, problem.heads, problem.dim), problem.dtype, problem.q_spread)
-        self.k = self._normal((*kv_rows, problem.kv_heads, problem.dim), problem.kv_dtype)
+        self.q = self._operand(q_rows, problem.heads, problem.dim, problem.dtype, problem.q_spread)
+        self.k = self._operand(kv_rows, problem.kv_heads, problem.dim, problem.kv_dtype)
         if problem.dim == LATENT_DIM:
             self.v = self.k[..., : problem.dim_v]
         else:
-            self.v = self._normal((*kv_rows, problem.kv_heads, problem.dim_v), problem.kv_dtype)
+            self.v = self._operand(kv_rows, problem.kv_heads, problem.dim_v, problem.kv_dtype)
         self.out = torch.empty(
             (*q_rows, problem.heads, problem.dim_v), dtype=DTYPES[problem.out_dtype], device=device
         )
+
+        if problem.window_left is not None:
+            self.options["window"] = (problem.window_left, None)
+        if problem.page or (problem.device_lengths and not problem.packed):
+            self.options["kv_lengths"] = self._int32(problem.kv_lengths)
+        if problem.bias:
+            self.options["bias"] = self._bias()
+        if problem.mask:
+            self.options["mask"] = self._mask()
+        if problem.sparse_block:
+            self.options["mask_bits"] = self._sparse_bits()
+        scalars = {
+            "softcap": problem.softcap,
+            "quantize": problem.quantize,
+            "dropout_p": problem.dropout,
+            "portable": problem.portable,
+        }
+        self.options |= {name: value for name, value in scalars.items() if value}
 
     def _int32(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -135,6 +203,19 @@ class Inputs:
         drawn_as = torch.bfloat16 if dtype == "e4m3" else DTYPES[dtype]
         values = torch.empty(shape, dtype=drawn_as, device=self.device)
         return values.normal_(std=spread, generator=self._random).to(DTYPES[dtype])
+
+    def _uniform(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=self._random, device=self.device)
+
+    def _operand(
+        self, rows: tuple[int, ...], heads: int, dim: int, dtype: str, spread: float = 1
+    ) -> torch.Tensor:
+        if self.problem.layout == "heads_first":
+            return self._normal((*rows[:-1], heads, rows[-1], dim), dtype, spread).transpose(-3, -2)
+        stored_heads = (
+            self.problem.heads + 2 * self.problem.kv_heads if self.problem.layout == "fused" else heads
+        )
+        return self._normal((*rows, stored_heads, dim), dtype, spread)[..., :heads, :]
 
     def _lay_out(self, lengths: list[int], side: str) -> tuple[int, ...]:
         if not self.problem.packed:
@@ -145,11 +226,44 @@ class Inputs:
 
     def _lay_out_pages(self) -> tuple[int, ...]:
         lengths, page = self.problem.kv_lengths, self.problem.page
-        counts = [math.ceil(keys / page) for keys in lengths]
+        shared_count = self.problem.shared_keys // page
+        counts = [shared_count, *(math.ceil(keys / page) - shared_count for keys in lengths)]
         pages = torch.randperm(sum(counts), generator=self._random, dtype=torch.int32, device=self.device)
-        table = torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
-        self.options.update(page_table=table, kv_lengths=self._int32(lengths), max_kv_length=max(lengths))
+        shared, *own = pages.split(counts)
+        table = torch.cat([shared.expand(len(own), -1), torch.nn.utils.rnn.pad_sequence(own, True)], dim=1)
+        self.options.update(page_table=table, max_kv_length=max(lengths))
         return sum(counts), page
+
+    def _bias(self) -> torch.Tensor:
+        problem = self.problem
+        queries, keys = problem.lengths[0]
+        sizes = {"b": len(problem.lengths), "h": problem.heads, "q": queries}
+        shape = [size if axis in problem.bias else 1 for axis, size in sizes.items()]
+        row = keys if problem.unaligned_bias else math.ceil(keys / 8) * 8
+        return self._normal((*shape, row), problem.out_dtype)[..., :keys]
+
+    def _mask(self) -> torch.Tensor:
+        queries, keys = self.problem.lengths[0]
+        j = torch.arange(keys, device=self.device)
+        visible = j < keys * (1 + self._uniform(len(self.problem.lengths), 1, 1, 1)) / 2
+        return visible & (j <= j[keys - queries :, None]) if self.problem.mask == "causal" else visible
+
+    def _sparse_bits(self) -> torch.Tensor:
+        block = self.problem.sparse_block
+        rows, columns = (length // block for length in self.problem.lengths[0])
+        kept = self._uniform(1, self.problem.heads, rows, columns).argsort(-1) < columns // SPARSITY
+        return (kept.to(torch.uint8) * 255).repeat_interleave(block // 8, 3).repeat_interleave(block, 2)
+
+    @property
+    def differentiable(self) -> list[torch.Tensor]:
+        return [self.q, self.k, self.v, *([self.options["bias"]] if self.problem.bias else [])]
+
+    def converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Inputs":
+        """A copy in which each differentiable tensor has been through `convert`."""
+        other = copy.copy(self)
+        other.q, other.k, other.v, *bias = map(convert, self.differentiable)
+        other.options = self.options | ({"bias": bias[0]} if bias else {})
+        return other
 
     def keys_of(self, sequence: int, tensor: torch.Tensor) -> torch.Tensor:
         """One sequence's [keys, kv_heads, channels] of `k` or `v`."""
@@ -163,5 +277,6 @@ class Inputs:
 
 def rotation(problem: Problem, device: torch.device) -> list[Inputs]:
     """Enough copies of a problem that a GPU which takes them in turn finds none in its L2."""
-    copies = min(math.ceil(ROTATION_BYTES / problem.bytes_moved), 48) if device.type == "cuda" else 1
+    rotates = device.type == "cuda" and not problem.warm
+    copies = min(math.ceil(ROTATION_BYTES / problem.bytes_moved), MAX_COPIES) if rotates else 1
     return [Inputs(problem, device, seed) for seed in range(copies)]

@@ -1,12 +1,14 @@
 """The check that precedes every timing: sampled rows of a result against float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from bench.problems import Inputs
 
 BOUNDS = {"fp32": 1e-5, "fp16": 4e-4, "bf16": 3e-3, "e4m3": 4e-2}
+QUANTIZED_BOUND = 2 * BOUNDS["e4m3"]  # for the rounding of the inputs, and then of the weights
+GRADIENT_BOUNDS = {"fp32": 2e-5, "fp16": 8e-4, "bf16": 6e-3}
 ROW_FACTOR = 4  # a single row may be this many bounds away
 PEER_SLACK = 4  # a peer's result need only show that it was given the same problem
 SAMPLED_SEQUENCES, SAMPLED_ROWS = 4, 24
@@ -24,6 +26,25 @@ def _spread(length: int, count: int) -> list[int]:
     return sorted({i * (length - 1) // (count - 1) for i in range(count)})
 
 
+def _apply_options(inputs: Inputs, sequence: int, rows: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Scores [heads, rows, keys] after the problem's cap, bias and explicit masks."""
+    problem, options = inputs.problem, inputs.options
+
+    def part(name: str) -> torch.Tensor:
+        whole: torch.Tensor = options[name].expand(len(problem.lengths), -1, problem.q_lengths[0], -1)
+        return whole[sequence, :, rows]
+
+    if problem.softcap:
+        scores = problem.softcap * torch.tanh(scores / problem.softcap)
+    if problem.bias:
+        scores = scores + part("bias")
+    if problem.mask:
+        scores = scores.masked_fill(~part("mask"), -torch.inf)
+    if problem.sparse_block:  # the bits of a byte are all alike
+        scores = scores.masked_fill(part("mask_bits").repeat_interleave(8, -1) == 0, -torch.inf)
+    return scores
+
+
 def _attend(inputs: Inputs, sequence: int, rows: list[int], rule: ScoreRule | None) -> torch.Tensor:
     problem = inputs.problem
     queries, keys = problem.lengths[sequence]
@@ -34,6 +55,7 @@ def _attend(inputs: Inputs, sequence: int, rows: list[int], rule: ScoreRule | No
     grouped = q.view(len(rows), problem.kv_heads, -1, problem.dim)
     scores = torch.einsum("rhgd,khd->hgrk", grouped, k).flatten(0, 1) * problem.dim**-0.5
     p, j = index[:, None] + keys - queries, torch.arange(keys, device=inputs.device)
+    scores = _apply_options(inputs, sequence, index, scores)
     if rule:
         scores = rule(scores, p, j)
     starts, ends = problem.key_range(p, keys)
@@ -47,7 +69,7 @@ class Reference:
 
     def __init__(self, inputs: Inputs, rule: ScoreRule | None = None) -> None:
         lengths = inputs.problem.q_lengths
-        self.bound = BOUNDS[inputs.problem.dtype]
+        self.bound = QUANTIZED_BOUND if inputs.problem.quantize else BOUNDS[inputs.problem.dtype]
         self.tokens: list[int] = []
         parts = []
         for sequence in _spread(len(lengths), SAMPLED_SEQUENCES):
@@ -70,3 +92,27 @@ class Reference:
                 f"the worst row is token {self.tokens[sample]}, head {head}, at {by_row.max():.1e}"
             )
         return error
+
+
+class GradientReference:
+    """The right gradients for `d_out`, which is zero outside the sampled rows."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.bound = GRADIENT_BOUNDS[inputs.problem.dtype]
+        exact = inputs.converted(lambda tensor: tensor.double().requires_grad_())
+        sample = Reference(exact)
+        d_rows = torch.randn_like(sample.expected, dtype=inputs.out.dtype)
+        self.d_out = torch.zeros_like(inputs.out)
+        self.d_out.flatten(0, -3)[sample.tokens] = d_rows
+        self.expected = torch.autograd.grad(sample.expected, exact.differentiable, d_rows.double())
+
+    def check(self, gradients: Sequence[torch.Tensor], slack: float = 1) -> float:
+        """Returns the largest relative error of `gradients`, or raises if it is not within `slack` bounds."""
+        errors = []
+        for name, got, expected in zip(("dq", "dk", "dv", "d_bias"), gradients, self.expected, strict=False):
+            errors.append(float((got - expected).norm() / expected.norm()))
+            if not errors[-1] <= slack * self.bound:
+                raise WrongResultError(
+                    f"{name} has error {errors[-1]:.1e} against a bound of {self.bound:.0e}"
+                )
+        return max(errors)

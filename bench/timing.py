@@ -7,15 +7,23 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 Call = Callable[[], object]
 
-ROUNDS = 5
-BURST_US = 5000
 MAX_BURST_CALLS = 48
-REST_S = 0.02  # keeps the power limit out of a burst
+REST = 4  # after each burst, in nominal bursts: it keeps the power limit out of the next
+
+
+class Pace(NamedTuple):
+    rounds: int
+    burst_us: float
+
+
+FULL = Pace(rounds=5, burst_us=5000)
+QUICK = Pace(rounds=3, burst_us=1000)
 
 
 def synchronize(device: torch.device) -> None:
@@ -69,21 +77,22 @@ class Burst:
 
 
 def race(
-    contenders: Mapping[str, Sequence[Call]], device: torch.device, sustain_s: float = 0
+    contenders: Mapping[str, Sequence[Call]], device: torch.device, sustain_s: float = 0, pace: Pace = FULL
 ) -> dict[str, float]:
     """Microseconds per call for each contender, whose calls do the same work on different copies of
     the inputs. With `sustain_s`, each runs flat out for that long instead of in bursts."""
     bursts = {}
     for name, calls in contenders.items():
         calls[0]()
-        count = int(BURST_US / Burst(calls, 1, device).us_per_call())
-        bursts[name] = Burst(calls, max(1, min(count, MAX_BURST_CALLS)), device)
+        single = Burst(calls, 1, device)
+        count = min(int(pace.burst_us / single.us_per_call()), MAX_BURST_CALLS)
+        bursts[name] = Burst(calls, count, device) if count > 1 else single
     if sustain_s:
         return {name: burst.sustained_us_per_call(sustain_s) for name, burst in bursts.items()}
 
     samples: dict[str, list[float]] = {name: [] for name in bursts}
-    for _ in range(ROUNDS):
+    for _ in range(pace.rounds):
         for name, burst in bursts.items():
-            time.sleep(REST_S)
+            time.sleep(REST * pace.burst_us / 1e6)
             samples[name].append(burst.us_per_call())
     return {name: statistics.median(us) for name, us in samples.items()}

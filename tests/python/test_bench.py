@@ -1,16 +1,17 @@
 """The benchmarks, on tiny problems: they count work rightly, check results and report failures."""
 
 import csv
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import fovea
-from bench import chart, features, suite
+from bench import chart, comparison, features, random_calls, suite, workloads
 from bench.peers import recorded_times
-from bench.problems import HERE, Inputs, read_problems
-from bench.reference import Reference, WrongResultError
+from bench.problems import COLUMNS, HERE, Inputs, read_problems
+from bench.reference import GradientReference, Reference, WrongResultError
 
 TINY = """group,name,sequences,heads,kv_heads,dim,dim_v,causal,window_left,dtype,page,q_spread
 prefill,dense,2x40:40,4,2,64,64,1,-1,bf16,0,4
@@ -21,11 +22,23 @@ decode,mixed,1x20:45 2x1:30,4,2,64,64,1,-1,bf16,1,1
 decode,latent,2x1:70,4,1,576,512,1,-1,bf16,64,1
 fp8,narrow,1x40:40,2,2,128,128,0,-1,e4m3,0,1
 """
+OPTIONS = f"""{COLUMNS}
+options,bias,3x20:21,2,2,32,32,0,-1,bf16,0,1,bias=hq layout=heads_first
+options,float-mask,3x20:21,2,2,32,32,0,-1,fp32,0,1,bias=b unaligned_bias
+options,padded,3x20:20,4,2,32,32,0,-1,fp16,0,1,mask=padding layout=fused
+options,causal-mask,3x5:20,2,2,32,32,0,-1,bf16,0,1,mask=causal
+options,lengths,3x1:20,2,2,32,32,1,-1,bf16,0,1,device_lengths
+options,prefix,3x1:70,2,1,32,32,1,-1,bf16,16,1,shared_keys=32
+extras,cache,3x1:70,2,1,32,32,1,-1,bf16,16,1,cache_dtype=e4m3
+extras,softcap,1x20:20,2,1,32,32,1,-1,bf16,0,4,softcap=2
+extras,quantize,1x70:70,2,2,64,64,1,-1,bf16,0,1,quantize=e4m3
+extras,sparse,1x128:128,2,2,32,32,0,-1,bf16,0,1,sparse_block=8
+"""
 
 
 @pytest.fixture
 def tiny(tmp_path, monkeypatch):
-    monkeypatch.setattr("bench.timing.REST_S", 0)
+    monkeypatch.setattr("bench.timing.REST", 0)
     monkeypatch.setattr("bench.timing.MAX_BURST_CALLS", 2)
     (tmp_path / "tiny.csv").write_text(TINY)
     return tmp_path / "tiny.csv"
@@ -38,10 +51,13 @@ def run_suite(tiny, *flags):
 
 
 def test_work_is_counted_as_in_the_record():
-    problems = {problem.name: problem for problem in read_problems()}
+    problems = {problem.name: problem for problem in (*workloads.workloads(), *read_problems())}
     for row in csv.DictReader((HERE / "peers.csv").read_text().splitlines()):
         assert problems[row["name"]].flop / 1e9 == pytest.approx(float(row["gflop"]), abs=0.006)
         assert problems[row["name"]].bytes_moved / 1e6 == pytest.approx(float(row["megabytes"]), abs=0.06)
+    problems = {problem.name: problem for problem in read_problems([HERE / "training.csv"])}
+    for row in csv.DictReader((HERE / "peers_backward.csv").read_text().splitlines()):
+        assert problems[row["name"]].flop / 1e9 == pytest.approx(float(row["forward_gflop"]), abs=0.006)
     assert recorded_times("NVIDIA H200")["ragged"] == {"fa2": 1191.8, "fa3": 576.7}
 
 
@@ -64,6 +80,45 @@ def test_suite_options(tiny):
     assert rows["mixed"]["mode"] == "invariant splits=2 cache=e4m3 sustained=0.001"
 
 
+def test_every_option_agrees_with_the_reference_and_with_sdpa(tiny):
+    tiny.write_text(OPTIONS)
+    status, rows = run_suite(tiny, "--only=.", "--quick")
+    assert status == 0
+    assert [row["rival"] for row in rows.values()] == ["sdpa"] * 5 + [""] + ["same_work"] * 4
+
+
+def test_a_problem_is_read_back_from_its_row(tiny):
+    problems = [*workloads.workloads(), *(random_calls.draw_call(1, number) for number in range(100))]
+    tiny.write_text("\n".join([COLUMNS, *(problem.csv_row() for problem in problems)]))
+    assert read_problems([tiny]) == problems
+
+
+def test_another_build_runs_on_its_own_library(tiny, capsys):
+    path = str(Path(fovea.__file__).parent.parent)
+    status, rows = run_suite(tiny, "--only=dense", f"--beside={path}")
+    assert status == 0
+    assert float(rows["dense"][f"{path}_us"]) > 0
+    assert f"prefill beside {path}" in capsys.readouterr().out
+    assert "/libfv000.so" in Path("/proc/self/maps").read_text()
+
+
+def test_random_calls(tiny, capsys):
+    assert random_calls.main(["--device=cpu", "--count=12", "--size=2e-4", "--worst=2", "--quick"]) == 0
+    *_, header, worst, second = capsys.readouterr().out.splitlines()
+    assert header.strip() == COLUMNS
+    assert float(worst.partition("x")[0]) <= float(second.partition("x")[0])
+
+
+def test_a_wrong_gradient_fails_the_check(tiny):
+    tiny.write_text(OPTIONS)
+    inputs = Inputs(read_problems([tiny])[0], torch.device("cpu"))
+    reference = GradientReference(inputs)
+    dq, dk, dv, d_bias = (gradient.bfloat16() for gradient in reference.expected)
+    assert reference.check([dq, dk, dv, d_bias]) < 3e-3
+    with pytest.raises(WrongResultError, match="dk has error"):
+        reference.check([dq, dk.roll(1, 1), dv, d_bias])
+
+
 def test_a_wrong_result_is_not_timed_and_the_run_goes_on(tiny, monkeypatch, capsys):
     attention = fovea.attention
     monkeypatch.setattr(fovea, "attention", lambda *qkv, window=None, **options: attention(*qkv, **options))
@@ -83,7 +138,7 @@ def test_one_unwritten_row_fails_the_check(tiny):
 @pytest.mark.parametrize(("cudnn_us", "source"), [(102, "recorded"), (104, "unconfirmed")])
 def test_a_recorded_time_depends_on_cudnn_matching_its_own(cudnn_us, source):
     recorded = {"cudnn": 100, "fa3": 90}
-    result = suite.Result(read_problems()[0], "kernel", 0, 60, {"cudnn": cudnn_us}, recorded)
+    result = comparison.Result(read_problems()[0], "kernel", 0, 60, {"cudnn": cudnn_us}, recorded)
     assert (result.row["rival"], result.row["rival_source"], result.speedup) == ("fa3", source, 1.5)
 
 
