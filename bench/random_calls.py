@@ -51,7 +51,8 @@ def _problem(
         or (problem.causal and 1 < lengths[0][0] < lengths[0][1])
     )
     dtype = draw.choices(("bf16", "fp16", "fp32"), (6, 3, 0 if only_flash else 2))[0]
-    return dataclasses.replace(problem, dtype=dtype, layout="" if problem.packed else draw.choice(layouts))
+    layout = "" if problem.packed else draw.choice(layouts)
+    return dataclasses.replace(problem, dtype=dtype, layout=layout, unaligned_bias=bool(problem.bias))
 
 
 def _language_model(draw: random.Random, flash: bool = False) -> tuple[int, ...]:
@@ -65,8 +66,8 @@ def _language_model(draw: random.Random, flash: bool = False) -> tuple[int, ...]
 
 def prefill(draw: random.Random) -> Problem:
     tokens, batch = _length(draw, 32, 32768), _length(draw, 1, 32)
-    mask = draw.choice([{"causal": True}] * 4 + [{"mask": "causal"}, {"bias": "bq", "unaligned_bias": True}])
-    return _problem(draw, [(tokens, tokens)] * batch, _language_model(draw), **mask)
+    masks: list[dict[str, Any]] = [{"causal": True}] * 4 + [{"mask": "causal"}, {"bias": "bq"}]
+    return _problem(draw, [(tokens, tokens)] * batch, _language_model(draw), **draw.choice(masks))
 
 
 def window(draw: random.Random) -> Problem:
@@ -97,7 +98,7 @@ def text(draw: random.Random) -> Problem:
     tokens, batch = _length(draw, 16, 2048), _length(draw, 1, 512)
     options = draw.choice(({}, {"mask": "padding"}, {"bias": "b"}, {"bias": "hq"}, {"bias": "bhq"}))
     shape = draw.choice(TEXT_ENCODERS)
-    return _problem(draw, [(tokens, tokens)] * batch, shape, unaligned_bias=True, **options)
+    return _problem(draw, [(tokens, tokens)] * batch, shape, **options)
 
 
 def image(draw: random.Random) -> Problem:
@@ -112,7 +113,7 @@ def patches(draw: random.Random) -> Problem:
         (draw.choice((3, 4, 8, 16)), draw.choice((32, 64))),
     )
     lengths = [(tokens, tokens)] * _length(draw, 64, 8192)
-    return _problem(draw, lengths, shape, bias=draw.choice(("", "hq")), unaligned_bias=True)
+    return _problem(draw, lengths, shape, bias=draw.choice(("", "hq")))
 
 
 def diffusion(draw: random.Random) -> Problem:
