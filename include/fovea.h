@@ -242,7 +242,7 @@ typedef struct fovea_append_args {
      * Token t of sequence b has position positions[b] + t; the default is cache_seqs.lengths. */
     fovea_tensor cos, sin;
     const int32_t *positions;
-    fovea_tensor q, q_out; /* optional; `q_out` may be `q` */
+    fovea_tensor q, q_out; /* optional; `q_out` may be `q`. With 8 bits they share a type and a scale */
     fovea_sequences q_seqs;
 } fovea_append_args;
 

@@ -10,12 +10,12 @@ static fovea_status read_tensors(const fovea_append_args *args, bool planning, f
     const fv_operand operands[] = {
         {"k_cache", &args->k_cache, &a->k_cache, TYPES_NUMERIC, OUTPUT, NULL},
         {"v_cache", &args->v_cache, &a->v_cache, TYPES_NUMERIC, OUTPUT | OPTIONAL, shared_pool},
-        {"q_out", &args->q_out, &a->q_out, TYPES_WIDE, OUTPUT | OPTIONAL, NULL},
+        {"q_out", &args->q_out, &a->q_out, TYPES_NUMERIC, OUTPUT | OPTIONAL, NULL},
         {"k", &args->k, &a->k, TYPES_NUMERIC, INPUT, NULL},
         {"v", &args->v, &a->v, TYPES_NUMERIC, OPTIONAL, NULL},
-        {"q", &args->q, &a->q, TYPES_WIDE, OPTIONAL, &a->q_out},
-        {"cos", &args->cos, &a->cos, TYPES_WIDE, OPTIONAL, NULL},
-        {"sin", &args->sin, &a->sin, TYPES_WIDE, OPTIONAL, NULL}};
+        {"q", &args->q, &a->q, TYPES_NUMERIC, OPTIONAL, &a->q_out},
+        {"cos", &args->cos, &a->cos, TYPES_WIDE | TYPES_FP8, OPTIONAL, NULL},
+        {"sin", &args->sin, &a->sin, TYPES_WIDE | TYPES_FP8, OPTIONAL, NULL}};
     TRY(fv_read_operands(operands, COUNT_OF(operands), planning));
     REQUIRE(!a->v.dtype == !a->v_cache.dtype, "v and v_cache must be given together");
     REQUIRE(!a->q.dtype == !a->q_out.dtype, "q and q_out must be given together");
@@ -81,6 +81,12 @@ static fovea_status read_conversion(pair_names names, const fovea_tensor *tokens
     return FOVEA_OK;
 }
 
+static fovea_status check_unscaled(const char *name, const fovea_scale *scale) {
+    REQUIRE(!scale->data && (scale->value == 0 || scale->value == 1), "%s is given; the tables take none",
+            name);
+    return FOVEA_OK;
+}
+
 static fovea_status read_rotary(const fovea_append_args *args, bool planning, fv_append *a) {
     if (!a->cos.dtype) {
         REQUIRE(!(args->flags & ROTARY_FLAGS), "flags has a FOVEA_ROTARY flag, but cos and sin are absent");
@@ -93,6 +99,8 @@ static fovea_status read_rotary(const fovea_append_args *args, bool planning, fv
         {1, a->cos.shape[TOKEN], 1, pairs}, "[1, positions, 1, pairs] in cos and sin", false};
     TRY(fv_check_shape("cos", &a->cos, table));
     TRY(fv_check_shape("sin", &a->sin, table));
+    TRY(check_unscaled("cos.scale", &args->cos.scale));
+    TRY(check_unscaled("sin.scale", &args->sin.scale));
     REQUIRE(2 * pairs <= a->k.shape[CHANNEL], "cos.shape[3] is %d; that many pairs exceed k's %d channels",
             pairs, a->k.shape[CHANNEL]);
     REQUIRE(!a->q.dtype || 2 * pairs <= a->q.shape[CHANNEL],
@@ -113,6 +121,13 @@ static fovea_status read_queries(const fovea_append_args *args, bool planning, f
         return fv_check_zero("q_seqs", &args->q_seqs, sizeof args->q_seqs, "when q is absent");
     }
     TRY(fv_check_shape("q_out", &a->q_out, rows_of(&a->q, a->q.shape[CHANNEL], "q")));
+    /* The stored values are rotated, which is right under any scale that both tensors share. */
+    REQUIRE(a->q.dtype == a->q_out.dtype || (has_type(&a->q, TYPES_WIDE) && has_type(&a->q_out, TYPES_WIDE)),
+            "q_out.dtype is %s and q.dtype is %s; if one has 8 bits they must be equal",
+            fovea_dtype_name((fovea_dtype)a->q_out.dtype), fovea_dtype_name((fovea_dtype)a->q.dtype));
+    REQUIRE(has_type(&a->q, TYPES_WIDE) || (args->q.scale.data == args->q_out.scale.data &&
+                                            args->q.scale.value == args->q_out.scale.value),
+            "q_out.scale differs from q.scale; rotation keeps the scale");
     fv_sequences_rule queries = {"q_seqs", "q", &a->q, a->batch, 0, planning};
     return fv_read_sequences(&args->q_seqs, queries, &a->q_seqs);
 }

@@ -78,6 +78,16 @@ static void alone(bool listed) {
     check_append(&append);
 }
 
+/* Queries, tokens and tables of 8 bits, as FlashAttention-3 has them. */
+static void rotated_bytes(void) {
+    problem p = draw_cache();
+    p.q.dtype = p.k.dtype = p.v.dtype = ONE_OF(FOVEA_E4M3, FOVEA_E4M3, FOVEA_E5M2);
+    fovea_attention_args a = make_attention(&p);
+    fovea_append_args append = make_append(&a, ONE_OF(DENSE, DENSE, MISALIGNED));
+    draw_rotary(&append, &a, one_in(2));
+    check_append(&append);
+}
+
 static void chained(void) {
     problem p = draw_cache();
     if (p.dim % 16) p.dim = p.dim_v = 64;
@@ -100,6 +110,8 @@ void append_cases(void) {
         CASE ("append/cache/%03d", i) alone(false);
     for (int i = 0; i < by_size(10, 20, 20); i++)
         CASE ("append/listed/%03d", i) alone(true);
+    for (int i = 0; i < by_size(6, 16, 16); i++)
+        CASE ("append/bytes/%03d", i) rotated_bytes();
     for (int i = 0; i < by_size(12, 30, 30); i++)
         CASE ("append/attend/%03d", i) chained();
 }
