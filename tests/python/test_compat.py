@@ -5,6 +5,7 @@ import inspect
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from reference import (
@@ -198,6 +199,89 @@ def test_paged_cache_with_packed_tokens(device):
         scheduler_metadata=metadata,
     )
     assert_close(out, expected)
+
+
+@pytest.mark.parametrize("module", [fa2, fa3], ids=["fa2", "fa3"])
+@pytest.mark.parametrize("number", [np.int64, np.int32, torch.tensor], ids=["int64", "int32", "0-d"])
+def test_any_kind_of_integer(device, module, number):
+    q, k, v = operands(device, queries=3, keys=40)
+    expected = module.flash_attn_with_kvcache(q, k, v, cache_seqlens=30, window_size=(9, -1), num_splits=2)
+    for window in ([number(9), number(-1)], np.array([9, -1]), torch.tensor([9, -1])):
+        options = {"cache_seqlens": number(30), "window_size": window, "num_splits": number(2)}
+        assert torch.equal(module.flash_attn_with_kvcache(q, k, v, **options), expected)
+    packed = (
+        q.flatten(0, 1),
+        k.flatten(0, 1),
+        v.flatten(0, 1),
+        ints([0, 3, 6], device),
+        ints([0, 40, 80], device),
+    )
+    out = module.flash_attn_varlen_func(*packed, number(3), number(40))
+    assert torch.equal(out, module.flash_attn_varlen_func(*packed, 3, 40))
+
+
+def test_vectors_with_gaps(device):
+    q, k, v = operands(device, queries=3, keys=40)
+    columns = ints([[1, 30, 4], [0, 20, 0]], device)
+    slots, lengths, starts = columns.unbind(1)
+    out = fa3.flash_attn_with_kvcache(
+        q, k, v, cache_batch_idx=slots, cache_seqlens=lengths, cache_leftpad=starts
+    )
+    assert_close(out[0], attend(q[0], k[1, 4:30], v[1, 4:30])[0])
+    assert_close(out[1], attend(q[1], k[0, :20], v[0, :20])[0])
+
+
+@pytest.mark.parametrize("appended", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    ["rotary_seqlens", "rotary_sin", "k_descale", "softcap", "attention_chunk", "num_splits", "max_seqlen_q"],
+)
+def test_idle_options_change_nothing(device, name, appended):
+    q, k_cache, v_cache = operands(device, queries=3, keys=40)
+    new = operands(device, keys=3)[1:] if appended else ()
+    value = {
+        "rotary_seqlens": ints([5, 6], device),
+        "rotary_sin": randn(40, 16, device=device),
+        "k_descale": torch.rand(2, 2).to(device),
+        "max_seqlen_q": 3,
+    }.get(name, -1)
+    out = fa3.flash_attn_with_kvcache(q, k_cache, v_cache, *new, cache_seqlens=20, **{name: value})
+    assert torch.equal(out, fa3.flash_attn_with_kvcache(q, k_cache, v_cache, *new, cache_seqlens=20))
+
+
+@pytest.mark.parametrize("rotary", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "e4m3"])
+def test_tokens_join_a_scaled_cache(device, dtype, rotary):
+    """16-bit tokens are real values, and 8-bit ones are stored values, like those of the cache."""
+    q, k, v = operands(device, queries=3, keys=3, dtype=dtype)
+    _, k_cache, v_cache = operands(device, keys=40, dtype=torch.float8_e4m3fn)
+    descales = (torch.rand(2, 2, 2) + 0.5) * (0.05 if dtype == torch.bfloat16 else 1)
+    options = {"k_descale": descales[0].to(device), "v_descale": descales[1].to(device), "causal": True}
+    if rotary:
+        angles = torch.rand(40, 16).to(device) * 6
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        options |= {"rotary_cos": cos, "rotary_sin": sin}
+    out = fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=9, **options)
+
+    if rotary:
+        q, k = (
+            torch.stack([rotate(x, cos, sin, [9, 10, 11], interleaved=True) for x in xs]) for xs in (q, k)
+        )
+    scales = descales[:, :, None, :, None]
+    keys, values = (
+        exact(cache[:, :12]) * scale for cache, scale in zip((k_cache, v_cache), scales, strict=True)
+    )
+    for stored, tokens, scale in zip((keys, values), (k, v), scales, strict=True):
+        assert_close(stored[:, 9:], exact(tokens) * (1 if dtype == torch.bfloat16 else scale), BOUND_8_BIT)
+    assert_close(out, attend(q.to(dtype), keys, values, causal=True)[0], BOUND_8_BIT)
+
+
+def test_a_refused_call_leaves_the_cache_alone():
+    (q, k, v), (_, k_cache, v_cache) = operands("cpu", queries=3, keys=3), operands("cpu", keys=40)
+    before = k_cache.clone()
+    with pytest.raises(ValueError, match="splits"):
+        fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=9, num_splits=999)
+    assert torch.equal(k_cache, before)
 
 
 def test_combine(device):

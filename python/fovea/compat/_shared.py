@@ -1,85 +1,47 @@
 """What FlashAttention-2 and FlashAttention-3 have in common."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fovea._append import append
-from fovea._attention import attention
+import fovea
 
-Window = tuple[int, int]
+Window = Sequence[int]
+
+# FlashAttention takes these with any strides, and Fovea reads them in place.
+_VECTORS = ("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots")
+_OFF_BELOW_ZERO = ("softcap", "chunk", "splits")
+_SCALES = ("q_scale", "k_scale", "v_scale")
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, window_size: Window, with_lse: bool, **options: Any
-) -> tuple[Tensor, Tensor | None]:
-    """attention() with FlashAttention's window, where a negative side is unbounded, and its order of lse."""
+def translate(k: Tensor, window_size: Window, **options: Any) -> dict[str, Any]:
+    """Options that have Fovea's names and FlashAttention's conventions, for fovea.attention."""
     left, right = window_size
     if left >= 0 or right >= 0:
         options["window"] = (left if left >= 0 else None, right if right >= 0 else None)
+    for name in _VECTORS:
+        if options.get(name) is not None:
+            options[name] = options[name].contiguous()
+    for name in _OFF_BELOW_ZERO:
+        if (options.get(name) or 0) < 0:
+            del options[name]
+    if options.get("page_table") is not None and options["page_table"].stride(-1) != 1:
+        options["page_table"] = options["page_table"].contiguous()
+    if k.element_size() > 1:  # engines pass their descales whatever the cache's type
+        for name in _SCALES:
+            options.pop(name, None)
+    return options
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, with_lse: bool, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    """fovea.attention, with the heads of its lse before the queries."""
     if not with_lse:
-        return attention(q, k, v, **options), None
-    out, lse = attention(q, k, v, return_lse=True, **options)
+        return fovea.attention(q, k, v, **options), None
+    out, lse = fovea.attention(q, k, v, return_lse=True, **options)
     return out, lse.transpose(-1, -2).contiguous()
-
-
-def is_positional(causal: bool, window_size: Window, chunk: int = 0) -> bool:
-    """Whether queries are rotated to positions of their own, and not all to that of the first new key."""
-    return causal or window_size[0] >= 0 or window_size[1] >= 0 or chunk > 0
-
-
-def update_cache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    *,
-    lengths: int | Tensor | None,
-    slots: Tensor | None,
-    page_table: Tensor | None,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    interleaved: bool,
-    positional: bool,
-    positions: Tensor | None = None,
-    q_offsets: Tensor | None = None,
-    offsets: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Appends k and v if they are given. Returns q, the caches and the lengths to attend with."""
-    batch = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
-    if slots is None and page_table is None and k_cache.shape[0] > batch:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    if isinstance(lengths, Tensor):
-        lengths = lengths.contiguous()
-    elif lengths is not None:
-        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
-
-    if k is None and v is None:
-        if cos is not None or sin is not None or positions is not None or offsets is not None:
-            raise ValueError("rotary embedding and cu_seqlens_k_new need new k and v")
-        return q, k_cache, v_cache, lengths
-    if k is None or v is None or lengths is None:
-        raise ValueError("appending to the cache needs k, v and cache_seqlens")
-
-    rotary: dict[str, Any] = {"cos": cos, "sin": sin, "positions": positions}
-    if cos is not None:
-        rotary.update(q=q, q_offsets=q_offsets, interleaved=interleaved, fixed_query=not positional)
-    new_lengths = torch.empty_like(lengths)  # FlashAttention leaves cache_seqlens as it is
-    rotated = append(
-        k,
-        v,
-        k_cache,
-        v_cache,
-        lengths=lengths,
-        slots=slots,
-        page_table=page_table,
-        offsets=offsets,
-        new_lengths=new_lengths,
-        **rotary,
-    )
-    return q if rotated is None else rotated, k_cache, v_cache, new_lengths
 
 
 def unpack(packed: Tensor, name: str, parts: int, rank: int) -> tuple[Tensor, ...]:

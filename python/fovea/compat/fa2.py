@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._native import UnsupportedError
-from fovea.compat._shared import Window, attend, is_positional, unpack, update_cache
+import fovea
+from fovea.compat._cache import NewTokens, attend_to_cache
+from fovea.compat._shared import Window, attend, translate, unpack
 
 __version__ = "2.8.4"  # of the interface
 __all__ = [
@@ -26,7 +27,7 @@ __all__ = [
 
 def _refuse_dropout(dropout_p: float) -> None:
     if dropout_p != 0:
-        raise UnsupportedError(f"dropout_p is {dropout_p}, but Fovea has no dropout")
+        raise fovea.UnsupportedError(f"dropout_p is {dropout_p}, but Fovea has no dropout")
 
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:
@@ -49,17 +50,15 @@ def flash_attn_func(
 ) -> Any:
     """Returns out [batch, queries, heads, dim]; lse is [batch, heads, queries]."""
     _refuse_dropout(dropout_p)
-    out, lse = attend(
-        q,
+    options = translate(
         k,
-        v,
         window_size,
-        return_attn_probs,
         scale=softmax_scale,
         causal=causal,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
     )
+    out, lse = attend(q, k, v, return_attn_probs, options)
     return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))
 
 
@@ -140,12 +139,9 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Returns out [tokens, heads, dim]; lse is [heads, tokens]. With `block_table`, k and v are paged."""
     _refuse_dropout(dropout_p)
-    out, lse = attend(
-        q,
+    options = translate(
         k,
-        v,
         window_size,
-        return_attn_probs,
         q_offsets=cu_seqlens_q,
         kv_offsets=cu_seqlens_k if block_table is None else None,
         kv_lengths=None if block_table is None else cu_seqlens_k.diff(),
@@ -157,6 +153,7 @@ def flash_attn_varlen_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
     )
+    out, lse = attend(q, k, v, return_attn_probs, options)
     return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))
 
 
@@ -253,34 +250,18 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends k and v to the caches, in place, then attends. Returns out or (out, lse)."""
-    q, k_cache, v_cache, lengths = update_cache(
-        q,
+    options = translate(
         k_cache,
-        v_cache,
-        k,
-        v,
-        lengths=cache_seqlens,
-        slots=cache_batch_idx,
-        page_table=block_table,
-        cos=rotary_cos,
-        sin=rotary_sin,
-        interleaved=rotary_interleaved,
-        positional=is_positional(causal, window_size),
-    )
-    out, lse = attend(
-        q,
-        k_cache,
-        v_cache,
         window_size,
-        return_softmax_lse,
-        kv_lengths=lengths,
         kv_slots=cache_batch_idx,
         kv_starts=cache_leftpad,
         page_table=block_table,
-        splits=max(num_splits, 0),
+        splits=num_splits,
         scale=softmax_scale,
         causal=causal,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
     )
+    new = NewTokens(k, v, None, rotary_cos, rotary_sin, rotary_interleaved, None)
+    out, lse = attend_to_cache(q, k_cache, v_cache, cache_seqlens, new, return_softmax_lse, options)
     return out if lse is None else (out, _mark_empty_rows(lse))

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._merge import merge
-from fovea.compat._shared import Window, attend, is_positional, unpack, update_cache
+import fovea
+from fovea.compat._cache import NewTokens, attend_to_cache
+from fovea.compat._shared import Window, attend, translate, unpack
 
 __version__ = "3.0.0"  # of the interface
 __all__ = [
@@ -44,12 +45,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns out [batch, queries, heads, dim_v], or (out, lse [batch, heads, queries])."""
-    out, lse = attend(
-        q,
+    options = translate(
         k,
-        v,
         window_size,
-        return_attn_probs,
         scale=softmax_scale,
         causal=causal,
         q_v=qv,
@@ -58,9 +56,10 @@ def flash_attn_func(
         v_scale=v_descale,
         chunk=attention_chunk,
         softcap=softcap,
-        splits=max(num_splits, 0),
+        splits=num_splits,
         sm_margin=sm_margin,
     )
+    out, lse = attend(q, k, v, return_attn_probs, options)
     return out if lse is None else (out, lse)
 
 
@@ -90,12 +89,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns out [tokens, heads, dim_v], or (out, lse [heads, tokens])."""
-    out, lse = attend(
-        q,
+    options = translate(
         k,
-        v,
         window_size,
-        return_attn_probs,
         q_offsets=cu_seqlens_q,
         kv_offsets=cu_seqlens_k,
         q_lengths=seqused_q,
@@ -110,9 +106,10 @@ def flash_attn_varlen_func(
         v_scale=v_descale,
         chunk=attention_chunk,
         softcap=softcap,
-        splits=max(num_splits, 0),
+        splits=num_splits,
         sm_margin=sm_margin,
     )
+    out, lse = attend(q, k, v, return_attn_probs, options)
     return out if lse is None else (out, lse)
 
 
@@ -192,32 +189,11 @@ def flash_attn_with_kvcache(
 
     Returns out, or (out, lse, out_accum, lse_accum). The last two, FlashAttention-3's scratch, are empty.
     """
-    q, k_cache, v_cache, lengths = update_cache(
-        q,
+    options = translate(
         k_cache,
-        v_cache,
-        k,
-        v,
-        lengths=cache_seqlens,
-        slots=cache_batch_idx,
-        page_table=page_table,
-        cos=rotary_cos,
-        sin=rotary_sin,
-        interleaved=rotary_interleaved,
-        positional=is_positional(causal, window_size, attention_chunk),
-        positions=rotary_seqlens,
-        q_offsets=cu_seqlens_q,
-        offsets=cu_seqlens_k_new,
-    )
-    out, lse = attend(
-        q,
-        k_cache,
-        v_cache,
         window_size,
-        return_softmax_lse,
         q_offsets=cu_seqlens_q,
         max_q_length=max_seqlen_q,
-        kv_lengths=lengths,
         kv_slots=cache_batch_idx,
         kv_starts=cache_leftpad,
         page_table=page_table,
@@ -229,9 +205,11 @@ def flash_attn_with_kvcache(
         v_scale=v_descale,
         chunk=attention_chunk,
         softcap=softcap,
-        splits=max(num_splits, 0),
+        splits=num_splits,
         sm_margin=sm_margin,
     )
+    new = NewTokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
+    out, lse = attend_to_cache(q, k_cache, v_cache, cache_seqlens, new, return_softmax_lse, options)
     return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
 
 
@@ -242,7 +220,7 @@ def flash_attn_combine(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Merges [parts, batch, queries, heads, dim_v] by [parts, batch, queries, heads]. Returns (out, lse)."""
-    return merge(out_partial, lse_partial, out=out, out_dtype=out_dtype)
+    return fovea.merge(out_partial, lse_partial, out=out, out_dtype=out_dtype)
 
 
 def get_scheduler_metadata(
