@@ -146,7 +146,7 @@ def test_the_mask_takes_its_cheapest_form(monkeypatch):
             batch_size=1, q_length=3, kv_length=4, q_offset=1, attention_mask=mask
         )
 
-    monkeypatch.setattr(fovea.transformers, "_ENTRIES_AT_A_TIME", 8)
+    monkeypatch.setattr(fovea.transformers._masks, "_ENTRIES_AT_A_TIME", 8)
     assert make(1, 1, 1, 1) is None
     assert make(0, 0, 1, 1).tolist() == [[[[0, 0], [2, 3], [2, 4]]]]
     assert make(1, 1, 0, 1).tolist() == [[[[1, 1, 0, 0], [1, 1, 0, 0], [1, 1, 0, 1]]]]

@@ -1,0 +1,142 @@
+"""The attention function that a model's layers call."""
+
+from typing import Any
+
+import torch
+
+import fovea
+from fovea.transformers._lazy_mask import LazyMask
+
+# Models hand their own keywords down to every layer. These say nothing about attention.
+_UNRELATED = frozenset(
+    """
+    cache_position position_ids positions_ids position_embeddings token_type_ids mm_token_type_ids seq_idx
+    use_cache past_key_values labels shift_labels logits_to_keep num_items_in_batch ignore_index
+    input_ids inputs_embeds rope_deltas interpolate_pos_encoding special_tokens_mask
+    max_length_q max_length_k deterministic
+    """.split()  # noqa: SIM905
+)
+_UNRELATED_PREFIXES = ("output_", "return_", "pixel_", "image_", "video_", "audio_", "vision_")
+
+
+def _check_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+    """Refuses those that are set and might change the result."""
+    if keywords.get("output_attentions"):
+        raise fovea.UnsupportedError('output_attentions needs attn_implementation="eager"')
+    for name, value in keywords.items():
+        if value is not None and name not in _UNRELATED and not name.startswith(_UNRELATED_PREFIXES):
+            raise fovea.UnsupportedError(
+                f"{type(module).__name__} passes `{name}` to its attention function, and Fovea does not know "
+                'what that means: leave it out if it is yours, or use attn_implementation="eager"'
+            )
+
+
+def _form_options(form: torch.Tensor, keys: int) -> dict[str, Any]:
+    """The arguments of fovea.attention for a mask from `make_mask`, or for a model's or a caller's own."""
+    if form.is_floating_point():
+        return {"bias": form[..., :keys]}
+    if form.ndim != 4:
+        raise ValueError(f"attention_mask has {form.ndim} axes; a layer's mask must have 4")
+    if form.dtype == torch.int32 and form.shape[1::2] == (1, 2):
+        return {"row_starts": form[:, 0, :, 0], "row_ends": form[:, 0, :, 1]}
+    return {"mask": form[..., :keys]}
+
+
+def _mask_options(mask: torch.Tensor, queries: int, keys: int) -> dict[str, Any]:
+    if not isinstance(mask, LazyMask):
+        return _form_options(mask, keys)
+    if mask.dense is None:
+        if mask.form is None and not mask.causal:
+            return {}
+        if mask.shape[2:] == (queries, keys):
+            return {"causal": True} if mask.form is None else _form_options(mask.form, keys)
+    return _form_options(mask.build(), keys)
+
+
+def _flag_options(causal: bool, window: int | None) -> dict[str, Any]:
+    """Without a mask, the layer's word is all there is. Its window counts the query's own key."""
+    if window is None:
+        return {"causal": causal}
+    return {"causal": causal, "window": (window - 1, window - 1)}
+
+
+def _keep_within_documents(
+    options: dict[str, Any], q_offsets: torch.Tensor, kv_offsets: torch.Tensor, queries: int
+) -> None:
+    """Narrows each row's interval to the keys of the document that holds the row."""
+    rows = torch.arange(queries, dtype=q_offsets.dtype, device=q_offsets.device)
+    documents = torch.bucketize(rows, q_offsets[1:-1], right=True)
+    starts, ends = kv_offsets[documents].int(), kv_offsets[documents + 1].int()
+    options["row_starts"] = starts.maximum(options.get("row_starts", starts))
+    options["row_ends"] = ends.minimum(options.get("row_ends", ends))
+
+
+def _keep_listed_keys(options: dict[str, Any], indices: torch.Tensor, keys: int) -> None:
+    """Hides all keys but those of `indices`, [batch, queries, count], where -1 names none."""
+    if indices.ndim != 3:
+        raise fovea.UnsupportedError(f"indices is {list(indices.shape)}, not [batch, queries, count]")
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    listed = indices.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool).scatter_(2, columns, True)
+    options["mask"] = listed[:, None, :, :keys] & options.get("mask", True)
+
+
+def attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    cu_seq_lens_q: torch.Tensor | None = None,
+    cu_seq_lens_k: torch.Tensor | None = None,
+    sliding_window: int | None = None,
+    indices: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    **extras: Any,
+) -> tuple[torch.Tensor, None]:
+    """The attention function: [batch, heads, tokens, dim] in, and [batch, tokens, heads, dim] out.
+
+    As in eager attention, a mask overrules `is_causal` and `sliding_window`. `s_aux` is a sink for each
+    head, and `sinks` one for each query, [batch, heads, queries, 1].
+    """
+    _check_keywords(module, extras)
+    if dropout and module.training:
+        raise fovea.UnsupportedError(f"dropout is {dropout}, and Fovea has none: call model.eval()")
+    batch, queries, keys = max(query.shape[0], key.shape[0]), query.shape[2], key.shape[2]
+
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        options = _flag_options(causal, sliding_window)
+    else:
+        options = _mask_options(attention_mask, queries, keys)
+    if cu_seq_lens_q is not None:
+        if batch != 1 or queries != keys:
+            raise fovea.UnsupportedError(
+                f"cu_seq_lens_q needs one square problem, not {batch} of {queries} queries and {keys} keys"
+            )
+        kv_offsets = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
+        _keep_within_documents(options, cu_seq_lens_q.to(query.device), kv_offsets.to(query.device), queries)
+    elif cu_seq_lens_k is not None:
+        raise ValueError("cu_seq_lens_k is given without cu_seq_lens_q")
+    if indices is not None:
+        _keep_listed_keys(options, indices, keys)
+    if position_bias is not None:
+        options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
+    if softcap is not None:
+        options["softcap"] = softcap
+    if s_aux is not None:
+        options["sinks"] = s_aux.float()
+
+    if query.shape[0] != key.shape[0]:  # such as learned queries, which a whole batch shares
+        query, key, value = [tensor.expand(batch, -1, -1, -1) for tensor in (query, key, value)]
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if sinks is None:
+        return fovea.attention(q, k, v, scale=scaling, **options), None
+    out, lse = fovea.attention(q, k, v, scale=scaling, return_lse=True, **options)
+    share_of_keys = torch.sigmoid(lse[..., None] - sinks.transpose(1, 2))
+    return (out * share_of_keys).to(out.dtype), None

@@ -1,0 +1,97 @@
+"""Eager attention's mask, built only if something other than Fovea looks at it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_cuda", "is_meta")
+_NEED_NO_VALUES = [
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+    torch.Tensor.size,
+    torch.Tensor.dim,
+    torch.Tensor.numel,
+    torch.Tensor.is_floating_point,
+    torch.is_floating_point,
+]
+_KEEP_VALUES = [torch.Tensor.contiguous, torch.Tensor.detach]
+
+
+class LazyMask(torch.Tensor):
+    """[batch, 1, queries, keys], with 0 where a key is visible and the type's minimum elsewhere.
+
+    Models add to their masks, slice them, and compute attention from them themselves. The first such use
+    builds `dense`, which is the mask from then on, since it may be written to. Until then, the tensor's
+    own memory is one NaN.
+    """
+
+    form: torch.Tensor | None
+    """As `make_mask` returns it."""
+    causal: bool
+    """Whether a `form` of None is causal attention."""
+    dense: torch.Tensor | None
+
+    @staticmethod
+    def of(
+        form: torch.Tensor | None,
+        causal: bool,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device | str,
+    ) -> "LazyMask":
+        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+        mask.form = form
+        mask.causal = causal
+        mask.dense = None
+        return mask
+
+    def build(self) -> torch.Tensor:
+        """The mask as an ordinary tensor."""
+        if self.dense is None:
+            self.dense = torch.full(
+                self.shape, torch.finfo(self.dtype).min, dtype=self.dtype, device=self.device
+            )
+            self.dense.masked_fill_(self._visible(), 0)
+        return self.dense
+
+    def _visible(self) -> torch.Tensor:
+        if self.form is not None and self.form.dtype == torch.bool:
+            return self.form
+        queries, keys = self.shape[2:]
+        key = torch.arange(keys, device=self.device)
+        if self.form is not None:
+            return (self.form[..., :1] <= key) & (key < self.form[..., 1:])
+        if self.causal:
+            return key <= torch.arange(keys - queries, keys, device=self.device)[:, None]
+        return key >= 0
+
+    def _moved(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """`Tensor.to`, with which device maps and sharded training prepare each layer's arguments."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if not target.is_floating_point():
+            return self.build().to(*args, **kwargs)
+        if target.dtype == self.dtype and target.device == self.device and not kwargs.get("copy"):
+            return self
+        form = None if self.form is None else self.form.to(target.device)
+        return LazyMask.of(form, self.causal, self.shape, target.dtype, target.device)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _NEED_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and isinstance(args[0], LazyMask) and args[0].dense is None:
+            if func in _KEEP_VALUES:
+                return args[0]
+            if func is torch.Tensor.to:
+                return args[0]._moved(*args[1:], **kwargs)
+        built_args, built_kwargs = tree_map_only(LazyMask, LazyMask.build, (args, kwargs))
+        return func(*built_args, **built_kwargs)
