@@ -8,18 +8,6 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 set(FOVEA_SYSTEM_LIBRARIES Threads::Threads ${CMAKE_DL_LIBS} m)
 add_library(fovea_options INTERFACE)
-if(FOVEA_OPENMP)
-    find_package(OpenMP QUIET COMPONENTS C)
-    if(OpenMP_C_FOUND)
-        target_link_libraries(fovea_options INTERFACE OpenMP::OpenMP_C)
-        # By name, so that a user of the static library needs no OpenMP support of their own.
-        list(GET OpenMP_C_LIB_NAMES 0 runtime)
-        set(FOVEA_OPENMP_RUNTIME -l${runtime})
-    else()
-        message(STATUS "Fovea: no OpenMP; the CPU back end uses one thread, or the caller's pool")
-    endif()
-endif()
-
 target_include_directories(fovea_options INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fovea_options INTERFACE ${FOVEA_SYSTEM_LIBRARIES})
 target_compile_options(fovea_options INTERFACE

@@ -157,7 +157,7 @@ typedef struct fovea_executor {
      * null the library allocates: on a GPU, in stream order. */
     void *workspace;
     uint64_t workspace_bytes;
-    fovea_parallel_for parallel_for; /* CPU: the caller's thread pool; the default is OpenMP */
+    fovea_parallel_for parallel_for; /* CPU: the caller's thread pool, if it has one */
     void *pool;                      /* its first argument */
     int64_t threads;                 /* CPU: how many threads to use; 0 means all */
     uint64_t reserved[2];

@@ -92,7 +92,7 @@ static void run(const fv_attention *a, const fv_cpu_kernel *kernel, const fovea_
 
 fovea_status fv_cpu_plan(const fv_attention *problem, const fovea_executor *on, fovea_plan *plan) {
     const fv_cpu_kernel *kernel;
-    TRY(fv_choose_cpu_kernel(&kernel));
+    TRY(fv_choose_cpu_kernel(problem, &kernel));
     plan->repacked = 0;
     plan->kernel = kernel->name;
     plan->workspace_bytes = (uint64_t)lay_out(problem, kernel, on).total;
@@ -101,7 +101,7 @@ fovea_status fv_cpu_plan(const fv_attention *problem, const fovea_executor *on, 
 
 fovea_status fv_cpu_attention(const fv_attention *problem, const fovea_executor *on) {
     const fv_cpu_kernel *kernel;
-    TRY(fv_choose_cpu_kernel(&kernel));
+    TRY(fv_choose_cpu_kernel(problem, &kernel));
     workspace_layout layout = lay_out(problem, kernel, on);
     if (on->workspace && on->workspace_bytes < (uint64_t)layout.total) {
         return fv_fail(FOVEA_INVALID_ARGUMENT,

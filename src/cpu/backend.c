@@ -17,7 +17,7 @@ enum { ALIGNMENT = 256 }; /* what fovea_allocate promises */
 static fovea_status describe(int32_t device, fovea_device_info *info) {
     (void)device;
     const fv_cpu_kernel *kernel;
-    TRY(fv_choose_cpu_kernel(&kernel));
+    TRY(fv_choose_cpu_kernel(NULL, &kernel));
     fv_host_name(info->name, sizeof info->name);
     snprintf(info->architecture, sizeof info->architecture, "%s", kernel->architecture);
     info->processors = fv_thread_count(&(fovea_executor){.device = FOVEA_CPU});

@@ -9,12 +9,19 @@
 #define FOVEA_CPU_KERNEL_H
 
 #include "core/rules/sequence.h"
+#include "cpu/layout.h"
 
 enum {
-    CACHE_LINE = 64,    /* bytes; scratch memory and partial results are aligned to it */
     SEGMENT_UNIT = 128, /* keys; whole blocks for every instruction set */
-    SEGMENT_KEYS = 1024 /* unless the caller sets `splits` */
+    /* Unless the caller sets `splits`, shorter segments are not worth joining. */
+    SHORTEST_SEGMENT = 1024,
+    /* Rounding errors grow with the number of blocks that one sum takes in. */
+    LONGEST_SEGMENT = 1 << 16
 };
+
+/* A scale between this and its inverse, or of 0, is ordinary. With any other, the subnormal products that
+ * bf16 units flush to zero could matter. */
+#define ORDINARY_SCALE 0x1p30f
 
 /* The same rows of one or more neighbouring KV heads. */
 typedef struct {
@@ -23,11 +30,12 @@ typedef struct {
     int32_t first_head, heads;
     int32_t rows;
     int64_t first_row; /* a multiple of panel_rows */
-} fv_tile;
+} fv_cpu_tile;
 
 /* Sizes in bytes are multiples of CACHE_LINE. */
 typedef struct {
     const char *name, *architecture;
+    bool multiplies_bf16; /* and so serves no other type */
     int32_t panel_rows;
 
     /* The most panels that a tile may have, over all its heads, and the scratch memory it then needs. */
@@ -37,26 +45,37 @@ typedef struct {
     int64_t (*partial_bytes)(const fv_attention *a, int32_t rows);
 
     /* Computes a tile's outputs. */
-    void (*attend)(const fv_attention *a, const fv_tile *tile, void *scratch);
+    void (*attend)(const fv_attention *a, const fv_cpu_tile *tile, void *scratch);
     /* The same in two steps. `partials` holds the results of `count` segments, one after another. */
-    void (*attend_segment)(const fv_attention *a, const fv_tile *tile, int32_t segment, void *partial,
+    void (*attend_segment)(const fv_attention *a, const fv_cpu_tile *tile, int32_t segment, void *partial,
                            void *scratch);
-    void (*join_segments)(const fv_attention *a, const fv_tile *tile, const void *partials, int32_t count,
+    void (*join_segments)(const fv_attention *a, const fv_cpu_tile *tile, const void *partials, int32_t count,
                           void *scratch);
 } fv_cpu_kernel;
 
-extern const fv_cpu_kernel fv_kernel_avx512, fv_kernel_avx2, fv_kernel_neon, fv_kernel_baseline;
+extern const fv_cpu_kernel fv_kernel_amx, fv_kernel_avx512_bf16, fv_kernel_avx512, fv_kernel_avx2,
+    fv_kernel_neon, fv_kernel_baseline;
 
 /* The index-th kernel of this build, or null past the last. */
 const fv_cpu_kernel *fv_cpu_kernel_at(int32_t index);
 
-/* The kernel that FOVEA_CPU_ISA names, else the fastest that this processor runs. */
-fovea_status fv_choose_cpu_kernel(const fv_cpu_kernel **kernel);
+/* The fastest kernel that this processor runs and that serves `a`; with no problem, the fastest for any.
+ * FOVEA_CPU_ISA rules out those that are faster than the one it names. */
+fovea_status fv_choose_cpu_kernel(const fv_attention *a, const fv_cpu_kernel **kernel);
+
+/* Whether the processor has AMX for bf16, and the operating system lets this process use it. */
+bool fv_amx_is_usable(void);
+
+/* The keys that some query of the sequence may see. Any other row of K or V is dead, and may hold NaN. */
+INLINE fv_interval live_keys(const fv_attention *a, fv_sequence s) {
+    return s.q.length ? band_union(a, s, 0, s.q.length - 1) : (fv_interval){0, 0};
+}
 
 /* Segment n of a sequence starts at n times this key. */
 INLINE int32_t segment_keys(const fv_attention *a, fv_sequence s) {
-    if (!a->splits) return SEGMENT_KEYS;
-    return (int32_t)round_up(max_i32(ceil_div(s.kv.length, a->splits), 1), SEGMENT_UNIT);
+    int32_t keys = ceil_div(s.kv.length, a->splits ? a->splits : MAX_SPLITS);
+    return (int32_t)round_up(clamp_i32(keys, a->splits ? 1 : SHORTEST_SEGMENT, LONGEST_SEGMENT),
+                             SEGMENT_UNIT);
 }
 
 /* The segments that hold some of `keys`. */

@@ -2,7 +2,10 @@
 #ifndef FOVEA_CPU_PARALLEL_H
 #define FOVEA_CPU_PARALLEL_H
 
+#include "core/common.h"
 #include "fovea.h"
+
+enum { MAX_THREADS = 1024 };
 
 /* `worker` is below fv_thread_count(). Tasks that run at the same time have different workers, so it
  * can index scratch memory. Which worker gets which task varies, and no result may depend on it. */

@@ -11,10 +11,6 @@ static int64_t row_count(const fv_attention *a, fv_sequence s) {
     return (int64_t)s.q.length * a->group;
 }
 
-static fv_interval live_keys(const fv_attention *a, fv_sequence s) {
-    return s.q.length ? band_union(a, s, 0, s.q.length - 1) : (fv_interval){0, 0};
-}
-
 /* The time that one KV head takes, in arbitrary units. */
 static double cost(int64_t rows, fv_interval keys) {
     return (double)(rows + READ_COST) * max_i32(keys.end - keys.begin, 1);
@@ -92,7 +88,7 @@ static int32_t find_owner(const fv_schedule *schedule, fv_phase phase, int64_t i
 
 fv_cpu_task fv_find_task(const fv_schedule *schedule, fv_phase phase, int64_t index) {
     const fv_attention *a = schedule->problem;
-    fv_tile tile = {.sequence = find_owner(schedule, phase, index)};
+    fv_cpu_tile tile = {.sequence = find_owner(schedule, phase, index)};
     tile.spans = find_sequence(a, tile.sequence);
     const fv_cut *cut = &schedule->cuts[tile.sequence];
     index -= cut->first_task[phase];

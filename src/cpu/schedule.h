@@ -24,7 +24,7 @@ typedef struct {
 } fv_schedule;
 
 typedef struct {
-    fv_tile tile;
+    fv_cpu_tile tile;
     bool whole;       /* if not, the rest applies */
     int32_t segment;  /* ATTEND: which one to compute */
     int32_t segments; /* JOIN: how many there are */

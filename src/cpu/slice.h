@@ -4,6 +4,7 @@
 #define FOVEA_CPU_SLICE_H
 
 #include "core/rules/channel.h"
+#include "cpu/layout.h"
 
 enum {
     SLICE_CHANNELS = 256,
@@ -25,10 +26,6 @@ static inline fv_slice next_slice(const fv_view *view, fv_slice slice) {
 
 static inline int64_t rows_per_task(int64_t row_elements) {
     return max_i64(TASK_ELEMENTS / max_i64(row_elements, 1), 1);
-}
-
-static inline bool has_adjacent_channels(const fv_view *view) {
-    return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1;
 }
 
 static inline void load_slice(const fv_view *view, int64_t row, fv_slice slice, float *values) {

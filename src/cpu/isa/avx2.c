@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define ARCHITECTURE "avx2"
-enum { LANES = 8, REGISTERS = 16, KEY_BLOCK = 128 };
+enum { LANES = 8, REGISTERS = 16, PACK = 1, PANEL_VECTORS = 3, KEY_BLOCK = 128 };
 
 #include "cpu/kernel/vector.h"
 
@@ -35,6 +35,10 @@ FORCE_INLINE ivec load_signed_bytes(const void *from) {
     return (ivec)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
 }
 
+FORCE_INLINE hvec load_bytes_as_halves(const void *from) {
+    return (hvec)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
+}
+
 FORCE_INLINE uvec widen(hvec x) {
     return (uvec)_mm256_cvtepu16_epi32((__m128i)x);
 }
@@ -47,6 +51,9 @@ FORCE_INLINE hvec to_f16(vec x) {
     return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 }
 
-#include "cpu/kernel/tile.h"
+#include "cpu/products/f32.h"
+#include "cpu/products/strips.h"
+
+#include "cpu/kernel/entries.h"
 
 const fv_cpu_kernel fv_kernel_avx2 = KERNEL_ENTRIES;

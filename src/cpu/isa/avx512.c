@@ -1,49 +1,11 @@
 /* The kernel for x86-64 with AVX-512 F, BW, DQ and VL. */
-#include <immintrin.h>
-
 #define ARCHITECTURE "avx512"
-enum { LANES = 16, REGISTERS = 32, KEY_BLOCK = 64 };
+enum { PACK = 1, PANEL_VECTORS = 3, KEY_BLOCK = 64 };
 
-#include "cpu/kernel/vector.h"
+#include "cpu/isa/avx512.h"
+#include "cpu/products/f32.h"
+#include "cpu/products/strips.h"
 
-static const ivec EVEN = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-
-FORCE_INLINE vec multiply_add(vec a, vec b, vec c) {
-    return _mm512_fmadd_ps(a, b, c);
-}
-
-FORCE_INLINE vec maximum(vec a, vec b) {
-    return _mm512_max_ps(a, b);
-}
-
-FORCE_INLINE vec if_less(vec a, vec b, vec then, vec otherwise) {
-    return _mm512_mask_mov_ps(then, _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ), otherwise);
-}
-
-FORCE_INLINE vec even_lanes(vec a, vec b) {
-    return _mm512_permutex2var_ps(a, (__m512i)EVEN, b);
-}
-
-FORCE_INLINE vec odd_lanes(vec a, vec b) {
-    return _mm512_permutex2var_ps(a, (__m512i)(EVEN + 1), b);
-}
-
-FORCE_INLINE ivec load_signed_bytes(const void *from) {
-    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
-}
-
-FORCE_INLINE uvec widen(hvec x) {
-    return (uvec)_mm512_cvtepu16_epi32((__m256i)x);
-}
-
-FORCE_INLINE vec from_f16(hvec x) {
-    return _mm512_cvtph_ps((__m256i)x);
-}
-
-FORCE_INLINE hvec to_f16(vec x) {
-    return (hvec)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
-}
-
-#include "cpu/kernel/tile.h"
+#include "cpu/kernel/entries.h"
 
 const fv_cpu_kernel fv_kernel_avx512 = KERNEL_ENTRIES;

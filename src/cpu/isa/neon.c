@@ -2,7 +2,7 @@
 #include <arm_neon.h>
 
 #define ARCHITECTURE "neon"
-enum { LANES = 4, REGISTERS = 32, KEY_BLOCK = 64 };
+enum { LANES = 4, REGISTERS = 32, PACK = 1, PANEL_VECTORS = 3, KEY_BLOCK = 64 };
 
 #include "cpu/kernel/vector.h"
 
@@ -26,10 +26,14 @@ FORCE_INLINE vec odd_lanes(vec a, vec b) {
     return vuzp2q_f32(a, b);
 }
 
-FORCE_INLINE ivec load_signed_bytes(const void *from) {
+FORCE_INLINE hvec load_bytes_as_halves(const void *from) {
     uint32_t bytes;
     memcpy(&bytes, from, sizeof bytes);
-    return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
+    return (hvec)vget_low_s16(vmovl_s8(vcreate_s8(bytes)));
+}
+
+FORCE_INLINE ivec load_signed_bytes(const void *from) {
+    return vmovl_s16((int16x4_t)load_bytes_as_halves(from));
 }
 
 FORCE_INLINE uvec widen(hvec x) {
@@ -44,6 +48,9 @@ FORCE_INLINE hvec to_f16(vec x) {
     return vreinterpret_u16_f16(vcvt_f16_f32(x));
 }
 
-#include "cpu/kernel/tile.h"
+#include "cpu/products/f32.h"
+#include "cpu/products/strips.h"
+
+#include "cpu/kernel/entries.h"
 
 const fv_cpu_kernel fv_kernel_neon = KERNEL_ENTRIES;

@@ -1,8 +1,10 @@
-/* A block of keys and values: finding its rows, fetching them ahead of time, and converting them. */
+/* A block of keys and values: finding its rows, fetching them ahead of time, and packing them. */
 #ifndef FOVEA_CPU_KERNEL_BLOCK_H
 #define FOVEA_CPU_KERNEL_BLOCK_H
 
 #include "cpu/kernel/narrow.h"
+
+enum { SCALE_KEYS = 32 }; /* divides the keys that share an entry of K's or V's scale */
 
 /* Blocks start at multiples of KEY_BLOCK. Arrays are indexed by a key's distance from that start. */
 typedef struct {
@@ -40,7 +42,7 @@ FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block,
         .offsets = (values ? block->v : block->k) + skipped,
         .rows = block->keys.end - block->keys.begin,
         .channels = values ? w->a->dim_v : w->a->dim,
-        .to = w->block + skipped * w->size.pitch + (values ? w->size.key : 0),
+        .to = w->block + skipped * w->size.pitch + (values ? w->size.key / PACK : 0),
         .pitch = w->size.pitch,
     };
 }
@@ -57,24 +59,25 @@ FORCE_INLINE bool is_one(const fv_scale *scale) {
     return !scale->data && scale->value == 1;
 }
 
-static void convert_rows(const workbench *w, const key_block *block, int32_t head, bool values) {
+static void pack_operand(const workbench *w, const key_block *block, int32_t head, bool values) {
     const fv_scale *scale = values ? &w->a->v_scale : &w->a->k_scale;
     row_transfer t = block_rows(w, block, head, values);
     float factors[KEY_BLOCK];
     if (!is_one(scale)) {
         for (int32_t i = 0; i < t.rows; i++) {
-            int32_t key = block->keys.begin + i; /* a scale's block is a multiple of 32 keys */
-            factors[i] = i && key % 32 ? factors[i - 1] : scale_at(scale, w->tile.sequence, key, head);
+            int32_t key = block->keys.begin + i;
+            factors[i] =
+                i && key % SCALE_KEYS ? factors[i - 1] : scale_at(scale, w->tile.sequence, key, head);
         }
         t.factors = factors;
     }
-    load_rows(t);
+    pack_rows(t);
 }
 
 /* Fills w->block with one head's keys and values, dequantised. */
-static void convert_block(const workbench *w, const key_block *block, int32_t head) {
-    convert_rows(w, block, head, false);
-    convert_rows(w, block, head, true);
+static void pack_block(const workbench *w, const key_block *block, int32_t head) {
+    pack_operand(w, block, head, false);
+    pack_operand(w, block, head, true);
 
     /* Scores are computed for whole granules of keys, and the surplus is hidden afterwards. */
     int32_t begin = block->keys.begin - block->origin, end = block->keys.end - block->origin;
@@ -83,10 +86,76 @@ static void convert_block(const workbench *w, const key_block *block, int32_t he
     memset(w->block + end * pitch, 0, (size_t)float_bytes(padded(end) - end, w->size.pitch));
 }
 
-/* Whether a row_table can point into K and V themselves. Only 8-bit tensors have scales. */
+FORCE_INLINE left_operand packed_keys(const workbench *w) {
+    return (left_operand){w->block, w->size.pitch, 1};
+}
+
+FORCE_INLINE left_operand packed_values(const workbench *w) {
+    return (left_operand){w->block + w->size.key / PACK, w->size.pitch, 1};
+}
+
+/* Transposes the whole granules that the block's keys touch. `rows` starts at the block's key 0, and so does
+ * the result's depth. */
+static left_operand transpose_block(const workbench *w, const key_block *block, left_operand rows,
+                                    int32_t channels) {
+    int32_t begin = (block->keys.begin - block->origin) & -GRANULE,
+            end = padded(block->keys.end - block->origin);
+    left_operand t = transpose_rows(rows.data + begin * rows.across, rows.across, end - begin, channels,
+                                    w->transposed + begin / PACK);
+    t.data -= begin / PACK * t.along;
+    return t;
+}
+
+/* sums = decay * sums + `transposed` times `factors`, which are [key][width] and are used up. Only `keys`
+ * have factors other than 0. */
+static void weigh_block(workbench *w, left_operand transposed, int32_t channels, float *factors,
+                        int32_t width, fv_interval keys, const float *decay, float *sums) {
+    if (PACK > 1) keys = (fv_interval){keys.begin & -GRANULE, padded(keys.end)};
+    int32_t depth = keys.end - keys.begin;
+    transposed.data += keys.begin / PACK * transposed.along;
+    multiply(&(product){.left = transposed,
+                        .right = pack_right(factors + keys.begin * width, depth, width),
+                        .sums = sums,
+                        .right_pitch = width,
+                        .sums_pitch = width,
+                        .rows = channels,
+                        .lanes = width,
+                        .depth = depth,
+                        .adds = true,
+                        .decay = decay},
+             &w->ahead);
+}
+
+/* Fills `dots`, which is [key][width], for `keys`: with the products of `rows`, which starts at the block's
+ * key 0, and of a wide panel's `columns`. */
+static void dot_block(workbench *w, left_operand rows, const packet *columns, int32_t depth, int32_t width,
+                      fv_interval keys, float *dots) {
+    rows.data += keys.begin * rows.across;
+    multiply(&(product){.left = rows,
+                        .right = columns,
+                        .sums = dots + keys.begin * width,
+                        .right_pitch = width,
+                        .sums_pitch = width,
+                        .rows = keys.end - keys.begin,
+                        .lanes = width,
+                        .depth = depth},
+             &w->ahead);
+}
+
+/* ---- Rows for narrow panels ---- */
+
+/* Whether a row_table can point into K and V themselves. With a q_v, scales cannot wait until after the first
+ * product, since it adds terms of K and of V. */
 static bool readable_in_place(const fv_attention *a) {
-    return dtype_bytes(a->k.dtype) > 1 && a->k.stride[CHANNEL] == 1 && a->v.stride[CHANNEL] == 1 &&
-           a->dim % GRANULE == 0 && a->dim_v % GRANULE == 0;
+    bool scaled = !is_one(&a->k_scale) || !is_one(&a->v_scale);
+    return a->k.dtype == a->v.dtype && a->k.dtype != FOVEA_I8 && !(scaled && a->q_v.dtype) &&
+           has_adjacent_channels(&a->k) && has_adjacent_channels(&a->v) && a->dim % LANES == 0 &&
+           a->dim_v % LANES == 0;
+}
+
+FORCE_INLINE void repeat_row(row_table *rows, int32_t to, int32_t from) {
+    rows->k[to] = rows->k[from];
+    rows->v[to] = rows->v[from];
 }
 
 /* Keys that the tile does not need repeat the nearest one that it does. */
@@ -100,16 +169,15 @@ static void list_tensor_rows(const workbench *w, const key_block *block, int32_t
         rows->k[i] = k_data + (k_head + block->k[i]) * size;
         rows->v[i] = v_data + (v_head + block->v[i]) * size;
     }
-    for (int32_t i = begin & -GRANULE; i < begin; i++)
-        rows->k[i] = rows->k[begin], rows->v[i] = rows->v[begin];
-    for (int32_t i = end; i < padded(end); i++) rows->k[i] = rows->k[end - 1], rows->v[i] = rows->v[end - 1];
+    for (int32_t i = begin & -GRANULE; i < begin; i++) repeat_row(rows, i, begin);
+    for (int32_t i = end; i < padded(end); i++) repeat_row(rows, i, end - 1);
 }
 
-static void list_converted_rows(const workbench *w, row_table *rows) {
-    rows->dtype = FOVEA_F32;
+static void list_packed_rows(const workbench *w, row_table *rows) {
+    rows->dtype = PACKED_DTYPE;
     for (int64_t i = 0; i < KEY_BLOCK; i++) {
-        rows->k[i] = w->block + i * w->size.pitch;
-        rows->v[i] = w->block + i * w->size.pitch + w->size.key;
+        rows->k[i] = packed_keys(w).data + i * w->size.pitch;
+        rows->v[i] = packed_values(w).data + i * w->size.pitch;
     }
 }
 

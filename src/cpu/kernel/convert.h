@@ -6,8 +6,9 @@
 #include "core/rules/element.h"
 #include "cpu/kernel/vector.h"
 
-/* Rows of floats are padded with zeros to a multiple of this, which every inner loop's step divides. */
-enum { GRANULE = 16 };
+/* Channels are padded with zeros to a multiple of this, and keys are scored in multiples of it. Every inner
+ * loop's step divides it. */
+enum { GRANULE = 16 * PACK };
 
 FORCE_INLINE int32_t padded(int32_t count) {
     return (count + GRANULE - 1) & -GRANULE;
@@ -18,11 +19,12 @@ FORCE_INLINE int32_t vector_channels(const fv_view *view, int32_t count) {
     return view->stride[CHANNEL] == 1 || view->layout == FOVEA_BLOCKED_32 ? count & -LANES : 0;
 }
 
-/* An e4m3 number is 256 times the f16 whose exponent and fraction fields hold the same values. */
-FORCE_INLINE vec from_e4m3(uvec bytes) {
-    uvec bits = bytes << 7 & 0xbf80; /* sign extension has put the sign in bit 15 */
-    vec x = from_f16(__builtin_convertvector(bits, hvec)) * 256;
-    return if_less(splat(448), magnitude(x), splat(NAN), x);
+/* An e4m3 number is 256 times the f16 whose exponent and fraction fields hold the same values. Shifting puts
+ * those in place, below two copies of the sign. The lower copy, the f16's top exponent bit, must become 0,
+ * or 1 for the NaN: the only code whose fields carry into that bit when 1 is added. */
+FORCE_INLINE vec from_e4m3(hvec bytes) {
+    hvec bits = bytes << 7;
+    return from_f16(bits ^ ((bits + 0x80) & 0x4000)) * 256;
 }
 
 FORCE_INLINE vec load_vector(const void *data, int dtype, int64_t index) {
@@ -31,8 +33,8 @@ FORCE_INLINE vec load_vector(const void *data, int dtype, int64_t index) {
     case FOVEA_F32: return load(bytes);
     case FOVEA_F16: return from_f16(load_halves(bytes));
     case FOVEA_BF16: return (vec)(widen(load_halves(bytes)) << 16);
-    case FOVEA_E4M3: return from_e4m3((uvec)load_signed_bytes(bytes));
-    case FOVEA_E5M2: return from_f16(__builtin_convertvector((uvec)load_signed_bytes(bytes) << 8, hvec));
+    case FOVEA_E4M3: return from_e4m3(load_bytes_as_halves(bytes));
+    case FOVEA_E5M2: return from_f16(load_bytes_as_halves(bytes) << 8);
     default: return to_floats(load_signed_bytes(bytes));
     }
 }
@@ -59,9 +61,9 @@ FORCE_INLINE void load_rows_of(int dtype, row_transfer t) {
             int64_t at = row + (dtype_bytes(dtype) == 1 ? channel_offset(&view, c) : c);
             store(t.to + c, load_vector(view.data, dtype, at) * factor);
         }
-        for (int32_t c = whole; c < padded(t.channels); c++)
-            t.to[c] =
-                c < t.channels ? load_element(view.data, dtype, row + channel_offset(&view, c)) * factor : 0;
+        for (int32_t c = whole; c < padded(t.channels); c += LANES) store(t.to + c, splat(0));
+        for (int32_t c = whole; c < t.channels; c++)
+            t.to[c] = load_element(view.data, dtype, row + channel_offset(&view, c)) * factor;
     }
 }
 

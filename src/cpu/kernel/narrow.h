@@ -13,7 +13,7 @@ enum {
 };
 static_assert(GRANULE % LANES == 0 && 2 * LANES <= REGISTERS, "a vector of dot products fits");
 
-/* A block's keys and values as contiguous rows of whole granules, of f32, f16 or bf16. */
+/* A block's keys and values as contiguous rows of whole vectors, of any floating-point type. */
 typedef struct {
     int dtype;
     const void *k[KEY_BLOCK], *v[KEY_BLOCK];
@@ -42,9 +42,9 @@ FORCE_INLINE void score_keys(int width, int dtype, workbench *w, const panel *p,
     for (int64_t key = keys.begin; key < keys.end; key += LANES / width) {
         vec sums[LANES];
         FOR_UNROLLED (lane, LANES) sums[lane] = splat(0);
-        add_products(width, dtype, w, rows->k + key, p->queries, w->size.key, sums);
+        add_products(width, dtype, w, rows->k + key, p->queries, w->a->dim, sums);
         if (w->a->q_v.dtype)
-            add_products(width, dtype, w, rows->v + key, p->queries + w->size.key, w->size.value, sums);
+            add_products(width, dtype, w, rows->v + key, p->queries + w->size.key, w->a->dim_v, sums);
         store(w->scores + key * width, sum_each(sums));
     }
 }
@@ -53,8 +53,8 @@ FORCE_INLINE void score_keys(int width, int dtype, workbench *w, const panel *p,
 FORCE_INLINE int64_t weigh_channels(int width, int dtype, int vectors, int64_t c, workbench *w,
                                     const row_table *rows, fv_interval keys, const float *decay,
                                     float *values) {
-    int64_t length = w->size.value;
-    for (; c + vectors * LANES <= length; c += vectors * LANES) {
+    int64_t length = w->size.value, end = round_up(w->a->dim_v, LANES);
+    for (; c + vectors * LANES <= end; c += vectors * LANES) {
         vec sums[NARROW_SUMS];
         FOR_UNROLLED (i, width * vectors) sums[i] = splat(0);
         for (int64_t key = keys.begin; key < keys.end; key++) {
@@ -82,12 +82,17 @@ FORCE_INLINE void weigh_keys(int width, int dtype, workbench *w, const row_table
     weigh_channels(width, dtype, 1, c, w, rows, keys, decay, values);
 }
 
-/* Calls function(width, dtype, ...) with both as constants. */
-#define WITH_WIDTH_AND_DTYPE(p, dtype, function, ...)                                       \
-    do {                                                                                    \
-        if ((dtype) == FOVEA_F32) WITH_NARROW_WIDTH(p, function, FOVEA_F32, __VA_ARGS__);   \
-        if ((dtype) == FOVEA_F16) WITH_NARROW_WIDTH(p, function, FOVEA_F16, __VA_ARGS__);   \
-        if ((dtype) == FOVEA_BF16) WITH_NARROW_WIDTH(p, function, FOVEA_BF16, __VA_ARGS__); \
+/* Calls function(width, dtype, ...) with both as constants. A kernel with bf16 packets meets no other type.
+ */
+#define WITH_WIDTH_AND_DTYPE(p, dtype, function, ...)                                             \
+    do {                                                                                          \
+        switch (PACK > 1 ? FOVEA_BF16 : (dtype)) {                                                \
+        case FOVEA_F32: WITH_NARROW_WIDTH((p)->width, function, FOVEA_F32, __VA_ARGS__); break;   \
+        case FOVEA_F16: WITH_NARROW_WIDTH((p)->width, function, FOVEA_F16, __VA_ARGS__); break;   \
+        case FOVEA_BF16: WITH_NARROW_WIDTH((p)->width, function, FOVEA_BF16, __VA_ARGS__); break; \
+        case FOVEA_E4M3: WITH_NARROW_WIDTH((p)->width, function, FOVEA_E4M3, __VA_ARGS__); break; \
+        case FOVEA_E5M2: WITH_NARROW_WIDTH((p)->width, function, FOVEA_E5M2, __VA_ARGS__); break; \
+        }                                                                                         \
     } while (0)
 
 /* Fills w->scores for whole granules of keys. */

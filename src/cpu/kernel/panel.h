@@ -3,8 +3,7 @@
  * A panel's scores are stored as [key][width], so that the softmax works lane by lane.
  *
  * In a wide panel the width is a whole number of vectors. Queries and weighted values are stored as
- * [channel][width] too, and the products broadcast single elements of K and V, which therefore never
- * need transposing.
+ * [channel][width] too, so K and V are the left operands of the products in products/.
  *
  * A narrow panel has too few rows to fill a vector. Its width is a power of two, so a vector of scores
  * holds LANES / width keys, and lane l belongs to row l % width. Queries and weighted values are stored
@@ -13,11 +12,9 @@
 #define FOVEA_CPU_KERNEL_PANEL_H
 
 #include "cpu/kernel.h"
-#include "cpu/kernel/prefetch.h"
+#include "cpu/products/product.h"
 
 enum {
-    PANEL_VECTORS = 3,
-    PANEL_ROWS = PANEL_VECTORS * LANES,
     /* A tile's queries and results should stay in a core's second-level cache. */
     TILE_BYTES = 640 << 10,
     MAX_TILE_PANELS = 1024 / PANEL_ROWS
@@ -36,26 +33,35 @@ typedef struct {
     int32_t query[PANEL_ROWS], head[PANEL_ROWS]; /* by row */
     fv_interval visible[PANEL_ROWS];             /* by row */
     fv_interval any_row, every_row;              /* their hull and their intersection */
-    float *queries;                              /* times the scale; q_v follows q */
+    float *queries;                              /* q_v follows q; packets if the panel is wide */
     softmax_state *total, *segment;
 } panel;
 
-/* Lengths of rows of floats. K and V lie side by side, so q_v only lengthens the first product. */
+/* Lengths of rows. K and V lie side by side in a block, so q_v only lengthens the first product. */
 typedef struct {
-    int32_t key, value; /* padded */
+    int32_t key, value; /* padded channels */
     int32_t query;      /* `key`, plus `value` if there is a q_v */
-    int32_t pitch;      /* from one key to the next; never a large power of two, which caches dislike */
+    int32_t pitch; /* packets from one key to the next; never a large power of two, which caches dislike */
 } row_sizes;
+
+/* Three factors whose product is the problem's scale. */
+typedef struct {
+    float queries; /* multiplies Q. At most 1 in magnitude, so Q cannot overflow, and exact in a packet */
+    float scores;  /* multiplies the first product, in a pass of its own, if the scores are modified */
+    float unit;    /* otherwise the softmax applies that factor, at no cost. Positive */
+} scale_factors;
 
 /* A tile in progress. It and everything it points to is a worker's scratch memory. */
 typedef struct {
     const fv_attention *a;
-    fv_tile tile;
+    fv_cpu_tile tile;
     row_sizes size;
+    scale_factors scale;
     int32_t head_panels, panel_count;
-    panel *panels;  /* [tile.heads][head_panels] */
-    float *block;   /* [KEY_BLOCK][size.pitch]: keys and values as floats */
-    float *staging; /* LANES rows on their way into or out of a transposition */
+    panel *panels;      /* [tile.heads][head_panels] */
+    packet *block;      /* [KEY_BLOCK][size.pitch]: keys and values */
+    packet *transposed; /* room for the transpose of either */
+    float *staging;     /* LANES rows on their way into or out of a transposition */
     prefetch_queue ahead;
     _Alignas(CACHE_LINE) float scores[KEY_BLOCK * PANEL_ROWS];
 } workbench;
@@ -84,21 +90,15 @@ FORCE_INLINE bool is_narrow(const panel *p) {
     return p->width < LANES;
 }
 
-/* Each calls function(width, ...) with the panel's width as a constant, if the panel is of its kind. */
-#define WITH_WIDE_WIDTH(p, function, ...)                              \
-    do {                                                               \
-        if ((p)->width == 3 * LANES) function(3 * LANES, __VA_ARGS__); \
-        if ((p)->width == 2 * LANES) function(2 * LANES, __VA_ARGS__); \
-        if ((p)->width == LANES) function(LANES, __VA_ARGS__);         \
+/* Calls function(width, ...) with `width` as a constant, if it is that of a narrow panel. */
+#define WITH_NARROW_WIDTH(width, function, ...)                  \
+    do {                                                         \
+        if ((width) == 8 && LANES > 8) function(8, __VA_ARGS__); \
+        if ((width) == 4 && LANES > 4) function(4, __VA_ARGS__); \
+        if ((width) == 2) function(2, __VA_ARGS__);              \
+        if ((width) == 1) function(1, __VA_ARGS__);              \
     } while (0)
-#define WITH_NARROW_WIDTH(p, function, ...)                         \
-    do {                                                            \
-        if ((p)->width == 8 && LANES > 8) function(8, __VA_ARGS__); \
-        if ((p)->width == 4 && LANES > 4) function(4, __VA_ARGS__); \
-        if ((p)->width == 2) function(2, __VA_ARGS__);              \
-        if ((p)->width == 1) function(1, __VA_ARGS__);              \
-    } while (0)
-static_assert(PANEL_VECTORS == 3 && LANES <= 16, "every width is listed");
+static_assert(LANES <= 16, "every width is listed");
 
 /* Scores are walked in steps of whole vectors: so many lanes, which hold so many keys. */
 FORCE_INLINE int32_t step_lanes(const panel *p) {
@@ -124,12 +124,21 @@ FORCE_INLINE int64_t query_offset(const workbench *w, const panel *p, int32_t ro
     return row_offset(view, q.entry, q.first + p->query[row], p->head[row]);
 }
 
+static scale_factors split_scale(const fv_attention *a) {
+    float queries = fabsf(a->scale) < 1 ? a->scale : copysignf(1, a->scale);
+    if (PACK > 1) queries = bits_to_float(float_to_bits(queries) & 0xff800000); /* a power of two */
+    float rest = queries != 0 ? a->scale / queries : 1;
+    bool modified = a->softcap > 0 || a->alibi_slopes.dtype || a->bias.dtype;
+    return modified || rest > ORDINARY_SCALE ? (scale_factors){queries, rest, 1}
+                                             : (scale_factors){queries, 1, rest};
+}
+
 /* ---- Memory ---- */
 
 static row_sizes measure_rows(const fv_attention *a) {
     row_sizes size = {.key = padded(a->dim), .value = padded(a->dim_v)};
     size.query = size.key + (a->q_v.dtype ? size.value : 0);
-    size.pitch = (size.key + size.value) | GRANULE;
+    size.pitch = (size.key + size.value) / PACK | CACHE_LINE / (int32_t)sizeof(packet);
     return size;
 }
 
@@ -137,35 +146,18 @@ static int64_t float_bytes(int32_t rows, int32_t length) {
     return (int64_t)sizeof(float) * rows * length;
 }
 
-static int64_t state_bytes(row_sizes size, int32_t width) {
-    return (int64_t)sizeof(softmax_state) + float_bytes(width, size.value);
-}
-
-static int64_t panel_bytes(row_sizes size) {
-    return float_bytes(PANEL_ROWS, size.query) + 2 * state_bytes(size, PANEL_ROWS);
-}
-
-static int32_t tile_panels(const fv_attention *a) {
-    return clamp_i32((int32_t)(TILE_BYTES / panel_bytes(measure_rows(a))), 2, MAX_TILE_PANELS);
-}
-
-static int64_t partial_bytes(const fv_attention *a, int32_t rows) {
-    row_sizes size = measure_rows(a);
-    int32_t rest = rows % PANEL_ROWS;
-    return rows / PANEL_ROWS * state_bytes(size, PANEL_ROWS) +
-           (rest ? state_bytes(size, panel_width(rest)) : 0);
+static int64_t transposed_bytes(row_sizes size) {
+    return PACK > 1 ? float_bytes(KEY_BLOCK / PACK, max_i32(size.key, size.value)) : 0;
 }
 
 static int64_t staging_bytes(row_sizes size) {
-    return float_bytes(LANES, max_i32(size.pitch, KEY_BLOCK));
+    return float_bytes(LANES, max_i32(size.key + size.value, KEY_BLOCK));
 }
 
-/* What open_workbench takes, at most. */
-static int64_t scratch_bytes(const fv_attention *a) {
-    row_sizes size = measure_rows(a);
-    int32_t panels = tile_panels(a);
-    return (int64_t)sizeof(workbench) + round_up(panels * (int64_t)sizeof(panel), CACHE_LINE) +
-           float_bytes(KEY_BLOCK, size.pitch) + staging_bytes(size) + panels * panel_bytes(size);
+/* What open_workbench takes. */
+static int64_t workbench_bytes(row_sizes size) {
+    return (int64_t)sizeof(workbench) + float_bytes(KEY_BLOCK, size.pitch) + transposed_bytes(size) +
+           staging_bytes(size);
 }
 
 static void *take(char **memory, int64_t bytes) {
@@ -174,42 +166,41 @@ static void *take(char **memory, int64_t bytes) {
     return start;
 }
 
-static void place_panel(const workbench *w, panel *p, int32_t kv_head, int32_t first, char **memory) {
-    int32_t group = w->a->group;
+/* Leaves the panels to the caller. */
+static workbench *open_workbench(const fv_attention *a, const fv_cpu_tile *tile, char **memory) {
+    workbench *w = take(memory, sizeof *w);
+    w->a = a;
+    w->tile = *tile;
+    w->size = measure_rows(a);
+    w->scale = split_scale(a);
+    w->head_panels = ceil_div(tile->rows, PANEL_ROWS);
+    w->panel_count = tile->heads * w->head_panels;
+    w->block = take(memory, float_bytes(KEY_BLOCK, w->size.pitch));
+    w->transposed = take(memory, transposed_bytes(w->size));
+    w->staging = take(memory, staging_bytes(w->size));
+    w->ahead.next = w->ahead.count = 0;
+    return w;
+}
+
+/* Gives a panel the tile's rows from `first` on, where each query has a row in the `group` heads from
+ * `first_head` on. */
+static void place_panel(const workbench *w, panel *p, int32_t first, int32_t first_head, int32_t group) {
     int64_t row = w->tile.first_row + first;
     int32_t query = (int32_t)(row / group), member = (int32_t)(row % group);
     p->rows = min_i32(w->tile.rows - first, PANEL_ROWS);
-    p->width = panel_width(p->rows);
     p->any_row = (fv_interval){0, 0};
     p->every_row = (fv_interval){0, MAX_EXTENT};
     for (int32_t r = 0; r < p->rows; r++) {
         p->query[r] = query;
-        p->head[r] = kv_head * group + member;
+        p->head[r] = first_head + member;
         p->visible[r] = visible_keys(w->a, w->tile.spans, query);
         p->any_row = hull(p->any_row, p->visible[r]);
         p->every_row = intersection(p->every_row, p->visible[r]);
-        if (++member == group) member = 0, query++;
+        if (++member == group) {
+            member = 0;
+            query++;
+        }
     }
-    p->queries = take(memory, float_bytes(p->width, w->size.query));
-    p->total = take(memory, state_bytes(w->size, p->width));
-    p->segment = take(memory, state_bytes(w->size, p->width));
-    p->total->started = false;
-}
-
-static workbench *open_workbench(const fv_attention *a, const fv_tile *tile, char *memory) {
-    workbench *w = take(&memory, sizeof *w);
-    w->a = a;
-    w->tile = *tile;
-    w->size = measure_rows(a);
-    w->head_panels = ceil_div(tile->rows, PANEL_ROWS);
-    w->panel_count = tile->heads * w->head_panels;
-    w->panels = take(&memory, w->panel_count * (int64_t)sizeof(panel));
-    w->block = take(&memory, float_bytes(KEY_BLOCK, w->size.pitch));
-    w->staging = take(&memory, staging_bytes(w->size));
-    for (int32_t i = 0; i < w->panel_count; i++)
-        place_panel(w, &w->panels[i], tile->first_head + i / w->head_panels, i % w->head_panels * PANEL_ROWS,
-                    &memory);
-    return w;
 }
 
 #endif

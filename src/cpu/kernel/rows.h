@@ -10,7 +10,7 @@ static void load_panel_rows(const workbench *w, const panel *p, int32_t first, i
                             row_transfer t) {
     int32_t rows = min_i32(p->width, LANES);
     int64_t offsets[LANES];
-    t.rows = min_i32(rows, p->rows - first);
+    t.rows = clamp_i32(p->rows - first, 0, rows);
     t.base = channel_offset(t.view, channel);
     t.offsets = offsets;
     for (int32_t r = 0; r < t.rows; r++) offsets[r] = query_offset(w, p, first + r, t.view);
@@ -19,23 +19,40 @@ static void load_panel_rows(const workbench *w, const panel *p, int32_t first, i
         memset(t.to + r * t.pitch, 0, (size_t)float_bytes(1, padded(t.channels)));
 }
 
+/* Makes LANES rows of floats as many lanes of a right operand, whose depth is the channels. */
+static void transpose_to_lanes(const workbench *w, const float *rows, int64_t pitch, int32_t channels,
+                               packet *to, int32_t width) {
+    const packet *packets = pack_left(rows, LANES * pitch, w->staging);
+    for (int64_t k = 0; k < channels / PACK; k += LANES)
+        transpose(packets + k, pitch / PACK, to + k * width, width);
+}
+
+/* The reverse, for sums: puts LANES lanes of [channel][width] in w->staging, as rows of `channels`. */
+static const float *transpose_from_lanes(const workbench *w, const float *sums, int32_t width,
+                                         int32_t channels) {
+    for (int64_t c = 0; c < channels; c += LANES)
+        transpose(sums + c * width, width, w->staging + c, channels);
+    return w->staging;
+}
+
 static void load_queries(const workbench *w, const panel *p) {
     const fv_attention *a = w->a;
-    int64_t length = w->size.query;
+    int32_t length = w->size.query;
     for (int32_t first = 0; first < p->rows; first += LANES) {
         float factors[LANES], *rows = is_narrow(p) ? p->queries : w->staging;
         for (int32_t r = first; r < min_i32(first + LANES, p->rows); r++)
-            factors[r - first] = a->scale * scale_at(&a->q_scale, w->tile.sequence, p->query[r], p->head[r]);
+            factors[r - first] =
+                w->scale.queries * scale_at(&a->q_scale, w->tile.sequence, p->query[r], p->head[r]);
 
         row_transfer t = {.view = &a->q, .factors = factors, .channels = a->dim, .to = rows, .pitch = length};
         load_panel_rows(w, p, first, 0, t);
         if (a->q_v.dtype) {
-            t.view = &a->q_v, t.channels = a->dim_v, t.to = rows + w->size.key;
+            t.view = &a->q_v;
+            t.channels = a->dim_v;
+            t.to = rows + w->size.key;
             load_panel_rows(w, p, first, 0, t);
         }
-        if (is_narrow(p)) return;
-        for (int64_t c = 0; c < length; c += LANES)
-            transpose(rows + c, length, p->queries + c * p->width + first, p->width);
+        if (!is_narrow(p)) transpose_to_lanes(w, rows, length, length, p->queries + first, p->width);
     }
 }
 
@@ -47,7 +64,7 @@ static void store_statistic(const workbench *w, const panel *p, int32_t row, con
 /* Adds the sink to a row's sum, normalises its weighted values and writes everything. */
 static void store_outputs(const workbench *w, const panel *p, int32_t row, const float *values) {
     const fv_attention *a = w->a;
-    float max = p->total->max[row], sum = 0;
+    float max = p->total->max[row] * w->scale.unit, sum = 0;
     for (int32_t lane = row; lane < step_lanes(p); lane += p->width) sum += p->total->sum[lane];
     if (a->row_max.dtype) store_statistic(w, p, row, &a->row_max, isnan(sum) ? NAN : max);
 
@@ -68,11 +85,10 @@ static void store_outputs(const workbench *w, const panel *p, int32_t row, const
 }
 
 static void store_panel(const workbench *w, const panel *p) {
-    int64_t length = w->size.value;
-    const float *values = p->total->values, *rows = is_narrow(p) ? values : w->staging;
+    int32_t length = w->size.value;
+    const float *values = p->total->values;
     for (int32_t first = 0; first < p->rows; first += LANES) {
-        for (int64_t c = 0; c < length && !is_narrow(p); c += LANES)
-            transpose(values + c * p->width + first, p->width, w->staging + c, length);
+        const float *rows = is_narrow(p) ? values : transpose_from_lanes(w, values + first, p->width, length);
         for (int32_t r = 0; r < min_i32(LANES, p->rows - first); r++)
             store_outputs(w, p, first + r, rows + r * length);
     }

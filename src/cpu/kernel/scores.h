@@ -55,10 +55,18 @@ static void find_visibility(const workbench *w, const panel *p, int32_t origin, 
     seen->scored = (fv_interval){seen->keys.begin & -GRANULE, padded(seen->keys.end)};
 }
 
-static void apply_softcap(workbench *w, const panel *p, fv_interval keys) {
-    float cap = w->a->softcap, inverse = fminf(1 / cap, FLT_MAX);
+static void scale_scores(workbench *w, const panel *p, fv_interval keys, float factor) {
     for (int32_t i = keys.begin * p->width; i < keys.end * p->width; i += LANES)
-        store(w->scores + i, cap * hyperbolic_tangent(load(w->scores + i) * inverse));
+        store(w->scores + i, load(w->scores + i) * factor);
+}
+
+/* A score far below the cap stays as it is, since tanh(y) rounds to y. Dividing it could underflow. */
+static void apply_softcap(workbench *w, const panel *p, fv_interval keys) {
+    float cap = w->a->softcap, inverse = fminf(4 / cap, FLT_MAX); /* 1 / cap may be subnormal */
+    for (int32_t i = keys.begin * p->width; i < keys.end * p->width; i += LANES) {
+        vec x = load(w->scores + i), capped = cap * hyperbolic_tangent(x * inverse * 0.25f);
+        store(w->scores + i, if_less(magnitude(x), splat(cap * 0x1p-12f), x, capped));
+    }
 }
 
 static void apply_alibi(workbench *w, const panel *p, const visibility *seen) {
@@ -127,8 +135,14 @@ static void apply_visibility(workbench *w, const panel *p, const visibility *see
     }
 }
 
-static void modify_scores(workbench *w, const panel *p, const visibility *seen) {
+/* The steps that change a score's derivative. */
+static void cap_scores(workbench *w, const panel *p, const visibility *seen) {
+    if (w->scale.scores != 1) scale_scores(w, p, seen->scored, w->scale.scores);
     if (w->a->softcap > 0) apply_softcap(w, p, seen->scored);
+}
+
+/* The steps that follow those. */
+static void bias_and_hide_scores(workbench *w, const panel *p, const visibility *seen) {
     if (w->a->alibi_slopes.dtype) apply_alibi(w, p, seen);
     if (w->a->bias.dtype) apply_bias(w, p, seen);
     if (seen->partial) apply_visibility(w, p, seen);

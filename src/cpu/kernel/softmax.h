@@ -1,7 +1,7 @@
 /* The online softmax: taking a block of scores into a state, and joining two states.
  *
- * Scores stay in natural units, and the maximum is subtracted before anything multiplies them, so no
- * finite score overflows and the largest has a weight of exactly 1. A NaN score reaches the sum. */
+ * The maximum is subtracted from the scores before w->scale.unit and log2(e) multiply them, so no finite
+ * score overflows and the largest has a weight of exactly 1. A NaN score reaches the sum. */
 #ifndef FOVEA_CPU_KERNEL_SOFTMAX_H
 #define FOVEA_CPU_KERNEL_SOFTMAX_H
 
@@ -10,8 +10,15 @@
 #include "cpu/kernel/exponential.h"
 #include "cpu/kernel/panel.h"
 
+static int64_t state_bytes(row_sizes size, int32_t width) {
+    return (int64_t)sizeof(softmax_state) + float_bytes(width, size.value);
+}
+
 static void start_state(const workbench *w, const panel *p, softmax_state *state) {
-    for (int32_t lane = 0; lane < PANEL_ROWS; lane++) state->max[lane] = -INFINITY, state->sum[lane] = 0;
+    for (int32_t lane = 0; lane < PANEL_ROWS; lane++) {
+        state->max[lane] = -INFINITY;
+        state->sum[lane] = 0;
+    }
     memset(state->values, 0, (size_t)float_bytes(p->width, w->size.value));
     state->started = true;
 }
@@ -32,7 +39,7 @@ FORCE_INLINE vec maximum_by_row(int width, vec x) {
     return x;
 }
 
-FORCE_INLINE void exponentiate(int width, float *scores, fv_interval keys, softmax_state *state,
+FORCE_INLINE void exponentiate(int width, float *scores, fv_interval keys, float unit, softmax_state *state,
                                float *decay) {
     int vectors = width < LANES ? 1 : width / LANES, step = vectors * LANES;
     float *begin = scores + keys.begin * width, *end = scores + keys.end * width;
@@ -48,13 +55,13 @@ FORCE_INLINE void exponentiate(int width, float *scores, fv_interval keys, softm
     }
     for (float *at = begin; at < end; at += step) {
         FOR_UNROLLED (v, vectors) {
-            vec weight = exp_nonpositive(load(at + v * LANES) - shift[v]);
+            vec weight = exp_nonpositive(load(at + v * LANES) - shift[v], unit, PACK > 1 && width >= LANES);
             store(at + v * LANES, weight);
             sum[v] += weight;
         }
     }
     FOR_UNROLLED (v, vectors) {
-        vec factor = exp_nonpositive(load(state->max + v * LANES) - shift[v]);
+        vec factor = exp_nonpositive(load(state->max + v * LANES) - shift[v], unit, false);
         store(decay + v * LANES, factor);
         store(state->max + v * LANES, max[v]);
         store(state->sum + v * LANES, multiply_add(load(state->sum + v * LANES), factor, sum[v]));
@@ -64,8 +71,8 @@ FORCE_INLINE void exponentiate(int width, float *scores, fv_interval keys, softm
 /* Turns w->scores into weights, and updates the segment's maximum and sum. Its values have yet to be
  * multiplied by `decay`. */
 OUT_OF_LINE void compute_weights(workbench *w, const panel *p, fv_interval keys, float decay[PANEL_ROWS]) {
-    WITH_WIDE_WIDTH(p, exponentiate, w->scores, keys, p->segment, decay);
-    WITH_NARROW_WIDTH(p, exponentiate, w->scores, keys, p->segment, decay);
+    WITH_WIDE_WIDTH(p->width, exponentiate, w->scores, keys, w->scale.unit, p->segment, decay);
+    WITH_NARROW_WIDTH(p->width, exponentiate, w->scores, keys, w->scale.unit, p->segment, decay);
 }
 
 /* Adds a segment's result to the panel's total. */
@@ -80,8 +87,8 @@ static void join_state(const workbench *w, const panel *p, const softmax_state *
     for (int32_t first = 0; first < p->width; first += LANES) {
         vec total_max = load(total->max + first), part_max = load(part->max + first);
         vec max = maximum(total_max, part_max);
-        vec keep = exp_nonpositive(total_max - shift_for(max)),
-            add = exp_nonpositive(part_max - shift_for(max));
+        vec keep = exp_nonpositive(total_max - shift_for(max), w->scale.unit, false);
+        vec add = exp_nonpositive(part_max - shift_for(max), w->scale.unit, false);
         store(total->max + first, max);
         store(total->sum + first, load(total->sum + first) * keep + load(part->sum + first) * add);
         if (!is_narrow(p)) {

@@ -1,8 +1,14 @@
 /* Vectors of LANES elements, and the few operations that each instruction set spells in its own way.
  *
- * A file in isa/ defines ARCHITECTURE, LANES, REGISTERS and KEY_BLOCK, the keys in one step of the online
- * softmax. It includes this header, defines the functions declared under "Primitives", and includes
- * tile.h. The rest is the vector extension that GCC and Clang share. */
+ * A file in isa/ defines ARCHITECTURE and these constants:
+ *
+ *     LANES, REGISTERS   floats in a vector, and vector registers
+ *     PACK               elements in a packet of a product's operands; see products/product.h
+ *     PANEL_VECTORS      vectors of rows that go through the inner loops together
+ *     KEY_BLOCK          keys in one step of the online softmax
+ *
+ * It includes this header, defines the functions declared under "Primitives", chooses its products, and
+ * includes entries.h. The rest is the vector extension that GCC and Clang share. */
 #ifndef FOVEA_CPU_KERNEL_VECTOR_H
 #define FOVEA_CPU_KERNEL_VECTOR_H
 
@@ -11,14 +17,20 @@
 #include "core/common.h"
 
 /* For functions whose loop bounds are constants only at the call. */
+#ifdef ROLLED_LOOPS /* for a model, which should rather compile quickly than run quickly */
+#define FORCE_INLINE static inline
+#else
 #define FORCE_INLINE static inline __attribute__((always_inline))
+#endif
 /* For inner loops, which should have the registers to themselves. */
 #define OUT_OF_LINE static __attribute__((noinline))
 
 /* Arrays of vectors stay in registers only if their loops unroll completely. Given a count, Clang would
  * unroll partly, before inlining has made the bound a constant. */
 #undef UNROLL
-#ifdef __clang__
+#if defined(ROLLED_LOOPS)
+#define UNROLL
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
@@ -29,17 +41,31 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 
+enum { PANEL_ROWS = PANEL_VECTORS * LANES };
+
+/* Calls function(width, ...) with `width` as a constant, if it is a whole number of vectors. */
+#define WITH_WIDE_WIDTH(width, function, ...)                                            \
+    do {                                                                                 \
+        if ((width) == PANEL_ROWS) function(PANEL_ROWS, __VA_ARGS__);                    \
+        if ((width) == 3 * LANES && PANEL_VECTORS > 3) function(3 * LANES, __VA_ARGS__); \
+        if ((width) == 2 * LANES && PANEL_VECTORS > 2) function(2 * LANES, __VA_ARGS__); \
+        if ((width) == LANES) function(LANES, __VA_ARGS__);                              \
+    } while (0)
+static_assert(PANEL_VECTORS >= 2 && PANEL_VECTORS <= 4, "every width is listed");
+
 /* ---- Primitives ---- */
 
 FORCE_INLINE vec multiply_add(vec a, vec b, vec c);
-/* Either operand, if one is NaN. */
+/* NaN if `b` is. If only `a` is, either operand. */
 FORCE_INLINE vec maximum(vec a, vec b);
 /* `then` where a < b, which is false for NaN, and elsewhere `otherwise`. */
 FORCE_INLINE vec if_less(vec a, vec b, vec then, vec otherwise);
 /* Every second lane of `a`, then of `b`. */
 FORCE_INLINE vec even_lanes(vec a, vec b);
 FORCE_INLINE vec odd_lanes(vec a, vec b);
+/* Both extend the sign. */
 FORCE_INLINE ivec load_signed_bytes(const void *from);
+FORCE_INLINE hvec load_bytes_as_halves(const void *from);
 FORCE_INLINE uvec widen(hvec x);
 FORCE_INLINE vec from_f16(hvec x);
 FORCE_INLINE hvec to_f16(vec x);

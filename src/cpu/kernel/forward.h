@@ -1,0 +1,213 @@
+/* The forward pass's outer loops: over segments, blocks of keys, KV heads and panels. */
+#ifndef FOVEA_CPU_KERNEL_FORWARD_H
+#define FOVEA_CPU_KERNEL_FORWARD_H
+
+#include "cpu/kernel/block.h"
+#include "cpu/kernel/scores.h"
+#include "cpu/kernel/softmax.h"
+
+static_assert(SEGMENT_UNIT % KEY_BLOCK == 0, "a segment starts on a block");
+
+/* ---- Memory ---- */
+
+/* A narrow panel's queries stay floats. */
+static int64_t query_bytes(row_sizes size, int32_t width) {
+    return float_bytes(width, width < LANES ? size.query : size.query / PACK);
+}
+
+static int64_t panel_bytes(row_sizes size) {
+    return query_bytes(size, PANEL_ROWS) + 2 * state_bytes(size, PANEL_ROWS);
+}
+
+static int32_t tile_panels(const fv_attention *a) {
+    return clamp_i32((int32_t)(TILE_BYTES / panel_bytes(measure_rows(a))), 2, MAX_TILE_PANELS);
+}
+
+static int64_t partial_bytes(const fv_attention *a, int32_t rows) {
+    row_sizes size = measure_rows(a);
+    int32_t rest = rows % PANEL_ROWS;
+    return rows / PANEL_ROWS * state_bytes(size, PANEL_ROWS) +
+           (rest ? state_bytes(size, panel_width(rest)) : 0);
+}
+
+/* What open_tile takes, at most. */
+static int64_t scratch_bytes(const fv_attention *a) {
+    row_sizes size = measure_rows(a);
+    int32_t panels = tile_panels(a);
+    return workbench_bytes(size) + round_up(panels * (int64_t)sizeof(panel), CACHE_LINE) +
+           panels * panel_bytes(size);
+}
+
+static workbench *open_tile(const fv_attention *a, const fv_cpu_tile *tile, char *memory) {
+    workbench *w = open_workbench(a, tile, &memory);
+    w->panels = take(&memory, w->panel_count * (int64_t)sizeof(panel));
+    for (int32_t i = 0; i < w->panel_count; i++) {
+        panel *p = &w->panels[i];
+        int32_t kv_head = tile->first_head + i / w->head_panels;
+        place_panel(w, p, i % w->head_panels * PANEL_ROWS, kv_head * a->group, a->group);
+        p->width = panel_width(p->rows);
+        p->queries = take(&memory, query_bytes(w->size, p->width));
+        p->total = take(&memory, state_bytes(w->size, p->width));
+        p->segment = take(&memory, state_bytes(w->size, p->width));
+        p->total->started = false;
+    }
+    return w;
+}
+
+/* ---- One block ---- */
+
+/* Turns the dot products in w->scores into weights, and takes them into the panel's segment. */
+static void apply_softmax(workbench *w, const panel *p, const visibility *seen, float decay[PANEL_ROWS]) {
+    if (!p->segment->started) start_state(w, p, p->segment);
+    cap_scores(w, p, seen);
+    bias_and_hide_scores(w, p, seen);
+    compute_weights(w, p, seen->scored, decay);
+}
+
+static void attend_wide(workbench *w, const panel *p, const visibility *seen,
+                        left_operand transposed_values) {
+    float decay[PANEL_ROWS];
+    int32_t depth = w->a->q_v.dtype ? w->size.query : w->a->dim;
+    dot_block(w, packed_keys(w), p->queries, depth, p->width, seen->scored, w->scores);
+    apply_softmax(w, p, seen, decay);
+    weigh_block(w, transposed_values, w->a->dim_v, w->scores, p->width, seen->keys, decay,
+                p->segment->values);
+}
+
+/* Rows that are read in place have not been dequantised, so their scores or weights take the scale. */
+static void apply_cache_scale(workbench *w, const panel *p, const visibility *seen, const fv_scale *scale) {
+    if (is_one(scale) || !readable_in_place(w->a)) return;
+    for (int32_t key = seen->scored.begin; key < seen->scored.end; key += GRANULE) {
+        float factor = scale_at(scale, w->tile.sequence, seen->origin + key, p->head[0] / w->a->group);
+        scale_scores(w, p, (fv_interval){key, key + GRANULE}, factor);
+    }
+}
+
+static void attend_narrow(workbench *w, const panel *p, const visibility *seen, const row_table *rows) {
+    float decay[PANEL_ROWS];
+    score_narrow(w, p, rows, seen->scored);
+    apply_cache_scale(w, p, seen, &w->a->k_scale);
+    apply_softmax(w, p, seen, decay);
+    apply_cache_scale(w, p, seen, &w->a->v_scale);
+    weigh_narrow(w, p, rows, seen->keys, decay);
+}
+
+/* `head` counts from the tile's first. A block that no panel sees is not packed. */
+static void attend_block(workbench *w, const key_block *block, int32_t head) {
+    int32_t kv_head = w->tile.first_head + head;
+    bool packed = false;
+    left_operand values = {0};
+    for (int32_t i = 0; i < w->head_panels; i++) {
+        const panel *p = &w->panels[head * w->head_panels + i];
+        visibility seen;
+        find_visibility(w, p, block->origin, &seen);
+        if (is_empty(seen.keys)) continue;
+
+        bool in_place = is_narrow(p) && readable_in_place(w->a);
+        if (!in_place && !packed) pack_block(w, block, kv_head);
+        packed |= !in_place;
+        if (is_narrow(p)) {
+            row_table rows;
+            if (in_place) {
+                list_tensor_rows(w, block, kv_head, &rows);
+            } else {
+                list_packed_rows(w, &rows);
+            }
+            attend_narrow(w, p, &seen, &rows);
+        } else {
+            if (!values.data) values = transpose_block(w, block, packed_values(w), w->a->dim_v);
+            attend_wide(w, p, &seen, values);
+        }
+    }
+}
+
+/* ---- One tile ---- */
+
+/* The keys that some row of the tile may see, widened to whole granules as far as keys are live. A panel
+ * multiplies whole granules, so it then meets the same keys, and the same NaN, in whichever tile it is. */
+static fv_interval tile_keys(const workbench *w) {
+    fv_interval keys = {0, 0};
+    for (int32_t i = 0; i < w->head_panels; i++) keys = hull(keys, w->panels[i].any_row);
+    keys = (fv_interval){keys.begin & -GRANULE, padded(keys.end)};
+    return intersection(keys, live_keys(w->a, w->tile.spans));
+}
+
+/* Leaves each panel's result in its `segment`. */
+static void run_segment(workbench *w, int32_t segment) {
+    int32_t size = segment_keys(w->a, w->tile.spans);
+    fv_interval needed = tile_keys(w);
+    fv_interval keys = intersection(needed, (fv_interval){segment * size, segment * size + size});
+    for (int32_t i = 0; i < w->panel_count; i++) w->panels[i].segment->started = false;
+    if (is_empty(keys)) return;
+
+    unit_state saved;
+    bool multiplies = !is_narrow(&w->panels[0]);
+    if (multiplies) start_unit(&saved);
+    key_block block, next;
+    locate_block(w, keys.begin & -KEY_BLOCK, needed, &next);
+    while (next.origin < keys.end) {
+        block = next;
+        locate_block(w, block.origin + KEY_BLOCK, needed, &next);
+        for (int32_t head = 0; head < w->tile.heads; head++) {
+            bool last = head + 1 == w->tile.heads;
+            expect_block(w, last ? &next : &block, w->tile.first_head + (last ? 0 : head + 1));
+            attend_block(w, &block, head);
+        }
+    }
+    if (multiplies) finish_unit(&saved);
+}
+
+static void store_tile(const workbench *w) {
+    for (int32_t i = 0; i < w->panel_count; i++) {
+        const panel *p = &w->panels[i];
+        if (!p->total->started) start_state(w, p, p->total);
+        store_panel(w, p);
+    }
+}
+
+static void attend(const fv_attention *a, const fv_cpu_tile *tile, void *scratch) {
+    workbench *w = open_tile(a, tile, scratch);
+    for (int32_t i = 0; i < w->panel_count; i++) load_queries(w, &w->panels[i]);
+    fv_interval segments = segments_of(a, tile->spans, tile_keys(w));
+    for (int32_t segment = segments.begin; segment < segments.end; segment++) {
+        run_segment(w, segment);
+        for (int32_t i = 0; i < w->panel_count; i++) {
+            panel *p = &w->panels[i];
+            if (p->total->started) {
+                join_state(w, p, p->segment);
+            } else { /* joining would only copy */
+                softmax_state *spare = p->total;
+                p->total = p->segment;
+                p->segment = spare;
+            }
+        }
+    }
+    store_tile(w);
+}
+
+static void attend_segment(const fv_attention *a, const fv_cpu_tile *tile, int32_t segment, void *partial,
+                           void *scratch) {
+    workbench *w = open_tile(a, tile, scratch);
+    char *memory = partial;
+    for (int32_t i = 0; i < w->panel_count; i++) {
+        panel *p = &w->panels[i];
+        load_queries(w, p);
+        p->segment = take(&memory, state_bytes(w->size, p->width));
+    }
+    run_segment(w, segment);
+}
+
+static void join_segments(const fv_attention *a, const fv_cpu_tile *tile, const void *partials, int32_t count,
+                          void *scratch) {
+    workbench *w = open_tile(a, tile, scratch);
+    const char *memory = partials;
+    for (int32_t segment = 0; segment < count; segment++) {
+        for (int32_t i = 0; i < w->panel_count; i++) {
+            join_state(w, &w->panels[i], (const void *)memory);
+            memory += state_bytes(w->size, w->panels[i].width);
+        }
+    }
+    store_tile(w);
+}
+
+#endif

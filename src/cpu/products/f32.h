@@ -1,0 +1,33 @@
+/* Packets of one float. Tensors of any type are widened, and nothing else needs packing. */
+#ifndef FOVEA_CPU_PRODUCTS_F32_H
+#define FOVEA_CPU_PRODUCTS_F32_H
+
+#include "cpu/products/product.h"
+
+static_assert(PACK == 1, "a packet is one element");
+
+FORCE_INLINE vec multiply_add_packets(vec a, vec b, vec sums) {
+    return multiply_add(a, b, sums);
+}
+
+static void pack_rows(row_transfer t) {
+    load_rows(t);
+}
+
+static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t count, int32_t channels,
+                                   packet *room) {
+    (void)count, (void)channels, (void)room;
+    return (left_operand){rows, 1, pitch};
+}
+
+static const packet *pack_left(const float *from, int64_t count, packet *room) {
+    (void)count, (void)room;
+    return from;
+}
+
+static const packet *pack_right(float *rows, int32_t depth, int32_t lanes) {
+    (void)depth, (void)lanes;
+    return rows;
+}
+
+#endif

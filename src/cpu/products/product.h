@@ -1,0 +1,68 @@
+/* The seam between the attention kernel and the unit that multiplies its matrices.
+ *
+ * Every product of both passes is sums[i][lane] += left(i, k) * right[k][lane], summed over the depth k.
+ * Operands consist of 32-bit packets, and a packet holds PACK elements that are neighbours in depth.
+ *
+ * A file in isa/ includes one header that packs packets (f32.h or bf16.h) and one that multiplies them
+ * (strips.h or tiles.h). The kernel knows only what is declared here. */
+#ifndef FOVEA_CPU_PRODUCTS_PRODUCT_H
+#define FOVEA_CPU_PRODUCTS_PRODUCT_H
+
+#include "cpu/kernel/prefetch.h"
+
+enum { PACKED_DTYPE = PACK == 1 ? FOVEA_F32 : FOVEA_BF16 };
+
+/* Has the type of a float so that fp32 operands need no packing. Other packets are only ever copied. */
+typedef float packet;
+
+/* Word k of row i is data[i * across + k * along]. One of the two strides is 1. */
+typedef struct {
+    const packet *data;
+    int64_t across, along;
+} left_operand;
+
+/* A unit may round `rows` and `depth` up to a multiple of GRANULE. The operands must reach that far, and the
+ * surplus depth must be finite in one of them and zero in the other. */
+typedef struct {
+    left_operand left;
+    const packet *right;
+    float *sums;
+    int64_t right_pitch, sums_pitch;
+    int32_t rows, lanes, depth; /* `lanes` is a multiple of LANES; `depth` counts elements */
+    bool adds;                  /* to the sums, rather than replacing them */
+    const float *decay;         /* optional, by lane: multiplies the sums before they are added to */
+} product;
+
+/* ---- Multiplying ---- */
+
+/* What the calling thread's unit held before start_unit; finish_unit puts it back. */
+typedef struct {
+    _Alignas(CACHE_LINE) uint8_t bytes[CACHE_LINE];
+} unit_state;
+
+static void start_unit(unit_state *saved);
+static void finish_unit(const unit_state *saved);
+
+/* Works through some of `ahead` meanwhile. */
+static void multiply(const product *p, prefetch_queue *ahead);
+
+/* ---- Packing ----
+ *
+ * A function that takes `room` returns the operand: in `room`, or where its input lies if that is already
+ * in the right form. */
+
+/* Like load_rows, but makes rows of packets, for a left operand. Only fp32 packets can take factors. */
+static void pack_rows(row_transfer t);
+
+/* The transpose of `count` such rows, a multiple of GRANULE. `room` holds KEY_BLOCK elements for each
+ * padded channel. */
+static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t count, int32_t channels,
+                                   packet *room);
+
+/* Rounds `count` floats, a multiple of GRANULE, that are in order of depth. `room` may be `from`. */
+static const packet *pack_left(const float *from, int64_t count, packet *room);
+
+/* Rounds floats [depth][lanes] to a right operand of the same pitch, in place. */
+static const packet *pack_right(float *rows, int32_t depth, int32_t lanes);
+
+#endif
