@@ -30,9 +30,11 @@ MAKEFLAGS += --no-print-directory
 .PHONY: all run test test-build test-c test-python lint lint-format lint-tidy lint-python format clean
 
 all: | $(CMAKE)
-	@$(CONFIGURE) -B $(BUILD)
+	@$(CONFIGURE) -B $(BUILD) $(ONLY_RUNNABLE)
 	@$(CMAKE) --build $(BUILD) --parallel $(JOBS) --target fovea_cli fovea_static
 
+# Without a GPU this does not wait for the GPU kernels, but it keeps those of an earlier build.
+run: ONLY_RUNNABLE = $(if $(wildcard $(BUILD)/kernels/*.fatbin),,-DFOVEA_ONLY_RUNNABLE=ON)
 run: all
 	$(BUILD)/fovea info
 	$(BUILD)/fovea check

@@ -2,8 +2,12 @@
 
 include(${CMAKE_CURRENT_LIST_DIR}/toolkit.cmake)
 
+# The GPUs of Jetson boards run only their own code, and no other GPU runs it. src/cuda/driver/device.c agrees.
+set(FOVEA_TEGRA_ARCHITECTURES 87 88 101)
+
 # Sets `result` to nvcc's -gencode flags for a row: none if it runs on none of `architectures`.
-# A cubin also runs on the later minor versions of its architecture, so each major version needs one.
+# A cubin also runs on the later minor versions of its architecture, so each major version needs one, and
+# each Tegra architecture another.
 function(fovea_gencode result name architectures ptx)
     set(min ${FOVEA_VARIANT_${name}_MIN_ARCH})
     set(max ${FOVEA_VARIANT_${name}_MAX_ARCH})
@@ -20,14 +24,17 @@ function(fovea_gencode result name architectures ptx)
         set(max 9999)
     endif()
     math(EXPR min_major "${min} / 10")
-    set(covered_major 0)
+    set(covered "")
     foreach(arch ${architectures})
         math(EXPR major "${arch} / 10")
-        if(major EQUAL min_major AND arch LESS min)
+        set(family ${major})
+        if(arch IN_LIST FOVEA_TEGRA_ARCHITECTURES)
+            set(family ${arch})
+        elseif(major EQUAL min_major AND arch LESS min)
             set(arch ${min})
         endif()
-        if(arch GREATER_EQUAL min AND arch LESS_EQUAL max AND NOT major EQUAL covered_major)
-            set(covered_major ${major})
+        if(arch GREATER_EQUAL min AND arch LESS_EQUAL max AND NOT family IN_LIST covered)
+            list(APPEND covered ${family})
             # Hopper's PTX has all that these kernels use later on, and sharing it runs nvcc's front end once.
             set(virtual ${arch})
             if(arch GREATER 90 AND min LESS_EQUAL 90)
@@ -80,19 +87,26 @@ function(fovea_embed_kernels target)
     set(ptx 0)
     set(driver 0)
     set(names "")
-    if(FOVEA_CUDA)
+    # `make run` gives FOVEA_ONLY_RUNNABLE. It holds for one configuration, so that later builds are whole.
+    set(runnable ON)
+    if(FOVEA_ONLY_RUNNABLE AND NOT FOVEA_CUDA_ARCHITECTURES)
+        fovea_present_architectures(runnable)
+    endif()
+    unset(FOVEA_ONLY_RUNNABLE CACHE)
+    if(FOVEA_CUDA AND runnable)
         fovea_find_nvcc()
     endif()
+
     if(NOT FOVEA_CUDA)
         message(STATUS "Fovea: building for the CPU only, as FOVEA_CUDA is off")
+    elseif(NOT runnable)
+        message(STATUS "Fovea: building for the CPU only, as there is no GPU; a plain `make` adds the GPU kernels")
     elseif(NOT FOVEA_NVCC)
-        message(STATUS "Fovea: building for the CPU only, as nvcc was not found")
+        message(STATUS "Fovea: building for the CPU only, as no usable nvcc was found")
     else()
-        fovea_oldest_driver(driver)
-        fovea_choose_architectures(architectures)
-        if(FOVEA_CUDA_ARCHITECTURES STREQUAL "all")
-            set(ptx 90) # no older: from Hopper on, a launch counts on the kernel's griddepcontrol
-        endif()
+        fovea_nvcc_version(version ${FOVEA_NVCC})
+        string(REGEX REPLACE "\\..*" 000 driver ${version}) # any driver of the same major version will do
+        fovea_choose_architectures(architectures ptx)
         set(names ${FOVEA_VARIANTS})
         list(JOIN architectures ", sm_" listed)
         message(STATUS "Fovea: building GPU kernels for sm_${listed} with ${FOVEA_NVCC}")
