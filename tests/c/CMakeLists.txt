@@ -48,6 +48,8 @@ endif()
 add_test_program(fovea_tests fovea FOVEA_CPU)
 add_cases(cpu cpu "" fovea_tests --device cpu ${best_sample})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+    # On a processor without an instruction set, ctest lists its entry as skipped.
+    add_cases(cpu_avx512 cpu FOVEA_CPU_ISA=avx512 fovea_tests --device cpu --small ${lesser_sample})
     add_cases(cpu_avx2 cpu FOVEA_CPU_ISA=avx2 fovea_tests --device cpu --small ${lesser_sample})
 
     add_test_program(fovea_tests_amx fovea_static FOVEA_CPU)
@@ -56,6 +58,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     add_cases(cpu_amx_model cpu FOVEA_CPU_ISA=amx fovea_tests_amx --small --kernel cpu_amx ${lesser_sample})
 endif()
 add_cases(cpu_baseline cpu FOVEA_CPU_ISA=baseline fovea_tests --device cpu --small ${lesser_sample})
+add_cases(skipping_every_case_fails cpu "" ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:fovea_tests>
+          "-DARGUMENTS=--small --filter hard/far-offsets" -DSTATUS=1 "-DPATTERN=0 passed, 0 failed, [1-9]"
+          -P ${PROJECT_SOURCE_DIR}/tests/cli/expect.cmake)
 add_cases(gpu gpu "" fovea_tests --device gpu ${partial})
 add_cases(gpu_portable gpu "" fovea_tests --device gpu --portable ${partial})
 

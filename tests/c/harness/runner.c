@@ -309,7 +309,6 @@ int main(int argc, char **argv) {
     if (options.list || code == EXIT_NO_DEVICE) return code;
     const long *counts = progress->counts;
     printf("%ld passed, %ld failed, %ld skipped\n", counts[PASSED], counts[FAILED], counts[SKIPPED]);
-    /* A mistyped filter must not look like success. */
-    bool nothing_ran = counts[PASSED] + counts[SKIPPED] == 0;
-    return counts[FAILED] || nothing_ran ? EXIT_FAILURE : code;
+    /* Neither a mistyped filter nor a run that skipped every case may look like success. */
+    return counts[FAILED] || !counts[PASSED] ? EXIT_FAILURE : code;
 }
