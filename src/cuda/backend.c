@@ -29,33 +29,33 @@ static const char *kernel_name(int32_t index) {
 }
 
 static fovea_status allocate(int32_t device, uint64_t bytes, void **memory) {
-    fv_queue queue;
+    fv_stream stream;
     CUdeviceptr address = 0;
-    TRY(fv_queue_open(&(fovea_executor){.device = device}, &queue));
-    fovea_status status = bytes ? DRIVER_CALL(queue.driver, cuMemAlloc, &address, bytes) : FOVEA_OK;
-    fv_queue_close(&queue);
+    TRY(fv_stream_open(&(fovea_executor){.device = device}, &stream));
+    fovea_status status = bytes ? DRIVER_CALL(stream.driver, cuMemAlloc, &address, bytes) : FOVEA_OK;
+    fv_stream_close(&stream);
     *memory = (void *)(uintptr_t)address;
     return status;
 }
 
 static fovea_status release(int32_t device, void *memory) {
-    fv_queue queue;
-    TRY(fv_queue_open(&(fovea_executor){.device = device}, &queue));
-    fovea_status status = memory ? DRIVER_CALL(queue.driver, cuMemFree, (uintptr_t)memory) : FOVEA_OK;
-    fv_queue_close(&queue);
+    fv_stream stream;
+    TRY(fv_stream_open(&(fovea_executor){.device = device}, &stream));
+    fovea_status status = memory ? DRIVER_CALL(stream.driver, cuMemFree, (uintptr_t)memory) : FOVEA_OK;
+    fv_stream_close(&stream);
     return status;
 }
 
-static fovea_status copy(int32_t device, void *stream, void *to, const void *from, uint64_t bytes) {
-    fv_queue queue;
-    TRY(fv_queue_open(&(fovea_executor){.device = device, .stream = stream}, &queue));
+static fovea_status copy(int32_t device, void *handle, void *to, const void *from, uint64_t bytes) {
+    fv_stream stream;
+    TRY(fv_stream_open(&(fovea_executor){.device = device, .stream = handle}, &stream));
     /* Host and GPU share one address space, from which the driver tells the direction. */
     fovea_status status = FOVEA_OK;
     if (bytes)
         status =
-            DRIVER_CALL(queue.driver, cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, bytes, queue.stream);
-    if (status == FOVEA_OK) status = DRIVER_CALL(queue.driver, cuStreamSynchronize, queue.stream);
-    fv_queue_close(&queue);
+            DRIVER_CALL(stream.driver, cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, bytes, stream.handle);
+    if (status == FOVEA_OK) status = DRIVER_CALL(stream.driver, cuStreamSynchronize, stream.handle);
+    fv_stream_close(&stream);
     return status;
 }
 

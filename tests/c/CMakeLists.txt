@@ -70,8 +70,8 @@ if(TARGET fovea_sim)
         add_cases(sim_90_${shard} sim FOVEA_SIM_ARCH=90
                   fovea_tests_sim --shard ${shard}/${hopper_stride} ${partial})
     endforeach()
-    # Enough multiprocessors for gangs of several, and for many cuts in one sequence.
-    add_cases(sim_90_shares sim FOVEA_SIM_SMS=70 fovea_tests_sim --filter shares/ ${partial})
+    # Enough multiprocessors for several workers on one range, and for many cuts in one sequence.
+    add_cases(sim_90_stream_k sim FOVEA_SIM_SMS=70 fovea_tests_sim --filter stream-k/ ${partial})
     # The other architectures share one family of kernels, so each takes a different sample.
     set(shard 0)
     foreach(arch 75 80 86 89 100 120)

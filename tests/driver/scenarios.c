@@ -29,23 +29,23 @@ static bool unusable(int32_t device, const char *words) {
     return failed(fv_find_gpu(device, &gpu), FOVEA_NO_DEVICE, words);
 }
 
-static fovea_status use_queue(fv_queue *queue, int64_t blocks) {
+static fovea_status use_stream(fv_stream *stream, int64_t blocks) {
     fv_kernel kernel = 0;
-    while (!fv_kernel_runs_on(kernel, queue->gpu)) kernel++;
+    while (!fv_kernel_runs_on(kernel, stream->gpu)) kernel++;
     void *scratch = NULL;
-    TRY(fv_queue_allocate(queue, 1000, &scratch));
-    TRY(fv_launch(queue, kernel, blocks, &scratch));
-    return fv_queue_free(queue, scratch);
+    TRY(fv_stream_allocate(stream, 1000, &scratch));
+    TRY(fv_launch(stream, kernel, blocks, &scratch));
+    return fv_stream_free(stream, scratch);
 }
 
 /* Does what every operation does, and checks that the thread is left as it was. */
 static fovea_status call_with_grid(int32_t device, CUstream stream, int64_t blocks) {
     CUcontext before = mock_current;
-    fv_queue queue;
-    fovea_status status = fv_queue_open(&(fovea_executor){.device = device, .stream = stream}, &queue);
+    fv_stream opened;
+    fovea_status status = fv_stream_open(&(fovea_executor){.device = device, .stream = stream}, &opened);
     if (status == FOVEA_OK) {
-        status = use_queue(&queue, blocks);
-        fv_queue_close(&queue);
+        status = use_stream(&opened, blocks);
+        fv_stream_close(&opened);
     }
     EXPECT(mock_current == before && mock_capture_mode == 0);
     return status;

@@ -1,4 +1,4 @@
-/* GPUs, and the queue through which one call reaches one of them. */
+/* GPUs, and the stream through which one call reaches one of them. */
 #ifndef FOVEA_CUDA_DRIVER_DEVICE_H
 #define FOVEA_CUDA_DRIVER_DEVICE_H
 
@@ -22,17 +22,17 @@ typedef struct fv_context fv_context;
 typedef struct {
     const fv_gpu *gpu;
     const fv_driver *driver;
-    CUstream stream;
+    CUstream handle;
     fv_context *context;
     bool pushed; /* the context was not current before */
-} fv_queue;
+} fv_stream;
 
-/* Close every queue that opens, on the same thread: that restores the caller's context. */
-fovea_status fv_queue_open(const fovea_executor *on, fv_queue *queue);
-void fv_queue_close(fv_queue *queue);
+/* Close every stream that opens, on the same thread: that restores the caller's context. */
+fovea_status fv_stream_open(const fovea_executor *on, fv_stream *stream);
+void fv_stream_close(fv_stream *stream);
 
 /* Scratch memory in stream order, aligned to 256 bytes; null for 0 bytes. Freeing null does nothing. */
-fovea_status fv_queue_allocate(fv_queue *queue, uint64_t bytes, void **memory);
-fovea_status fv_queue_free(fv_queue *queue, void *memory);
+fovea_status fv_stream_allocate(fv_stream *stream, uint64_t bytes, void **memory);
+fovea_status fv_stream_free(fv_stream *stream, void *memory);
 
 #endif

@@ -12,11 +12,11 @@ bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu) {
            variant->shared_kb * 1024 <= gpu->shared_bytes;
 }
 
-static fovea_status load(const fv_queue *queue, fv_kernel kernel) {
-    const fv_driver *driver = queue->driver;
+static fovea_status load(const fv_stream *stream, fv_kernel kernel) {
+    const fv_driver *driver = stream->driver;
     const fv_variant *variant = &fv_variants[kernel];
-    if (!fv_kernel_runs_on(kernel, queue->gpu))
-        return fv_fail(FOVEA_UNSUPPORTED, "this build does not have it for sm_%d", queue->gpu->arch);
+    if (!fv_kernel_runs_on(kernel, stream->gpu))
+        return fv_fail(FOVEA_UNSUPPORTED, "this build does not have it for sm_%d", stream->gpu->arch);
 
     CUmodule module = NULL; /* lives as long as its context */
     CUfunction function = NULL;
@@ -24,27 +24,27 @@ static fovea_status load(const fv_queue *queue, fv_kernel kernel) {
     TRY(DRIVER_CALL(driver, cuModuleGetFunction, &function, module, variant->name));
     TRY(DRIVER_CALL(driver, cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                     variant->shared_kb * 1024));
-    atomic_store(&queue->context->functions[kernel], function);
+    atomic_store(&stream->context->functions[kernel], function);
     return FOVEA_OK;
 }
 
-static fovea_status load_once(const fv_queue *queue, fv_kernel kernel) {
-    fv_context *context = queue->context;
+static fovea_status load_once(const fv_stream *stream, fv_kernel kernel) {
+    fv_context *context = stream->context;
     if (atomic_load(&context->functions[kernel])) return FOVEA_OK;
 
-    unsigned mode = relax_capture_mode(queue->driver);
+    unsigned mode = relax_capture_mode(stream->driver);
     pthread_mutex_lock(&context->device->lock);
-    fovea_status status = atomic_load(&context->functions[kernel]) ? FOVEA_OK : load(queue, kernel);
+    fovea_status status = atomic_load(&context->functions[kernel]) ? FOVEA_OK : load(stream, kernel);
     pthread_mutex_unlock(&context->device->lock);
-    restore_capture_mode(queue->driver, mode);
+    restore_capture_mode(stream->driver, mode);
     return status;
 }
 
-static fovea_status launch(const fv_queue *queue, fv_kernel kernel, int64_t blocks, const void *params) {
+static fovea_status launch(const fv_stream *stream, fv_kernel kernel, int64_t blocks, const void *params) {
     if (blocks < 0 || blocks > INT32_MAX)
         return fv_fail(FOVEA_UNSUPPORTED, "the problem needs %lld blocks, and a grid holds at most %d",
                        (long long)blocks, INT32_MAX);
-    TRY(load_once(queue, kernel));
+    TRY(load_once(stream, kernel));
 
     const fv_variant *variant = &fv_variants[kernel];
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -57,17 +57,17 @@ static fovea_status launch(const fv_queue *queue, fv_kernel kernel, int64_t bloc
         .blockDimY = 1,
         .blockDimZ = 1,
         .sharedMemBytes = (unsigned)variant->shared_kb * 1024,
-        .hStream = queue->stream,
+        .hStream = stream->handle,
         .attrs = &overlap,
-        .numAttrs = queue->gpu->arch >= 90 ? 1 : 0,
+        .numAttrs = stream->gpu->arch >= 90 ? 1 : 0,
     };
     void *arguments[] = {(void *)params};
-    return DRIVER_CALL(queue->driver, cuLaunchKernelEx, &config,
-                       atomic_load(&queue->context->functions[kernel]), arguments, NULL);
+    return DRIVER_CALL(stream->driver, cuLaunchKernelEx, &config,
+                       atomic_load(&stream->context->functions[kernel]), arguments, NULL);
 }
 
-fovea_status fv_launch(fv_queue *queue, fv_kernel kernel, int64_t blocks, const void *params) {
-    fovea_status status = blocks ? launch(queue, kernel, blocks, params) : FOVEA_OK;
+fovea_status fv_launch(fv_stream *stream, fv_kernel kernel, int64_t blocks, const void *params) {
+    fovea_status status = blocks ? launch(stream, kernel, blocks, params) : FOVEA_OK;
     if (status != FOVEA_OK)
         return fv_fail(status, "kernel %s: %s", fv_variants[kernel].name, fovea_last_error());
     return FOVEA_OK;

@@ -13,6 +13,6 @@ bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu);
  *
  * From Hopper on a kernel may start while the one before it is still running, so each of its threads
  * must call await_earlier_kernels() before it writes global memory, or trusts what it reads. */
-fovea_status fv_launch(fv_queue *queue, fv_kernel kernel, int64_t blocks, const void *params);
+fovea_status fv_launch(fv_stream *stream, fv_kernel kernel, int64_t blocks, const void *params);
 
 #endif

@@ -1,4 +1,4 @@
-/* A call's queue: making its stream's context current, and scratch memory in stream order. */
+/* A call's stream: making its stream's context current, and scratch memory in stream order. */
 #include <stdlib.h>
 
 #include "core/status.h"
@@ -23,8 +23,8 @@ static fovea_status find_primary(fv_device *device, CUcontext *handle, unsigned 
     return DRIVER_CALL(driver, cuCtxGetId, *handle, id);
 }
 
-static fovea_status find_handle(fv_device *device, CUstream stream, CUcontext *handle,
-                                unsigned long long *id) {
+static fovea_status find_context(fv_device *device, CUstream stream, CUcontext *handle,
+                                 unsigned long long *id) {
     if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
         return find_primary(device, handle, id);
     TRY(DRIVER_CALL(device->driver, cuStreamGetCtx, stream, handle));
@@ -60,31 +60,31 @@ static fovea_status add_context(fv_device *device, unsigned long long id, fv_con
     return *context ? FOVEA_OK : fv_fail(FOVEA_OUT_OF_MEMORY, "no host memory to record a CUDA context");
 }
 
-fovea_status fv_queue_open(const fovea_executor *on, fv_queue *queue) {
+fovea_status fv_stream_open(const fovea_executor *on, fv_stream *stream) {
     fv_device *device = NULL;
     TRY(fv_find_device(on->device, &device));
     const fv_driver *driver = device->driver;
-    *queue = (fv_queue){.gpu = &device->gpu, .driver = driver, .stream = on->stream};
+    *stream = (fv_stream){.gpu = &device->gpu, .driver = driver, .handle = on->stream};
 
     CUcontext wanted = NULL, current = NULL;
     unsigned long long id = 0;
-    TRY(find_handle(device, queue->stream, &wanted, &id));
+    TRY(find_context(device, stream->handle, &wanted, &id));
     TRY(DRIVER_CALL(driver, cuCtxGetCurrent, &current));
     if (current != wanted) {
         TRY(DRIVER_CALL(driver, cuCtxPushCurrent, wanted));
-        queue->pushed = true;
+        stream->pushed = true;
     }
 
-    queue->context = known_context(device, id);
-    fovea_status status = queue->context ? FOVEA_OK : add_context(device, id, &queue->context);
-    if (status != FOVEA_OK) fv_queue_close(queue);
+    stream->context = known_context(device, id);
+    fovea_status status = stream->context ? FOVEA_OK : add_context(device, id, &stream->context);
+    if (status != FOVEA_OK) fv_stream_close(stream);
     return status;
 }
 
-void fv_queue_close(fv_queue *queue) {
+void fv_stream_close(fv_stream *stream) {
     CUcontext popped = NULL;
-    if (queue->pushed) queue->driver->cuCtxPopCurrent(&popped);
-    queue->pushed = false;
+    if (stream->pushed) stream->driver->cuCtxPopCurrent(&popped);
+    stream->pushed = false;
 }
 
 /* The library has a pool of its own, so that it changes no setting of the application's. */
@@ -99,25 +99,25 @@ static fovea_status create_pool(fv_device *device) {
                        &threshold);
 }
 
-static fovea_status allocate_from_pool(fv_queue *queue, uint64_t bytes, CUdeviceptr *address) {
-    fv_device *device = queue->context->device;
+static fovea_status allocate_from_pool(fv_stream *stream, uint64_t bytes, CUdeviceptr *address) {
+    fv_device *device = stream->context->device;
     if (!atomic_load(&device->pool)) {
         pthread_mutex_lock(&device->lock);
         fovea_status status = atomic_load(&device->pool) ? FOVEA_OK : create_pool(device);
         pthread_mutex_unlock(&device->lock);
         TRY(status);
     }
-    return DRIVER_CALL(queue->driver, cuMemAllocFromPoolAsync, address, bytes, atomic_load(&device->pool),
-                       queue->stream);
+    return DRIVER_CALL(stream->driver, cuMemAllocFromPoolAsync, address, bytes, atomic_load(&device->pool),
+                       stream->handle);
 }
 
-fovea_status fv_queue_allocate(fv_queue *queue, uint64_t bytes, void **memory) {
+fovea_status fv_stream_allocate(fv_stream *stream, uint64_t bytes, void **memory) {
     *memory = NULL;
     if (bytes == 0) return FOVEA_OK;
     CUdeviceptr address = 0;
-    unsigned mode = relax_capture_mode(queue->driver);
-    fovea_status status = allocate_from_pool(queue, bytes, &address);
-    restore_capture_mode(queue->driver, mode);
+    unsigned mode = relax_capture_mode(stream->driver);
+    fovea_status status = allocate_from_pool(stream, bytes, &address);
+    restore_capture_mode(stream->driver, mode);
     if (status != FOVEA_OK)
         return fv_fail(status, "cannot allocate a workspace of %llu bytes, and the call gave none: %s",
                        (unsigned long long)bytes, fovea_last_error());
@@ -125,10 +125,10 @@ fovea_status fv_queue_allocate(fv_queue *queue, uint64_t bytes, void **memory) {
     return FOVEA_OK;
 }
 
-fovea_status fv_queue_free(fv_queue *queue, void *memory) {
+fovea_status fv_stream_free(fv_stream *stream, void *memory) {
     if (!memory) return FOVEA_OK;
-    unsigned mode = relax_capture_mode(queue->driver);
-    fovea_status status = DRIVER_CALL(queue->driver, cuMemFreeAsync, (uintptr_t)memory, queue->stream);
-    restore_capture_mode(queue->driver, mode);
+    unsigned mode = relax_capture_mode(stream->driver);
+    fovea_status status = DRIVER_CALL(stream->driver, cuMemFreeAsync, (uintptr_t)memory, stream->handle);
+    restore_capture_mode(stream->driver, mode);
     return status;
 }

@@ -39,8 +39,8 @@ bool fv_view_is_mappable(const fv_view *view) {
     return unit * bytes < STRIDE_LIMIT && reach / unit < OFFSET_AXIS;
 }
 
-/* The map that kernels/hopper/boxes.h describes. Its box is one panel of `heads` heads and `tokens` tokens.
- */
+/* The map that kernels/hopper/pipeline/boxes.h describes. Its box is one panel of `heads` heads and
+ * `tokens` tokens. */
 static fovea_status map_view(const fv_driver *driver, fv_map *map, const fv_view *view, int32_t heads,
                              int32_t tokens) {
     int64_t bytes = dtype_bytes(view->dtype), token_bytes = view->stride[TOKEN] * bytes,
@@ -68,7 +68,7 @@ static fovea_status map_channel_rows(const fv_driver *driver, tensor_map *map, c
 static fovea_status map_keys(const fv_driver *driver, const fv_hopper *p, fv_key_maps *maps,
                              const fv_view *view) {
     const fv_attention *a = &p->tiled.problem;
-    if (keys_are_contiguous(view)) return map_channel_rows(driver, &maps->boxes.map, view);
+    if (is_transposed(view)) return map_channel_rows(driver, &maps->boxes.map, view);
     if (a->window_left != MAX_EXTENT || a->chunk) TRY(map_view(driver, &maps->rows, view, 1, 1));
     return map_view(driver, &maps->boxes, view, 1, p->box_keys);
 }

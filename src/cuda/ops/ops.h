@@ -14,6 +14,6 @@ fovea_status fv_cuda_quantize(const fv_quantize *problem, const fovea_executor *
 
 /* Copies any numeric view to one of the same type whose channels are adjacent. Channels that only `to`
  * has are zeroed; its other axes are those of `from`. Rows of `to` aligned to 16 bytes are fastest. */
-fovea_status fv_repack(fv_queue *queue, const fv_view *from, const fv_view *to);
+fovea_status fv_repack(fv_stream *stream, const fv_view *from, const fv_view *to);
 
 #endif

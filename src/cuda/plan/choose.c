@@ -2,6 +2,7 @@
 
 #include "core/rules/element.h"
 #include "cuda/shared/params.h"
+#include "cuda/shared/splits.h"
 
 fv_sequence fv_typical_sequence(const fv_attention *a) {
     fv_sequence s = {{0, 0, a->q_seqs.longest}, {0, 0, a->kv_seqs.longest}};
@@ -52,7 +53,7 @@ static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t 
 enum { STEP_OVERHEAD_ROWS = 128 };
 
 static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
-    return measure_work(a, tiling, s).steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
+    return estimate_steps(a, tiling, s).steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
 }
 
 /* In batch-invariant mode lengths must not choose the arithmetic. One tile serves decode and prefill:
@@ -81,11 +82,11 @@ static fv_choice choose_in_family(const fv_attention *a, const fv_gpu *gpu, int3
         if (best && !invariant && !has_same_options(v, best)) continue;
         int32_t resident = resident_blocks(v, gpu);
         choice.most_rows = max_i32(choice.most_rows, gpu->multiprocessors * resident * v->rows);
-        choice.most_slots = max_i32(choice.most_slots, gpu->multiprocessors * resident);
+        choice.most_workers = max_i32(choice.most_workers, gpu->multiprocessors * resident);
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
 
         fv_tiling tiling = fill_tiles(v, a, typical.q.length);
-        tiling.slots = max_i32(gpu->multiprocessors - sm_margin, 1) * resident;
+        tiling.workers = max_i32(gpu->multiprocessors - sm_margin, 1) * resident;
         float cost = invariant ? invariant_cost(v) : tiling_cost(v, a, &tiling, typical);
         if (!best || cost < best_cost)
             best = v, best_cost = cost, choice.kernel = kernel, choice.tiling = tiling;
@@ -98,11 +99,11 @@ enum { LEAST_BOX_KEYS = 8 };
 
 /* A decode so short that the Hopper kernel's start and its idle rows would be most of it. Only a portable
  * tile of 16 rows is quicker. */
-static bool is_brief(const fv_attention *a, const fv_choice *portable, const fv_tiling *hopper) {
+static bool is_small_decode(const fv_attention *a, const fv_choice *portable, const fv_tiling *hopper) {
     fv_sequence s = fv_typical_sequence(a);
     return fv_variants[portable->kernel].rows == 16 && !(a->flags & FOVEA_BATCH_INVARIANT) &&
            s.q.length <= 16 / a->group && a->dim_v <= 256 &&
-           measure_work(a, hopper, s).steps * (float)a->batch <= 3.0f * (float)hopper->slots;
+           estimate_steps(a, hopper, s).steps * (float)a->batch <= 3.0f * (float)hopper->workers;
 }
 
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
@@ -113,9 +114,9 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
     if (portable.kernel == KERNEL_plain) return hopper;
 
     bool small_boxes = keys_per_box(&a->kv_seqs, hopper.tiling.keys) < LEAST_BOX_KEYS;
-    fv_choice choice = small_boxes || is_brief(a, &portable, &hopper.tiling) ? portable : hopper;
+    fv_choice choice = small_boxes || is_small_decode(a, &portable, &hopper.tiling) ? portable : hopper;
     choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
-    choice.most_slots = max_i32(portable.most_slots, hopper.most_slots);
+    choice.most_workers = max_i32(portable.most_workers, hopper.most_workers);
     choice.fewest_keys = min_i32(portable.fewest_keys, hopper.fewest_keys);
     return choice;
 }

@@ -8,9 +8,9 @@
 typedef struct {
     fv_kernel kernel; /* KERNEL_plain when no matrix kernel serves */
     fv_tiling tiling;
-    /* Over every kernel that the same problem could get with other lengths: the most slots, the
+    /* Over every kernel that the same problem could get with other lengths: the most workers, the
      * most rows in them, and the smallest block of keys. They bound the workspace. */
-    int32_t most_slots, most_rows, fewest_keys;
+    int32_t most_workers, most_rows, fewest_keys;
 } fv_choice;
 
 /* For a problem whose operands the matrix kernels can address. */

@@ -31,7 +31,7 @@ static void reserve_results(fv_workspace *workspace, const fv_tiled *t, int64_t 
 static void plan_workspace(const fv_choice *choice, fv_attention_plan *plan) {
     fv_tiled *t = &plan->tiled;
     const fv_attention *a = &t->problem;
-    int64_t entry_bytes = lengths_are_known(a) ? 0 : a->batch * (int64_t)sizeof(fv_entry);
+    int64_t entry_bytes = lengths_are_known(a) ? 0 : a->batch * (int64_t)sizeof(fv_sequence_work);
     fv_workspace *used = &plan->workspace, bound = *used;
     fv_view finest;
     reserve(&bound, entry_bytes);
@@ -40,7 +40,7 @@ static void plan_workspace(const fv_choice *choice, fv_attention_plan *plan) {
                     fv_most_partial_rows(t, choice));
     plan->workspace_bound = bound.bytes;
 
-    used->entries = reserve(used, plan->schedule_blocks ? entry_bytes : 0);
+    used->schedule = reserve(used, plan->schedule_blocks ? entry_bytes : 0);
     used->claims = reserve(used, plan->schedule_blocks ? sizeof *t->claims : 0);
     reserve_results(used, t, lay_out_summary(a, t->tiling.keys, &t->mask_summary), t->partial_rows);
 }
@@ -74,7 +74,7 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     plan->kernel = choice->kernel, t->tiling = choice->tiling;
     t->tiling.via_partials = !fv_is_storable(&a->out);
     t->tiling.staged = fv_is_stageable(a, &fv_variants[plan->kernel], t->tiling.pack);
-    t->tiling.bare =
+    t->tiling.simple_epilogue =
         t->tiling.staged && !a->lse.dtype && !a->row_max.dtype && !a->sinks && !a->out_scale.data;
     t->partial_dim = (int32_t)round_up(a->dim_v, 4), t->out_bytes = dtype_bytes(a->out.dtype);
     TRY(fv_plan_grids(gpu, choice, plan));

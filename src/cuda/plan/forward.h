@@ -10,7 +10,7 @@ enum { OPERAND_COUNT = 4 }; /* Q, K, V and q_v, in the order of enum fovea_opera
 
 /* Offsets into the workspace; -1 for what the call does without. */
 typedef struct {
-    int64_t claims, entries, mask_summary, partial_statistics, partial_out;
+    int64_t claims, schedule, mask_summary, partial_statistics, partial_out;
     int64_t operands[OPERAND_COUNT];
     int64_t bytes;
 } fv_workspace;

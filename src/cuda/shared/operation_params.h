@@ -1,15 +1,15 @@
-/* The parameters of the kernels that operations.c launches, and the sizes that both sides assume. */
+/* The parameters of the append, merge, quantize and repack kernels, and the sizes that both sides assume. */
 #ifndef FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
 #define FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
 
 #include "core/problem.h"
 #include "core/rules/element.h"
 
-enum { OCTET = 8 }; /* channels that a thread moves at a time */
+enum { VEC8 = 8 }; /* a vec8 is the eight adjacent channels that a thread moves at a time */
 
-/* Whether a view's rows consist of whole octets, each aligned for the widest access that fits it. An
+/* Whether a view's rows consist of whole vec8s, each aligned for the widest access that fits it. An
  * absent view passes. */
-INLINE bool has_aligned_octets(const fv_view *view) {
+INLINE bool has_aligned_vec8s(const fv_view *view) {
     int32_t bytes = dtype_bytes(view->dtype);
     uint64_t strides = (uint64_t)(view->stride[BATCH] | view->stride[TOKEN] | view->stride[HEAD]);
     if (view->layout == FOVEA_BLOCKED_32)
@@ -17,7 +17,7 @@ INLINE bool has_aligned_octets(const fv_view *view) {
     else if (view->stride[CHANNEL] != 1)
         return !view->dtype;
     uint64_t misalignment = bytes == 1 ? 7 : 15;
-    return view->shape[CHANNEL] % OCTET == 0 &&
+    return view->shape[CHANNEL] % VEC8 == 0 &&
            !(((uintptr_t)view->data | strides * (uint64_t)bytes) & misalignment);
 }
 
@@ -37,10 +37,10 @@ typedef struct {
 typedef struct {
     fv_append problem;
     int64_t token_rows, query_rows, lengths;
-    bool k_octets, v_octets, q_octets; /* the tensor, its destination and its rotation allow octets */
+    bool k_vec8s, v_vec8s, q_vec8s; /* the tensor, its destination and its rotation allow vec8s */
 } fv_append_params;
 
-enum { MERGE_OCTETS = 4 }; /* per thread and step */
+enum { MERGE_VEC8S = 4 }; /* per thread and step */
 
 typedef struct {
     fv_merge problem;
@@ -52,17 +52,17 @@ typedef struct {
  * exactly what one entry of the scale covers. */
 enum { QUANTIZE_MEAN = 1, QUANTIZE_DOT = 2, QUANTIZE_CLEAR = 4, QUANTIZE_MEASURE = 8, QUANTIZE_CONVERT = 16 };
 
-enum { MEAN_CHANNELS = 4 * OCTET }; /* per block */
+enum { MEAN_CHANNELS = 4 * VEC8 }; /* per block */
 
 /* A tile is some tokens of one head of one sequence. It belongs to a team of 2^team_shift threads, laid
- * out as 2^column_shift columns of octets by rows of tokens. */
+ * out as 2^column_shift columns of vec8s by rows of tokens. */
 typedef struct {
     fv_quantized tensor;
     fv_view mean, dot; /* `mean` is absent where it plays no part */
     int64_t count;     /* teams, entries to clear, or slices of the mean */
     uint32_t steps;
     int32_t tile_tokens;
-    int32_t slots; /* teams per head and sequence; each takes every slots-th tile */
+    int32_t head_teams; /* teams for each head of each sequence, which take its tiles in turn */
     int32_t team_shift, column_shift;
 } fv_quantize_params;
 

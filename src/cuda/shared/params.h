@@ -11,29 +11,29 @@ typedef struct __attribute__((aligned(8))) {
     float reference, sum;
 } fv_statistics;
 
-/* Slots claim items from the front of the list, which has the longest. In a batch that mixes prefill
+/* Workers claim items from the front of the list, which has the longest. In a batch that mixes prefill
  * with decode some claim from the back, so that the tensor cores and the memory are busy together. */
 typedef struct {
     uint64_t counts; /* claims so far: from the front in the low half, from the back in the high one */
     int32_t items;
-    int32_t front_slots;
+    int32_t front_workers;
 } fv_claims;
 
-/* How a batch that only decodes is shared out; see tile/shares.h. */
+/* How the keys of a batch that only decodes are cut into equal ranges; see tile/stream_k.h. */
 typedef struct {
-    int32_t gang;        /* slots in one; 0 when the call has entries instead */
-    int32_t gangs;       /* and so shares */
-    int32_t tile_runs;   /* that cover the heads */
-    int32_t least_share; /* in blocks, unless every run is shorter */
-    int32_t buffer_rows; /* of one tile's partial results, which are in the tile's order */
-} fv_sharing;
+    int32_t range_workers; /* workers that take the same range, each for another tile of heads */
+    int32_t ranges;        /* the most that the batch is cut into */
+    int32_t tile_segments; /* segments that cover all heads of the same queries */
+    int32_t least_range;   /* in blocks, unless every segment is shorter */
+    int32_t buffer_rows;   /* of one tile's partial results, which are in the tile's order */
+} fv_stream_k;
 
 enum {
-    RUN_OVERHEAD = 2,          /* what a change of tile counts as, in blocks */
-    MAX_SHARED_BATCH = 32 * 32 /* a warp finds a sequence in two rounds */
+    SEGMENT_OVERHEAD = 2,        /* a change of tile takes as long as this many blocks */
+    STREAM_K_MAX_BATCH = 32 * 32 /* a warp finds a sequence in two rounds */
 };
 
-/* In kernels/combine.c a lane takes up to 16 channels. */
+/* Lanes that the combine kernel needs for a row, as one takes up to 16 channels. */
 INLINE int32_t fewest_row_lanes(int32_t dim_v) {
     return dim_v <= 64 ? 4 : dim_v <= 128 ? 8 : dim_v <= 256 ? 16 : 32;
 }
@@ -42,10 +42,12 @@ typedef struct {
     fv_attention problem;
     fv_tiling tiling;
 
-    fv_entry uniform;  /* stands for every sequence when `entries` is null, else for any */
-    fv_entry *entries; /* [batch], longest tiles first */
-    fv_claims *claims; /* null when slots take the items in turn */
-    fv_sharing sharing;
+    /* Without a schedule, the work of every sequence. With one, a placeholder of one item, from which a
+     * worker can make a speculative first tile before the schedule is written. */
+    fv_sequence_work uniform;
+    fv_sequence_work *schedule; /* [batch], longest tiles first; null when the host knows the lengths */
+    fv_claims *claims;          /* null when workers take the items in turn */
+    fv_stream_k stream_k;
 
     float *partial_out; /* rows of `partial_dim` weighted sums, not yet divided */
     fv_statistics *partial_statistics;
@@ -74,12 +76,13 @@ enum {
     ROW_AXIS = 1 << 30
 };
 
-/* Of a planned V: any other has contiguous channels. Only kernels/hopper_8bit.c is given one. */
-INLINE bool keys_are_contiguous(const fv_view *v) {
+/* Whether a planned V has contiguous keys rather than contiguous channels. Only Hopper's 8-bit kernel is
+ * given such a V. */
+INLINE bool is_transposed(const fv_view *v) {
     return v->stride[CHANNEL] != 1;
 }
 
-/* A view for the copy engine; see kernels/hopper/boxes.h. */
+/* A view for the copy engine; see kernels/hopper/pipeline/boxes.h. */
 typedef struct {
     tensor_map map;
     int32_t entry_step, token_step; /* along its offset axis */

@@ -6,7 +6,7 @@
 #define FOVEA_CUDA_TILE_MASKING_H
 
 #include "cuda/tile/fragment.h"
-#include "cuda/tile/walk.h"
+#include "cuda/tile/key_blocks.h"
 
 /* For each of the lane's rows, a bit for each of its columns, in order. */
 typedef struct {

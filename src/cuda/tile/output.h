@@ -4,8 +4,8 @@
 #define FOVEA_CUDA_TILE_OUTPUT_H
 
 #include "core/rules/element.h"
+#include "cuda/tile/rows.h"
 #include "cuda/tile/softmax.h"
-#include "cuda/tile/walk.h"
 #include "ptx/memory.h"
 
 /* exp(x - top), for top >= x; an empty row has both at -inf. */
@@ -13,15 +13,16 @@ INLINE float weight_below(float x, float top) {
     return x == top ? 1 : fast_exp2((x - top) * LOG2_E);
 }
 
-/* Stores a whole row's statistics if `store`, and returns the factor for its weighted sum of values. */
+/* Ends a row's softmax once `s` covers all of its keys: adds the sink, and writes lse and row_max if
+ * `store`. Returns the factor that turns the row's weighted sum of values into its output. */
 INLINE float finish_row(const fv_attention *a, const fv_tile *tile, tile_row row, fv_statistics s,
                         bool store) {
-    float top = s.reference, share = 1, total = s.sum;
+    float top = s.reference, weight = 1, total = s.sum;
     if (a->sinks) {
         float sink = a->sinks[row.head];
         top = fmaxf(top, sink);
-        share = weight_below(s.reference, top);
-        total = fmaf(total, share, weight_below(sink, top));
+        weight = weight_below(s.reference, top);
+        total = fmaf(total, weight, weight_below(sink, top));
     }
     if (a->lse.dtype)
         store_if_32(store, (float *)a->lse.data + offset_of_row(&a->lse, tile, row),
@@ -29,7 +30,8 @@ INLINE float finish_row(const fv_attention *a, const fv_tile *tile, tile_row row
     if (a->row_max.dtype)
         store_if_32(store, (float *)a->row_max.data + offset_of_row(&a->row_max, tile, row),
                     float_bits(s.reference));
-    float factor = share * fast_reciprocal(total) * scale_at(&a->out_scale, tile->index, row.query, row.head);
+    float factor =
+        weight * fast_reciprocal(total) * scale_at(&a->out_scale, tile->index, row.query, row.head);
     return s.sum == 0 ? 0 : factor;
 }
 
@@ -90,8 +92,9 @@ INLINE row_targets finish_rows(const fv_tiled *t, const fv_tile *tile, int32_t w
         bool leader = row.valid && first_column == 0 && lane_column() == 0;
         to.columns[r] = row.valid ? a->dim_v - first_column : 0;
         if (to.partial) {
-            int64_t at = tile->partial +
-                         (t->sharing.gang ? lane_row(warp_row, r) : (int64_t)row.query * a->heads + row.head);
+            int64_t at =
+                tile->partial + (t->stream_k.range_workers ? lane_row(warp_row, r)
+                                                           : (int64_t)row.query * a->heads + row.head);
             store_if_64(leader, t->partial_statistics + at, float_bits(s.reference), float_bits(s.sum));
             to.start[r] = (uint8_t *)(t->partial_out + at * t->partial_dim + first_column);
             to.factor[r] = 1;

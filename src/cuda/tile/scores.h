@@ -6,7 +6,7 @@
 #define FOVEA_CUDA_TILE_SCORES_H
 
 #include "cuda/tile/fragment.h"
-#include "cuda/tile/walk.h"
+#include "cuda/tile/rows.h"
 #include "ptx/convert.h"
 #include "ptx/math.h"
 

@@ -19,7 +19,7 @@ typedef struct {
     /* The weight of a score is 2^(score * rate + offset). It is +inf, which fails every vote, for a
      * row that has no reference yet or one too large for that fused form. */
     float offset[2];
-    float sum[2]; /* this lane's share */
+    float sum[2]; /* of this lane's columns */
 } softmax_rows;
 
 /* Rows that have seen nothing, ready for softmax_next. */

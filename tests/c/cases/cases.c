@@ -16,7 +16,7 @@ void all_cases(void) {
     bound_cases();
     refusal_cases();
     plan_cases();
-    share_cases();
+    stream_k_cases();
     abi_cases();
     fuzz_cases();
 }

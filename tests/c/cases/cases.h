@@ -20,7 +20,7 @@ void conversion_cases(void);
 void bound_cases(void);
 void refusal_cases(void);
 void plan_cases(void);
-void share_cases(void);
+void stream_k_cases(void);
 void abi_cases(void);
 void fuzz_cases(void);
 

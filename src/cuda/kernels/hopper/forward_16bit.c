@@ -1,6 +1,6 @@
 /* Attention on Hopper for 16-bit inputs: prefill, decode and any mix of the two.
  *
- * The grid is persistent. In each block one warpgroup produces (hopper/producer.h) and the others
+ * The grid is persistent. In each block one warpgroup produces (pipeline/producer.h) and the others
  * consume, 64 query rows each. A consumer's step issues S = Q K for the next block and O += P V for
  * the last one, then turns S into P while another consumer has its turn on the tensor cores. A tile's
  * first product is issued beside the last of the tile before, so there is no bubble between tiles. */
@@ -217,7 +217,7 @@ INLINE void store_tile(consumer *c, const fv_hopper *p, const shared_state *s, j
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
-    c->t = &p->tiled, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
+    c->t = &p->tiled, c->reader = read_jobs(&s->control.board), c->rings = find_rings(s);
     c->group = warp / 4, c->warp_row = 16 * warp;
 
     if (!open_job(&c->reader)) return;

@@ -1,9 +1,9 @@
 /* Attention on Hopper's 8-bit tensor cores: FP8 inputs, or INT8 Q and K with any 8-bit V.
  *
- * The roles are those of hopper.c, but one warp loads both K and V so that two can transpose V. The
+ * The roles are those of forward_16bit.c, but one warp loads both K and V so that two can transpose V. The
  * FP8 accumulator keeps about 13 bits, and an int32 one would overflow, so the tensor cores never hold
  * O: each block's P V starts from zero and is added to O in fp32, by a multiply-add that also applies
- * the block's scales of P and V (hopper/weights.h).
+ * the block's scales of P and V (bytes/weights.h).
  *
  * S and P V share their registers, which leaves room for a third group of consumers up to 128 channels.
  * A group's turn on the tensor cores is one block's P V and the next one's Q K. */
@@ -55,7 +55,7 @@ typedef struct {
     uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
     pipeline control;
     uint64_t turned[V_DEPTH];
-    job_factors factors[MAX_DEPTH]; /* one for each place in the queue of jobs */
+    job_factors factors[MAX_DEPTH]; /* one for each place in the ring of jobs */
 } shared_state;
 
 static_assert(V_KEYS == PANEL_BYTES, "a panel of V is square");
@@ -76,7 +76,7 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
     const fv_attention *a = &p->tiled.problem;
     key_source k = {&p->k, a->kv_seqs.k_pages, make_layout(0, V_KEYS, V_DIM, 1)};
     key_source v = {&p->v, a->kv_seqs.v_pages, make_layout(0, V_KEYS, V_DIM_V, 1)};
-    job_reader reader = read_jobs(&s->control.queue);
+    job_reader reader = read_jobs(&s->control.board);
     for (; open_job(&reader); close_job(&reader)) {
         const job *current = current_job(&reader);
         const fv_tile *tile = &current->tile;
@@ -89,12 +89,12 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
         while (reader.visit) {
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
             if (asks && count_bits(reader.visit) <= NOTICE_BLOCKS) {
-                barrier_arrive_elected(shared_address(&reader.queue->tile_wanted));
+                barrier_arrive_elected(shared_address(&reader.board->tile_wanted));
                 asks = false;
             }
             fv_interval here = {live.begin - first_key, live.end - first_key};
             load_keys(p, tile, &rings.k, k, &k_window, first_key, here, policy);
-            if (keys_are_contiguous(&a->v))
+            if (is_transposed(&a->v))
                 load_channel_rows(p, tile, &rings.v, first_key, here, policy);
             else
                 load_keys(p, tile, &rings.v, v, &v_window, first_key, here, policy);
@@ -105,10 +105,10 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
 INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
     operand_rings rings = find_rings(s);
     if (warp == 0)
-        run_planner(p, &s->control.queue, rings.q, make_layout(0, V_ROWS, V_DIM, 1),
-                    make_layout(0, V_ROWS, 0, 1));
+        run_scheduler(p, &s->control.board, rings.q, make_layout(0, V_ROWS, V_DIM, 1),
+                      make_layout(0, V_ROWS, 0, 1));
     if (warp == 1) load_operands(p, s, rings);
-    if (warp >= 2) run_transposer(&p->tiled.problem, &s->control.queue, rings.v, s->turned, warp - 2);
+    if (warp >= 2) run_transposer(&p->tiled.problem, &s->control.board, rings.v, s->turned, warp - 2);
 }
 
 /* ---- Consumer ---- */
@@ -129,7 +129,7 @@ typedef struct {
     const block_factors *factors;
     block_levels levels;
     uint32_t weights[4 * SLICES];
-    float share[2];
+    float block_weight[2];
 
     const fv_tiled *t;
     const shared_state *s;
@@ -197,7 +197,7 @@ INLINE void finish_scores(consumer *c, key_block block) {
 INLINE void weigh_block(consumer *c) {
     float sum[2];
     FOR_UNROLLED (i, SLICES) weigh_slice(c->weights, sum, c->sums.real, &c->levels, c->factors, i);
-    count_block(&c->rows, c->share, sum, &c->levels, c->factors);
+    count_block(&c->rows, c->block_weight, sum, &c->levels, c->factors);
 }
 
 INLINE void await_values(const consumer *c) {
@@ -240,7 +240,7 @@ INLINE void add_values(consumer *c, bool awaits_keys) {
         }
         const float *values = finish_product(sums, first_register(part), PART / 2, INTEGER_VALUES);
         float *out = c->out + part * PART / 2;
-        FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values[i], c->share[row_of(i)], out[i]);
+        FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values[i], c->block_weight[row_of(i)], out[i]);
     }
 }
 
@@ -305,7 +305,7 @@ INLINE void run_tile(consumer *c, const fv_hopper *p) {
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
-    c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s);
+    c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.board), c->rings = find_rings(s);
     c->group = warp / 4, c->warp_row = 16 * warp;
     if (!open_job(&c->reader)) return;
     start_turns(c->group);

@@ -144,7 +144,7 @@ INLINE void finish_scores(consumer *c, float *scores, bool ends_tile) {
     if (ends_tile) release(&c->rings.q);
 }
 
-INLINE void share_block(consumer *c, float *scores, bool exact_maxima) {
+INLINE void hand_over_block(consumer *c, float *scores, bool exact_maxima) {
     softmax_next(&c->rows, c->weights, scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
                  weight_limit(V_Q_TYPE, exact_maxima), c->out, HALF);
     send_weights(c);
@@ -158,7 +158,7 @@ INLINE void lead_open_blocks(consumer *c) {
         float scores[V_KEYS / 2];
         issue_scores(c, scores);
         finish_scores(c, scores, count == last);
-        share_block(c, scores, false);
+        hand_over_block(c, scores, false);
     }
 }
 
@@ -170,7 +170,7 @@ INLINE void lead_block(consumer *c) {
     modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
                   c->warp_row);
     if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
-    share_block(c, scores, c->t->problem.row_max.dtype);
+    hand_over_block(c, scores, c->t->problem.row_max.dtype);
 }
 
 INLINE void lead(consumer *c) {
@@ -191,7 +191,7 @@ INLINE void follow(consumer *c) {
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
     bool leads = warp < 4;
-    c->t = &p->tiled, c->reader = read_jobs(&s->control.queue), c->rings = find_rings(s, !leads);
+    c->t = &p->tiled, c->reader = read_jobs(&s->control.board), c->rings = find_rings(s, !leads);
     c->follower_v = find_rings(s, true).v;
     c->handover = make_ring(&s->handover_barriers, s->handover, sizeof s->handover, 1);
     c->warp_row = warp % 4 * 16;

@@ -1,5 +1,5 @@
 /* fovea_append. A block takes all heads of one token; core/rules/append.h says where they go. Threads move
- * octets of that header's units where the tensors allow it, and single units elsewhere. */
+ * vec8s of that header's units where the tensors allow it, and single units elsewhere. */
 #include "cuda/kernels/kernel.h"
 
 #include "core/rules/append.h"
@@ -7,55 +7,55 @@
 
 INLINE void store_moved(const fv_view *to, fv_head_move head, int32_t channel, const float *values) {
     if (dtype_bytes(to->dtype) == 1)
-        store_scaled_octet(true, to, head.target, channel, values, divisor_of(head.divisor));
+        store_scaled_vec8(true, to, head.target, channel, values, divisor_of(head.divisor));
     else
-        store_wide_octet(true, to, head.target, channel, values);
+        store_wide_vec8(true, to, head.target, channel, values);
 }
 
-/* Rotates pairs `unit` to `unit + 7`, which fill two octets under either pairing. */
-INLINE void rotate_octets(const fv_append *a, const fv_move *move, fv_head_move head, int32_t unit) {
+/* Rotates pairs `unit` to `unit + 7`, which fill two vec8s under either pairing. */
+INLINE void rotate_vec8s(const fv_append *a, const fv_move *move, fv_head_move head, int32_t unit) {
     bool interleaved = a->flags & FOVEA_ROTARY_INTERLEAVED;
-    int32_t low = interleaved ? 2 * unit : unit, high = low + (interleaved ? OCTET : move->pairs);
-    float x[2 * OCTET], cosine[OCTET], sine[OCTET];
-    load_octet(move->from->dtype, move->from, head.source, low, x);
-    load_octet(move->from->dtype, move->from, head.source, high, x + OCTET);
-    load_octet(a->cos.dtype, &a->cos, move->position * a->cos.stride[TOKEN], unit, cosine);
-    load_octet(a->sin.dtype, &a->sin, move->position * a->sin.stride[TOKEN], unit, sine);
+    int32_t low = interleaved ? 2 * unit : unit, high = low + (interleaved ? VEC8 : move->pairs);
+    float x[2 * VEC8], cosine[VEC8], sine[VEC8];
+    load_vec8(move->from->dtype, move->from, head.source, low, x);
+    load_vec8(move->from->dtype, move->from, head.source, high, x + VEC8);
+    load_vec8(a->cos.dtype, &a->cos, move->position * a->cos.stride[TOKEN], unit, cosine);
+    load_vec8(a->sin.dtype, &a->sin, move->position * a->sin.stride[TOKEN], unit, sine);
     if (interleaved) {
-        FOR_UNROLLED (i, OCTET) rotate_pair(&x[2 * i], &x[2 * i + 1], cosine[i], sine[i]);
+        FOR_UNROLLED (i, VEC8) rotate_pair(&x[2 * i], &x[2 * i + 1], cosine[i], sine[i]);
     } else {
-        FOR_UNROLLED (i, OCTET) rotate_pair(&x[i], &x[i + OCTET], cosine[i], sine[i]);
+        FOR_UNROLLED (i, VEC8) rotate_pair(&x[i], &x[i + VEC8], cosine[i], sine[i]);
     }
     store_moved(move->to, head, low, x);
-    store_moved(move->to, head, high, x + OCTET);
+    store_moved(move->to, head, high, x + VEC8);
 }
 
-INLINE void copy_octet(const fv_move *move, fv_head_move head, int32_t channel) {
+INLINE void copy_vec8(const fv_move *move, fv_head_move head, int32_t channel) {
     int type = move->from->dtype;
-    raw_octet raw = {{0}};
-    fetch_octet(type, move->from, head.source, channel, &raw);
+    raw_vec8 raw = {{0}};
+    fetch_vec8(type, move->from, head.source, channel, &raw);
     if (head.verbatim) {
-        store_raw_octet(type, move->to, head.target, channel, &raw);
+        store_raw_vec8(type, move->to, head.target, channel, &raw);
         return;
     }
-    float values[OCTET];
-    decode_octet(type, &raw, values);
+    float values[VEC8];
+    decode_vec8(type, &raw, values);
     store_moved(move->to, head, channel, values);
 }
 
-INLINE void run_move(const fv_append *a, const fv_move *move, bool octets) {
+INLINE void run_move(const fv_append *a, const fv_move *move, bool vec8s) {
     if (!move->to) return;
-    int32_t width = octets ? OCTET : 1, per_head = count_units(move) / width;
+    int32_t width = vec8s ? VEC8 : 1, per_head = count_units(move) / width;
     for (int64_t index = thread_index(); index < (int64_t)move->from->shape[HEAD] * per_head;
          index += V_THREADS) {
         fv_head_move head = plan_head(move, (int32_t)(index / per_head));
         int32_t unit = (int32_t)(index % per_head) * width;
-        if (!octets)
+        if (!vec8s)
             move_unit(a, move, head, unit);
         else if (unit < move->pairs)
-            rotate_octets(a, move, head, unit);
+            rotate_vec8s(a, move, head, unit);
         else
-            copy_octet(move, head, unit + move->pairs);
+            copy_vec8(move, head, unit + move->pairs);
     }
 }
 
@@ -68,12 +68,12 @@ KERNEL(fv_append_params, p) {
         if (row < p->token_rows) {
             fv_move k, v;
             plan_token(a, row, &k, &v);
-            run_move(a, &k, p->k_octets);
-            run_move(a, &v, p->v_octets);
+            run_move(a, &k, p->k_vec8s);
+            run_move(a, &v, p->v_vec8s);
         }
         if (row < p->query_rows) {
             fv_move q = plan_query(a, row);
-            run_move(a, &q, p->q_octets);
+            run_move(a, &q, p->q_vec8s);
         }
         if (row < p->lengths) {
             sync_block(); /* every thread has read the old length */

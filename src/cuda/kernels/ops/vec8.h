@@ -1,8 +1,8 @@
 /* Moving eight channels of a row between global memory and floats.
  *
- * `type` is the view's element type if it has_aligned_octets(), and otherwise 0, which goes element by
+ * `type` is the view's element type if it has_aligned_vec8s(), and otherwise 0, which goes element by
  * element: channels past the last then read as 0 and are not written. With a constant `type`, loading
- * and decoding are free of branches, so a thread can have several octets in flight. */
+ * and decoding are free of branches, so a thread can have several vec8s in flight. */
 #ifndef FOVEA_CUDA_KERNELS_OPS_VEC8_H
 #define FOVEA_CUDA_KERNELS_OPS_VEC8_H
 
@@ -13,61 +13,60 @@
 
 /* As loaded; narrow types use only the first words. */
 typedef struct {
-    uint32_t word[OCTET];
-} raw_octet;
+    uint32_t word[VEC8];
+} raw_vec8;
 
-INLINE int octet_type(const fv_view *view) {
-    return has_aligned_octets(view) ? view->dtype : 0;
+INLINE int vec8_type(const fv_view *view) {
+    return has_aligned_vec8s(view) ? view->dtype : 0;
 }
 
-INLINE uint8_t *octet_address(int type, const fv_view *view, int64_t row, int32_t channel) {
+INLINE uint8_t *vec8_address(int type, const fv_view *view, int64_t row, int32_t channel) {
     int bytes = dtype_bytes(type);
     return (uint8_t *)view->data + (row + (bytes == 1 ? channel_offset(view, channel) : channel)) * bytes;
 }
 
-INLINE void fetch_octet(int type, const fv_view *view, int64_t row, int32_t channel, raw_octet *raw) {
+INLINE void fetch_vec8(int type, const fv_view *view, int64_t row, int32_t channel, raw_vec8 *raw) {
     if (!type) {
         /* Shifting keeps the indices constant, and the words in registers, without eight copies of the
          * switch on the element type. */
-        FOR_UNROLLED (i, OCTET) raw->word[i] = 0;
-        NO_UNROLL for (int32_t c = channel; c < channel + OCTET; c++) {
-            FOR_UNROLLED (i, OCTET - 1) raw->word[i] = raw->word[i + 1];
-            raw->word[OCTET - 1] = c < view->shape[CHANNEL] ? float_to_bits(load_channel(view, row, c)) : 0;
+        FOR_UNROLLED (i, VEC8) raw->word[i] = 0;
+        NO_UNROLL for (int32_t c = channel; c < channel + VEC8; c++) {
+            FOR_UNROLLED (i, VEC8 - 1) raw->word[i] = raw->word[i + 1];
+            raw->word[VEC8 - 1] = c < view->shape[CHANNEL] ? float_to_bits(load_channel(view, row, c)) : 0;
         }
         return;
     }
-    const uint8_t *from = octet_address(type, view, row, channel);
+    const uint8_t *from = vec8_address(type, view, row, channel);
     if (dtype_bytes(type) == 1) {
-        memcpy(raw->word, __builtin_assume_aligned(from, OCTET), OCTET);
+        memcpy(raw->word, __builtin_assume_aligned(from, VEC8), VEC8);
         return;
     }
     load_global_128(raw->word, from);
     if (type == FOVEA_F32) load_global_128(raw->word + 4, from + 16);
 }
 
-INLINE void decode_octet(int type, const raw_octet *raw, float *values) {
+INLINE void decode_vec8(int type, const raw_vec8 *raw, float *values) {
     if (!type || type == FOVEA_F32) {
-        FOR_UNROLLED (i, OCTET) values[i] = bits_to_float(raw->word[i]);
+        FOR_UNROLLED (i, VEC8) values[i] = bits_to_float(raw->word[i]);
     } else if (dtype_bytes(type) == 2) {
-        FOR_UNROLLED (i, OCTET) values[i] = unpack_pair(type, raw->word[i / 2], i % 2);
+        FOR_UNROLLED (i, VEC8) values[i] = unpack_pair(type, raw->word[i / 2], i % 2);
     } else {
-        FOR_UNROLLED (i, OCTET) {
+        FOR_UNROLLED (i, VEC8) {
             uint16_t bytes = (uint16_t)(raw->word[i / 4] >> i / 2 % 2 * 16);
             values[i] = unpack_pair(FOVEA_F16, widen_pair(FOVEA_F16, type, bytes), i % 2);
         }
     }
 }
 
-INLINE void load_octet(int type, const fv_view *view, int64_t row, int32_t channel, float *values) {
-    raw_octet raw = {{0}};
-    fetch_octet(type, view, row, channel, &raw);
-    decode_octet(type, &raw, values);
+INLINE void load_vec8(int type, const fv_view *view, int64_t row, int32_t channel, float *values) {
+    raw_vec8 raw = {{0}};
+    fetch_vec8(type, view, row, channel, &raw);
+    decode_vec8(type, &raw, values);
 }
 
 /* `type` is not 0. */
-INLINE void store_raw_octet(int type, const fv_view *view, int64_t row, int32_t channel,
-                            const raw_octet *raw) {
-    uint8_t *to = octet_address(type, view, row, channel);
+INLINE void store_raw_vec8(int type, const fv_view *view, int64_t row, int32_t channel, const raw_vec8 *raw) {
+    uint8_t *to = vec8_address(type, view, row, channel);
     const uint32_t *word = raw->word;
     store_if_64(dtype_bytes(type) == 1, to, word[0], word[1]);
     store_if_128(dtype_bytes(type) > 1, to, word[0], word[1], word[2], word[3]);
@@ -75,31 +74,31 @@ INLINE void store_raw_octet(int type, const fv_view *view, int64_t row, int32_t 
 }
 
 INLINE void store_encoded(int type, const fv_view *view, int64_t row, int32_t channel, const float *values) {
-    raw_octet raw = {{0}};
+    raw_vec8 raw = {{0}};
     if (type == FOVEA_F32) {
-        FOR_UNROLLED (i, OCTET) raw.word[i] = float_to_bits(values[i]);
+        FOR_UNROLLED (i, VEC8) raw.word[i] = float_to_bits(values[i]);
     } else if (dtype_bytes(type) == 2) {
-        FOR_UNROLLED (i, OCTET / 2) raw.word[i] = pack_pair(type, values[2 * i], values[2 * i + 1]);
+        FOR_UNROLLED (i, VEC8 / 2) raw.word[i] = pack_pair(type, values[2 * i], values[2 * i + 1]);
     } else {
-        FOR_UNROLLED (i, OCTET / 2)
+        FOR_UNROLLED (i, VEC8 / 2)
             raw.word[i / 2] |= (uint32_t)pack_bytes(type, values[2 * i], values[2 * i + 1]) << i % 2 * 16;
     }
-    store_raw_octet(type, view, row, channel, &raw);
+    store_raw_vec8(type, view, row, channel, &raw);
 }
 
 INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, const float *values,
                            float scale) {
-    float queue[OCTET];
-    FOR_UNROLLED (i, OCTET) queue[i] = values[i];
-    NO_UNROLL for (int32_t c = channel; c < min_i32(channel + OCTET, view->shape[CHANNEL]); c++) {
-        store_channel(view, row, c, divide_by_scale(queue[0], scale));
-        FOR_UNROLLED (i, OCTET - 1) queue[i] = queue[i + 1];
+    float waiting[VEC8];
+    FOR_UNROLLED (i, VEC8) waiting[i] = values[i];
+    NO_UNROLL for (int32_t c = channel; c < min_i32(channel + VEC8, view->shape[CHANNEL]); c++) {
+        store_channel(view, row, c, divide_by_scale(waiting[0], scale));
+        FOR_UNROLLED (i, VEC8 - 1) waiting[i] = waiting[i + 1];
     }
 }
 
 /* For a view of 16 or 32 bits. */
-INLINE void store_wide_octet(bool aligned, const fv_view *view, int64_t row, int32_t channel,
-                             const float *values) {
+INLINE void store_wide_vec8(bool aligned, const fv_view *view, int64_t row, int32_t channel,
+                            const float *values) {
     if (!aligned)
         store_elements(view, row, channel, values, 1);
     else if (view->dtype == FOVEA_F32)
@@ -130,14 +129,14 @@ INLINE float fast_quotient(float value, divisor d) {
 }
 
 /* For a view of 8 bits: stores each value over a scale. */
-INLINE void store_scaled_octet(bool aligned, const fv_view *view, int64_t row, int32_t channel,
-                               const float *values, divisor d) {
+INLINE void store_scaled_vec8(bool aligned, const fv_view *view, int64_t row, int32_t channel,
+                              const float *values, divisor d) {
     if (!aligned || !d.moderate) {
         store_elements(view, row, channel, values, d.scale);
         return;
     }
-    float stored[OCTET];
-    FOR_UNROLLED (i, OCTET) stored[i] = fast_quotient(values[i], d);
+    float stored[VEC8];
+    FOR_UNROLLED (i, VEC8) stored[i] = fast_quotient(values[i], d);
     if (view->dtype == FOVEA_E4M3)
         store_encoded(FOVEA_E4M3, view, row, channel, stored);
     else if (view->dtype == FOVEA_E5M2)

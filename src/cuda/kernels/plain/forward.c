@@ -41,13 +41,13 @@ INLINE float sum_of_lanes(float x) {
 
 /* Eight partial sums round less than one, and do not wait for each other. */
 INLINE float dot_key(const fv_view *k, int64_t row, const float *query) {
-    float partial[OCTET] = {0}, values[OCTET];
-    int type = octet_type(k);
-    for (int32_t channel = 0; channel < k->shape[CHANNEL]; channel += OCTET) {
-        load_octet(type, k, row, channel, values);
-        FOR_UNROLLED (i, OCTET) partial[i] += values[i] * query[channel + i];
+    float partial[VEC8] = {0}, values[VEC8];
+    int type = vec8_type(k);
+    for (int32_t channel = 0; channel < k->shape[CHANNEL]; channel += VEC8) {
+        load_vec8(type, k, row, channel, values);
+        FOR_UNROLLED (i, VEC8) partial[i] += values[i] * query[channel + i];
     }
-    FOR_UNROLLED (i, OCTET / 2) partial[i] += partial[i + OCTET / 2];
+    FOR_UNROLLED (i, VEC8 / 2) partial[i] += partial[i + VEC8 / 2];
     return (partial[0] + partial[1]) + (partial[2] + partial[3]);
 }
 
@@ -101,13 +101,13 @@ INLINE void add_values(int dtype, const fv_view *v, scratch *s, uint32_t visible
     for (int32_t channel = lane_index(); channel < v->shape[CHANNEL]; channel += LANES) {
         int64_t offset = channel_offset(v, channel);
         float sum = 0;
-        for (int32_t first = 0; first < LANES; first += OCTET) {
-            float values[OCTET];
-            FOR_UNROLLED (i, OCTET)
+        for (int32_t first = 0; first < LANES; first += VEC8) {
+            float values[VEC8];
+            FOR_UNROLLED (i, VEC8)
                 values[i] = visible >> (first + i) & 1
                                 ? load_element(v->data, dtype, s->value_rows[first + i] + offset)
                                 : 0;
-            FOR_UNROLLED (i, OCTET) sum += s->weights[first + i] * values[i];
+            FOR_UNROLLED (i, VEC8) sum += s->weights[first + i] * values[i];
         }
         s->sums[channel] = s->sums[channel] * shrink + sum;
     }
@@ -117,7 +117,7 @@ INLINE void add_values(int dtype, const fv_view *v, scratch *s, uint32_t visible
 INLINE float attend(const fv_attention *a, const query_row *r, scratch *s, fv_total *total) {
     int32_t lane = lane_index();
     int64_t q_row = head_offset(&a->q, r->owner.place, r->head);
-    for (int32_t c = lane; c < round_up(a->dim, OCTET); c += LANES)
+    for (int32_t c = lane; c < round_up(a->dim, VEC8); c += LANES)
         s->query[c] = c < a->dim ? load_channel(&a->q, q_row, c) : 0.0f;
     sync_warp();
 

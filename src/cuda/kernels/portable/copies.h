@@ -38,7 +38,7 @@ INLINE uint32_t lower_row(uint32_t address, int rows) {
 }
 
 /* Each warp copies this many consecutive keys of a block, four at a time. */
-enum { SHARE = V_KEYS / WARPS };
+enum { COPIED_KEYS = V_KEYS / WARPS };
 
 /* A lane's part in copying the blocks of a tile. */
 typedef struct {
@@ -53,7 +53,7 @@ INLINE int64_t shuffle_wide(int64_t x, int32_t lane) {
 }
 
 INLINE copier start_copies(const fv_attention *a, const fv_tile *tile, uint32_t ring) {
-    int32_t lane = lane_index(), key = thread_index() / 32 * SHARE + lane / 8;
+    int32_t lane = lane_index(), key = thread_index() / 32 * COPIED_KEYS + lane / 8;
     copier c = {kept(ring + chunk_offset(key, lane % 8, KV_PITCH)), {0, 0}, {0, 0}};
     FOR_UNROLLED (i, 2) {
         const fv_view *view = i ? &a->v : &a->k;
@@ -70,14 +70,15 @@ INLINE void copy_plain_block(const fv_attention *a, const copier *c, bool values
     const fv_view *view = values ? &a->v : &a->k;
     uintptr_t pitch = (uintptr_t)view->stride[TOKEN] * ELEMENT_BYTES;
     uintptr_t from = c->from[values] + (uint32_t)block * (V_KEYS * pitch);
-    FOR_UNROLLED (i, SHARE / 4)
+    FOR_UNROLLED (i, COPIED_KEYS / 4)
         copy_row(lower_row(c->to + buffer, 4 * i), view, values, from + 4 * pitch * (uintptr_t)i, true);
 }
 
 /* In any other block, each lane finds one key for the whole warp, so every page size costs the same. */
 INLINE void look_up_block(const fv_attention *a, const job *j, copier *c, const int32_t *pages,
                           int32_t block) {
-    int32_t key = block * V_KEYS + (int32_t)((uint32_t)thread_index() / 32) * SHARE + lane_index() % SHARE;
+    int32_t key =
+        block * V_KEYS + (int32_t)((uint32_t)thread_index() / 32) * COPIED_KEYS + lane_index() % COPIED_KEYS;
     c->place.entry = -1;
     if (key >= j->live.begin && key < j->live.end)
         c->place = find_token(&a->kv_seqs, pages, j->tile.sequence.kv, key);
@@ -90,7 +91,7 @@ INLINE void copy_found_block(const fv_attention *a, const job *j, copier *c, boo
     if (values && a->kv_seqs.v_pages != a->kv_seqs.k_pages) look_up_block(a, j, c, a->kv_seqs.v_pages, block);
     /* Strides are not negative, so the sign can mark a dead key. */
     int64_t own = c->place.entry < 0 ? -1 : row_offset(view, c->place.entry, c->place.token, j->tile.kv_head);
-    FOR_UNROLLED (i, SHARE / 4) {
+    FOR_UNROLLED (i, COPIED_KEYS / 4) {
         int64_t offset = shuffle_wide(own, lane_index() / 8 + 4 * i);
         copy_row(lower_row(c->to + buffer, 4 * i), view, values, lane_address(view, offset), offset >= 0);
     }

@@ -9,6 +9,7 @@
 #include "cuda/kernels/portable/copies.h"
 #include "cuda/kernels/portable/products.h"
 #include "cuda/tile/masking.h"
+#include "cuda/tile/next_tile.h"
 #include "cuda/tile/output.h"
 #include "cuda/tile/scores.h"
 
@@ -27,7 +28,7 @@ typedef struct {
     shared_state *s;
     const job *job;
     int32_t row, key, column; /* its first, in a tile, in a block and in V */
-} worker;
+} warp_state;
 
 /* A block of keys, with its bits from a block_set. */
 typedef struct {
@@ -53,7 +54,7 @@ INLINE void post_job(const fv_tiled *t, cursor *work, job *next) {
     next->live = band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
 }
 
-INLINE void begin_rows(worker *w) {
+INLINE void begin_rows(warp_state *w) {
     const fv_attention *a = &w->t->problem;
     const fv_tile *tile = &w->job->tile;
     int32_t last_query = find_row(w->t, tile, w->row + 16 * STRIPS - 1).query;
@@ -73,7 +74,7 @@ INLINE void begin_rows(worker *w) {
 
 /* ---- One block of keys ---- */
 
-INLINE void dequantize_scores(const worker *w, strip_scores *scores, int32_t first_key) {
+INLINE void dequantize_scores(const warp_state *w, strip_scores *scores, int32_t first_key) {
     FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
         float scale =
             scale_of_keys(&w->t->problem.k_scale, w->job, first_key + group * SCALE_KEYS, w->k_scale);
@@ -85,7 +86,7 @@ INLINE void dequantize_scores(const worker *w, strip_scores *scores, int32_t fir
     }
 }
 
-INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, int32_t first_key,
+INLINE void find_scores(const warp_state *w, strip_scores *scores, uint32_t buffer, int32_t first_key,
                         key_block block) {
     const fv_tile *tile = &w->job->tile;
     uint32_t q = w->fragments.q, k = w->fragments.k + buffer;
@@ -106,7 +107,7 @@ INLINE void find_scores(const worker *w, strip_scores *scores, uint32_t buffer, 
                   find_visible(w->t, tile, w->row + 16 * strip, first_key, WARP_KEYS, block.masked));
 }
 
-INLINE void find_weights(worker *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
+INLINE void find_weights(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
                          key_block block) {
     strip_scores scores[STRIPS];
     find_scores(w, scores, buffer, first_key, block);
@@ -117,7 +118,7 @@ INLINE void find_weights(worker *w, strip_weights *weights, uint32_t buffer, int
 }
 
 /* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
-INLINE bool adopt_value_scale(worker *w, int32_t first_key) {
+INLINE bool adopt_value_scale(warp_state *w, int32_t first_key) {
     float scale = scale_of_keys(&w->t->problem.v_scale, w->job, first_key, w->units.unit);
     if (scale == w->units.unit) return true;
     float ratio = change_unit(&w->units, scale), factor[2] = {ratio, ratio};
@@ -126,7 +127,7 @@ INLINE bool adopt_value_scale(worker *w, int32_t first_key) {
     return true;
 }
 
-INLINE void add_values(worker *w, strip_weights *weights, uint32_t buffer, int32_t first_key) {
+INLINE void add_values(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key) {
     uint32_t v = w->fragments.v + buffer;
     FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
         if (!BYTES)
@@ -147,7 +148,7 @@ INLINE block_set uniform_set(block_set set) {
     return same;
 }
 
-INLINE key_block next_block(const worker *w, block_set *set) {
+INLINE key_block next_block(const warp_state *w, block_set *set) {
     key_block block = {NO_BLOCK, 1, 0};
     if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set));
     if (!set->visit) return block;
@@ -156,30 +157,30 @@ INLINE key_block next_block(const worker *w, block_set *set) {
     return block;
 }
 
-/* The offset of the buffer `ahead` places after number `slot`. */
-INLINE uint32_t ring_buffer(uint32_t slot, uint32_t ahead) {
-    return (slot + ahead >= DEPTH ? slot + ahead - DEPTH : slot + ahead) * BUFFER_BYTES;
+/* The offset of the buffer `ahead` places after number `stage`. */
+INLINE uint32_t ring_buffer(uint32_t stage, uint32_t ahead) {
+    return (stage + ahead >= DEPTH ? stage + ahead - DEPTH : stage + ahead) * BUFFER_BYTES;
 }
 
 /* From the buffer of one block's K to that of the next. */
-INLINE uint32_t next_slot(uint32_t slot) {
-    if (DEPTH == 2) return V_LATENT ? slot ^ 1 : 0;
-    return slot == 0 ? 2 : slot - 1;
+INLINE uint32_t next_stage(uint32_t stage) {
+    if (DEPTH == 2) return V_LATENT ? stage ^ 1 : 0;
+    return stage == 0 ? 2 : stage - 1;
 }
 
 /* A block that is no edge holds only live keys. */
-INLINE bool is_plain(const worker *w, key_block block) {
+INLINE bool is_plain(const warp_state *w, key_block block) {
     return !block.edge && !w->t->problem.kv_seqs.k_pages;
 }
 
 /* Comes before the wait that precedes a block's copy of K, which hides the page table's latency. */
-INLINE void prepare(worker *w, key_block block) {
+INLINE void prepare(warp_state *w, key_block block) {
     const fv_attention *a = &w->t->problem;
     if (!is_plain(w, block) && block.index != NO_BLOCK)
         look_up_block(a, w->job, &w->copies, a->kv_seqs.k_pages, block.index);
 }
 
-INLINE void refill(worker *w, bool values, key_block block, uint32_t buffer) {
+INLINE void refill(warp_state *w, bool values, key_block block, uint32_t buffer) {
     if (is_plain(w, block))
         copy_plain_block(&w->t->problem, &w->copies, values, block.index, buffer);
     else if (block.index != NO_BLOCK)
@@ -193,35 +194,35 @@ INLINE void await_operand(void) {
     sync_block();
 }
 
-/* `slot` is the buffer of the block's K. */
-INLINE void run_block(worker *w, key_block block, key_block next, uint32_t slot) {
+/* `stage` is the buffer of the block's K. */
+INLINE void run_block(warp_state *w, key_block block, key_block next, uint32_t stage) {
     int32_t first_key = block.index * V_KEYS + w->key;
     bool works = first_key < w->reach;
     strip_weights weights[STRIPS];
 
     if (DEPTH == 3) prepare(w, next);
     await_operand();
-    refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(slot, DEPTH - 1));
-    if (works) find_weights(w, weights, ring_buffer(slot, 0), first_key, block);
+    refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(stage, DEPTH - 1));
+    if (works) find_weights(w, weights, ring_buffer(stage, 0), first_key, block);
 
     if (DEPTH == 2) prepare(w, next);
     await_operand();
-    refill(w, DEPTH == 3, next, ring_buffer(slot, 0));
-    if (works) add_values(w, weights, ring_buffer(slot, 1), first_key);
+    refill(w, DEPTH == 3, next, ring_buffer(stage, 0));
+    if (works) add_values(w, weights, ring_buffer(stage, 1), first_key);
 }
 
 /* One buffer holds a latent block's K and V, and serves both products. */
-INLINE void run_latent_block(worker *w, key_block block, key_block next, uint32_t slot) {
+INLINE void run_latent_block(warp_state *w, key_block block, key_block next, uint32_t stage) {
     int32_t first_key = block.index * V_KEYS;
     strip_weights weights[STRIPS];
     prepare(w, next);
     await_operand();
-    FOR_UNROLLED (i, 2) refill(w, i == 1, next, ring_buffer(slot, 1));
-    find_weights(w, weights, ring_buffer(slot, 0), first_key, block);
-    add_values(w, weights, ring_buffer(slot, 0), first_key);
+    FOR_UNROLLED (i, 2) refill(w, i == 1, next, ring_buffer(stage, 1));
+    find_weights(w, weights, ring_buffer(stage, 0), first_key, block);
+    add_values(w, weights, ring_buffer(stage, 0), first_key);
 }
 
-INLINE void run_blocks(worker *w, block_set set) {
+INLINE void run_blocks(warp_state *w, block_set set) {
     key_block block = next_block(w, &set);
     if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
     w->copies = start_copies(&w->t->problem, &w->job->tile, shared_address(w->s->ring));
@@ -231,19 +232,19 @@ INLINE void run_blocks(worker *w, block_set set) {
     if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
     begin_rows(w);
 
-    NO_UNROLL for (uint32_t slot = 0; block.index != NO_BLOCK; slot = next_slot(slot)) {
+    NO_UNROLL for (uint32_t stage = 0; block.index != NO_BLOCK; stage = next_stage(stage)) {
         key_block next = next_block(w, &set);
         if (V_LATENT)
-            run_latent_block(w, block, next, slot);
+            run_latent_block(w, block, next, stage);
         else
-            run_block(w, block, next, slot);
+            run_block(w, block, next, stage);
         block = next;
     }
 }
 
 /* ---- Finishing a tile ---- */
 
-/* What one warp has summed over its share of the keys, as [register][lane]. */
+/* What one warp has summed over its part of the keys, as [register][lane]. */
 typedef struct {
     float reference[2][32], sum[2][32], out[WARP_COLUMNS / 2][32];
 } warp_result;
@@ -251,8 +252,8 @@ typedef struct {
 static_assert(!SPLIT_KEYS || WARPS * sizeof(warp_result) <= offsetof(shared_state, jobs),
               "they reuse Q and the ring");
 
-/* Leaves each warp with the sum of all warps' results, in a fixed order, for its share of the columns. */
-INLINE void gather_warps(worker *w, int32_t warp) {
+/* Leaves each warp with the sum of all warps' results, in a fixed order, for its part of the columns. */
+INLINE void gather_warps(warp_state *w, int32_t warp) {
     warp_result *results = (warp_result *)w->s, *own = &results[warp];
     softmax_rows *rows = &w->rows[0];
     float *out = w->out[0], rate = w->rules[0].unit * LOG2_E;
@@ -268,18 +269,18 @@ INLINE void gather_warps(worker *w, int32_t warp) {
     }
     FOR_UNROLLED (i, STORED_COLUMNS / 2) out[i] = 0;
     FOR_UNROLLED (other, WARPS) {
-        float share[2];
+        float weight[2];
         FOR_UNROLLED (r, 2) {
             float theirs = results[other].reference[r][lane], top = rows->reference[r];
-            share[r] = theirs == top ? 1 : fast_exp2((theirs - top) * rate);
-            rows->sum[r] = fmaf(results[other].sum[r][lane], share[r], rows->sum[r]);
+            weight[r] = theirs == top ? 1 : fast_exp2((theirs - top) * rate);
+            rows->sum[r] = fmaf(results[other].sum[r][lane], weight[r], rows->sum[r]);
         }
         FOR_UNROLLED (i, STORED_COLUMNS / 2)
-            out[i] = fmaf(results[other].out[warp * STORED_COLUMNS / 2 + i][lane], share[row_of(i)], out[i]);
+            out[i] = fmaf(results[other].out[warp * STORED_COLUMNS / 2 + i][lane], weight[row_of(i)], out[i]);
     }
 }
 
-INLINE void store_tile(worker *w, int32_t warp) {
+INLINE void store_tile(warp_state *w, int32_t warp) {
     if (BYTES) {
         float unit[2] = {w->units.unit, w->units.unit};
         FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, unit);
@@ -301,14 +302,14 @@ INLINE void store_tile(worker *w, int32_t warp) {
 KERNEL(fv_tiled, t) {
     int32_t warp = shuffle(thread_index() / 32, 0);
     cursor work = {0, 0, 0};
-    worker state, *w = &state;
+    warp_state state, *w = &state;
     w->t = t, w->s = (shared_state *)shared_memory();
     w->row = SPLIT_KEYS ? 0 : warp / COLUMN_WARPS * 16 * STRIPS;
     w->column = warp % COLUMN_WARPS * WARP_COLUMNS;
     w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
     w->fragments = address_fragments(w->s, w->row, w->key, w->column);
 
-    for (int32_t turn = -t->tiling.guesses;; turn++) {
+    for (int32_t turn = -t->tiling.speculative_first_tile;; turn++) {
         if (warp == WARPS - 1) {
             move_cursor(t, &work, turn);
             post_job(t, &work, &w->s->jobs[turn & 1]);

@@ -3,7 +3,7 @@
 #define FOVEA_CUDA_KERNELS_PORTABLE_LAYOUT_H
 
 #include "cuda/kernels/kernel.h"
-#include "cuda/tile/walk.h"
+#include "cuda/tile/key_blocks.h"
 
 enum {
     WARPS = V_THREADS / 32,

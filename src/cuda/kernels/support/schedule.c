@@ -1,9 +1,10 @@
 /* Runs ahead of a matrix kernel, as one block: resets its claims and, when the lengths are in device
- * memory, turns them into entries (cuda/shared/work.h). The whole GPU waits for it, and its time is that
- * of one thread's instructions, so nothing is worked out twice. */
+ * memory, writes each sequence's fv_sequence_work. The whole GPU waits for it, and its time is that of
+ * one thread's instructions, so nothing is worked out twice. */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/shared/params.h"
+#include "cuda/shared/splits.h"
 
 /* What sequences take up of the items, of the rows to be combined, and of the partial results. */
 typedef struct {
@@ -28,22 +29,22 @@ static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memo
 /* ---- The batch as a whole ---- */
 
 /* A thread takes every V_THREADS-th sequence. Past the last, it finds one without queries. */
-INLINE fv_work find_work(const fv_tiled *t, int32_t index) {
+INLINE fv_estimate estimate_sequence(const fv_tiled *t, int32_t index) {
     fv_sequence sequence = find_sequence(&t->problem, min_i32(index, t->problem.batch - 1));
     if (index >= t->problem.batch) sequence.q.length = 0;
-    return measure_work(&t->problem, &t->tiling, sequence);
+    return estimate_steps(&t->problem, &t->tiling, sequence);
 }
 
-/* Of the sequences that have a tile of at least `least` blocks; `work` is the thread's first. Summed in a
+/* Of the sequences that have a tile of at least `least` blocks; `estimate` is the thread's first. Summed in a
  * fixed order, so that the same lengths always give the same splits. */
-INLINE step_counts count_steps(const fv_tiled *t, shared_state *s, fv_work work, float least) {
+INLINE step_counts count_steps(const fv_tiled *t, shared_state *s, fv_estimate estimate, float least) {
     step_counts own = {0, 0}, sum = {0, 0};
     NO_UNROLL for (int32_t next = V_THREADS;; next += V_THREADS) {
-        float steps = (float)work.longest >= least ? work.steps : 0;
+        float steps = (float)estimate.longest >= least ? estimate.steps : 0;
         own.all += steps;
-        if (reads_keys_once(&t->tiling, work.sequence)) own.decoding += steps;
+        if (reads_keys_once(&t->tiling, estimate.sequence)) own.decoding += steps;
         if (!RARELY(next < t->problem.batch)) break;
-        work = find_work(t, next + thread_index());
+        estimate = estimate_sequence(t, next + thread_index());
     }
     FOR_UNROLLED (i, 5) {
         own.all += shuffle_xor_float(own.all, 1 << i);
@@ -56,13 +57,18 @@ INLINE step_counts count_steps(const fv_tiled *t, shared_state *s, fv_work work,
     return sum;
 }
 
-/* Slots are shared out as the work is, unless nearly all of it is of one kind. */
-INLINE int32_t count_front_slots(int32_t slots, step_counts steps) {
-    bool mixed = steps.decoding > 0.1f * steps.all && steps.decoding < 0.9f * steps.all;
-    return mixed ? slots - (int32_t)((float)slots * steps.decoding / steps.all) : slots;
+/* A batch is mixed while decoding is between these fractions of its steps, as fitted on the suite's mixed
+ * batches on an H100. */
+#define LEAST_MIXED 0.1f
+#define MOST_MIXED 0.9f
+
+/* In a mixed batch the workers are divided between prefill and decode as the steps are. */
+INLINE int32_t count_front_workers(int32_t workers, step_counts steps) {
+    bool mixed = steps.decoding > LEAST_MIXED * steps.all && steps.decoding < MOST_MIXED * steps.all;
+    return mixed ? workers - (int32_t)((float)workers * steps.decoding / steps.all) : workers;
 }
 
-/* ---- Entries ---- */
+/* ---- The schedule ---- */
 
 /* This thread's place among the first `count`, by falling `steps`. The others keep their own. */
 INLINE int32_t find_rank(shared_state *s, int32_t steps, int32_t count) {
@@ -117,36 +123,37 @@ INLINE demand accumulate(shared_state *s, demand own, int32_t rank, demand *sum)
     return add_demands(before, s->demands[rank]);
 }
 
-/* Writes the entries of V_THREADS sequences from `first`, longest items first. */
-INLINE void write_entries(const fv_tiled *t, shared_state *s, int32_t first, fv_work work, fv_load load,
-                          demand *sum) {
+/* Writes the work of V_THREADS sequences from `first`, longest items first. */
+INLINE void write_schedule(const fv_tiled *t, shared_state *s, int32_t first, fv_estimate estimate,
+                           fv_load load, demand *sum) {
     int32_t count = min_i32(t->problem.batch - first, V_THREADS);
-    fv_entry entry = make_entry(&t->problem, &t->tiling, work, first + thread_index(), load);
-    demand own = {entry.end_item, (int32_t)entry.end_row, (int32_t)entry.end_row * entry.splits};
-    int32_t rank = find_rank(s, own.items ? min_i32(work.longest, entry.split_blocks) : 0, count);
+    fv_sequence_work work =
+        make_sequence_work(&t->problem, &t->tiling, estimate, first + thread_index(), load);
+    demand own = {work.end_item, (int32_t)work.end_row, (int32_t)work.end_row * work.splits};
+    int32_t rank = find_rank(s, own.items ? min_i32(estimate.longest, work.split_blocks) : 0, count);
     demand end = accumulate(s, own, rank, sum);
-    entry.first_item = end.items - own.items, entry.end_item = end.items;
-    entry.first_partial = min_i64(end.partials, t->partial_rows) - own.partials;
-    entry.end_row = end.rows;
-    if (rank < count) t->entries[first + rank] = entry;
+    work.first_item = end.items - own.items, work.end_item = end.items;
+    work.first_partial = min_i64(end.partials, t->partial_rows) - own.partials;
+    work.end_row = end.rows;
+    if (rank < count) t->schedule[first + rank] = work;
 }
 
 KERNEL(fv_tiled, t) {
     release_later_kernels(); /* at once, so that the matrix kernel is ready to start when this one ends */
     await_earlier_kernels();
-    fv_claims claims = {0, t->uniform.end_item, t->tiling.slots};
-    if (t->entries) {
+    fv_claims claims = {0, t->uniform.end_item, t->tiling.workers};
+    if (t->schedule) {
         shared_state *s = (shared_state *)shared_memory();
-        fv_work work = find_work(t, thread_index());
-        step_counts steps = count_steps(t, s, work, 0);
-        fv_load load = {steps.all, count_steps(t, s, work, steps.all / (float)t->tiling.slots).all};
+        fv_estimate estimate = estimate_sequence(t, thread_index());
+        step_counts steps = count_steps(t, s, estimate, 0);
+        fv_load load = {steps.all, count_steps(t, s, estimate, steps.all / (float)t->tiling.workers).all};
         demand sum = {0, 0, 0};
         NO_UNROLL for (int32_t first = 0; first < t->problem.batch; first += V_THREADS) {
-            if (RARELY(first > 0)) work = find_work(t, first + thread_index());
-            write_entries(t, s, first, work, load, &sum);
+            if (RARELY(first > 0)) estimate = estimate_sequence(t, first + thread_index());
+            write_schedule(t, s, first, estimate, load, &sum);
         }
         claims.items = sum.items;
-        claims.front_slots = count_front_slots(t->tiling.slots, steps);
+        claims.front_workers = count_front_workers(t->tiling.workers, steps);
     }
     if (thread_index() == 0) *t->claims = claims;
 }

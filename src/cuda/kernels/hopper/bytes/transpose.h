@@ -44,14 +44,14 @@ INLINE void store_square(const uint32_t *words, uint32_t to, int keys, int chann
     }
 }
 
-/* Exchanges squares across the diagonal. `share` is a constant that picks one warp's half of them. */
-INLINE void transpose_panel(uint32_t panel, int channels, int share) {
+/* Exchanges squares across the diagonal. Each of the two warps takes half of them; `warp` is a constant. */
+INLINE void transpose_panel(uint32_t panel, int channels, int warp) {
     uint32_t lane = (uint32_t)lane_index();
     uint32_t from = chunk_address(panel, lane, 0);
     uint32_t to = chunk_address(panel, lane % 8 * 2 + ((lane / 4 ^ lane / 8) & 1), lane / 16);
     FOR_UNROLLED (i, 16) {
         int low = i / 4, high = i % 4;
-        if (low > high || (low ^ high) / 2 != share || low * SQUARE >= channels) continue;
+        if (low > high || (low ^ high) / 2 != warp || low * SQUARE >= channels) continue;
         bool mirrored = low != high && high * SQUARE < channels;
         uint32_t square[8], mirror[8];
         load_square(square, from, high, low);
@@ -82,13 +82,13 @@ INLINE void load_channel_rows(const fv_hopper *p, const fv_tile *tile, ring *v, 
 }
 
 /* A lane takes the same 16 keys of every eighth channel. */
-INLINE void order_keys(uint32_t block, fv_interval live, int32_t first_key, int32_t share) {
+INLINE void order_keys(uint32_t block, fv_interval live, int32_t first_key, int32_t warp) {
     uint32_t lane = (uint32_t)lane_index(), kept[4];
     FOR_UNROLLED (i, 4) {
         int32_t key = first_key + (int32_t)(lane % 8) * 16 + 4 * i;
         kept[i] = bit_range(8 * clamp_i32(live.begin - key, 0, 4), 8 * clamp_i32(live.end - key, 0, 4));
     }
-    uint32_t at = chunk_address(block, 4 * (uint32_t)share + lane / 8, lane % 8);
+    uint32_t at = chunk_address(block, 4 * (uint32_t)warp + lane / 8, lane % 8);
     NO_UNROLL for (int channel = 0; channel < V_DIM_V; channel += 32) {
         uint32_t words[4][4];
         FOR_UNROLLED (j, 4) load_shared_128(words[j], move_chunk(at, channel + 8 * j, 0));
@@ -109,20 +109,20 @@ INLINE uint32_t turned_barrier(const uint64_t *turned, const ring *v) {
     return shared_address(turned) + 8 * ring_stage(v);
 }
 
-INLINE void run_transposer(const fv_attention *a, const job_queue *queue, ring v, const uint64_t *turned,
-                           int32_t share) {
-    job_reader reader = read_jobs(queue);
+INLINE void run_transposer(const fv_attention *a, const job_board *board, ring v, const uint64_t *turned,
+                           int32_t warp) {
+    job_reader reader = read_jobs(board);
     for (; open_job(&reader); close_job(&reader)) {
         const job *current = current_job(&reader);
         NO_UNROLL while (reader.visit) {
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
             await_full(&v);
-            if (keys_are_contiguous(&a->v)) {
+            if (is_transposed(&a->v)) {
                 fv_sequence s = current->tile.sequence;
-                order_keys(ring_buffer(&v), band_union(a, s, 0, s.q.length - 1), first_key, share);
+                order_keys(ring_buffer(&v), band_union(a, s, 0, s.q.length - 1), first_key, warp);
             } else {
                 NO_UNROLL for (uint32_t at = 0; at < v.bytes; at += V_PANEL_BYTES) {
-                    if (share == 0)
+                    if (warp == 0)
                         transpose_panel(ring_buffer(&v) + at, V_DIM_V, 0);
                     else
                         transpose_panel(ring_buffer(&v) + at, V_DIM_V, 1);

@@ -1,7 +1,7 @@
 /* Online softmax with 8-bit weights, which have too little range to share a row's reference.
  *
  * Each row of each block is weighed against its own largest score, so that it fills the type. The
- * block's product with V then counts for a `share`, which is an fp32 factor. That has range to spare:
+ * block's product with V is then multiplied by the block's weight, an fp32 factor. That has range to spare:
  * the row's reference moves only when a score outgrows it by far. References are in true scores. */
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_BYTES_WEIGHTS_H
 #define FOVEA_CUDA_KERNELS_HOPPER_BYTES_WEIGHTS_H
@@ -115,7 +115,7 @@ INLINE void prepare_rows(softmax_rows *rows, block_levels *b, float *scores, flo
     scale_rows(out, columns, factor);
 }
 
-/* Packs the weights of a slice of keys as the left operand of P V, in the order of hopper/transpose.h.
+/* Packs the weights of a slice of keys as the left operand of P V, in the order of transpose.h.
  * `sum` runs over the slices of a block. */
 INLINE void weigh_slice(uint32_t *weights, float *sum, const float *scores, const block_levels *b,
                         const block_factors *f, int slice) {
@@ -138,14 +138,14 @@ INLINE void weigh_slice(uint32_t *weights, float *sum, const float *scores, cons
     }
 }
 
-/* Adds a weighed block to its rows' sums, and gives the share of its product with V. */
-INLINE void count_block(softmax_rows *rows, float *share, const float *sum, const block_levels *b,
+/* Adds a weighed block to its rows' sums, and gives the factor for its product with V. */
+INLINE void count_block(softmax_rows *rows, float *block_weight, const float *sum, const block_levels *b,
                         const block_factors *f) {
     FOR_UNROLLED (r, 2) {
         float exponent = fmaf(b->level[r] - rows->reference[r], LOG2_E, -LOG2_OF_LARGEST_WEIGHT);
         float weight = fast_exp2(fmaxf(exponent, -INFINITY)); /* NaN if the row has seen nothing */
         rows->sum[r] = fmaf(sum[r], weight, rows->sum[r]);
-        share[r] = weight * f->v;
+        block_weight[r] = weight * f->v;
     }
 }
 

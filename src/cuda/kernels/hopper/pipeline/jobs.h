@@ -1,11 +1,11 @@
-/* The stream of jobs through which one warp, the planner, tells all the others what to do. */
+/* The ring of jobs through which the scheduler warp tells all the others what to do. */
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_JOBS_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_JOBS_H
 
 #include "cuda/kernels/hopper/pipeline/ring.h"
 #include "cuda/tile/masking.h"
 
-/* Up to 32 blocks of a tile. A job with nothing to visit ends the stream. */
+/* Up to 32 blocks of a tile. A job with nothing to visit is the last. */
 typedef struct {
     fv_tile tile;
     block_set blocks;
@@ -15,41 +15,41 @@ typedef struct {
 
 typedef struct {
     ring_barriers barriers;
-    /* The planner claims a tile only when the loads of the one before are nearly issued: any earlier,
-     * and a slot with a long tile would take work that an idle one could do. */
+    /* The scheduler warp claims a tile only when the loads of the one before are nearly issued: any earlier,
+     * and a worker with a long tile would take work that an idle one could do. */
     uint64_t tile_wanted;
     job jobs[MAX_DEPTH];
     uint64_t first_found;
-    fv_tile first_tile; /* for the head start; without blocks if there is none */
-} job_queue;
+    fv_tile first_tile; /* for the L2 prefetch; without blocks if there is none */
+} job_board;
 
-/* A warp's place in the stream. Registers are scarce, so the rest of the job stays where it is. */
+/* A warp's place in the ring. Registers are scarce, so the rest of the job stays where it is. */
 typedef struct {
-    const job_queue *queue;
+    const job_board *board;
     ring ring;
     uint32_t visit; /* the blocks of the current job that are still to come */
 } job_reader;
 
-INLINE void init_jobs(const job_queue *queue, uint32_t reading_warps) {
-    init_ring(&queue->barriers, 1, reading_warps);
-    barrier_init(shared_address(&queue->tile_wanted), 1);
-    barrier_init(shared_address(&queue->first_found), 1);
+INLINE void init_jobs(const job_board *board, uint32_t reading_warps) {
+    init_ring(&board->barriers, 1, reading_warps);
+    barrier_init(shared_address(&board->tile_wanted), 1);
+    barrier_init(shared_address(&board->first_found), 1);
 }
 
-INLINE ring job_ring(const job_queue *queue) {
-    return make_ring(&queue->barriers, queue->jobs, sizeof(job), MAX_DEPTH);
+INLINE ring job_ring(const job_board *board) {
+    return make_ring(&board->barriers, board->jobs, sizeof(job), MAX_DEPTH);
 }
 
-INLINE job_reader read_jobs(const job_queue *queue) {
-    job_reader reader = {queue, job_ring(queue), 0};
+INLINE job_reader read_jobs(const job_board *board) {
+    job_reader reader = {board, job_ring(board), 0};
     return reader;
 }
 
 INLINE const job *current_job(const job_reader *reader) {
-    return &reader->queue->jobs[ring_stage(&reader->ring)];
+    return &reader->board->jobs[ring_stage(&reader->ring)];
 }
 
-/* Waits for the job under the reader; false at the end of the stream. Here and below, a shuffle or a
+/* Waits for the job under the reader; false when no work is left. Here and below, a shuffle or a
  * vote proves a branch uniform to ptxas, which then keeps matrix descriptors in uniform registers. */
 INLINE bool open_job(job_reader *reader) {
     await_full(&reader->ring);

@@ -1,5 +1,5 @@
-/* A head start for decoding. A thread block starts while the kernel before it is finishing, when memory
- * is mostly idle. It may not read its keys yet, but it may ask L2 for them. */
+/* Prefetching a decode's first keys. A thread block starts while the kernel before it is finishing, when
+ * memory is mostly idle. It may not read its keys yet, but it may ask L2 for them. */
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_L2_PREFETCH_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_L2_PREFETCH_H
 
@@ -17,7 +17,7 @@ INLINE void prefetch_key(const fv_sequences *seqs, const fv_view *view, const in
     prefetch_to_l2((const uint8_t *)view->data + row * bytes, view->shape[CHANNEL] * bytes);
 }
 
-/* The consumers ask for the keys that a tile visits first. The tile may be a guess, and the page table
+/* The consumers ask for the keys that a tile visits first. The tile may be speculative, and the page table
  * out of date: the addresses are inside the tensors all the same. */
 INLINE void prefetch_first_keys(const fv_attention *a, const fv_tile *tile) {
     int32_t end = min_i32(tile->blocks.end * V_KEYS, tile->sequence.kv.length);

@@ -9,7 +9,7 @@
 
 typedef struct {
     ring_barriers q, k, v;
-    job_queue queue;
+    job_board board;
 } pipeline;
 
 typedef struct {
@@ -23,11 +23,11 @@ INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t 
     init_ring(&control->q, 1, score_warps);
     init_ring(&control->k, 1, score_warps);
     init_ring(&control->v, 1, value_warps);
-    init_jobs(&control->queue, job_warps);
+    init_jobs(&control->board, job_warps);
 }
 
 /* Every thread calls this, and gets its warp's index. Up to the wait, it overlaps the kernel before;
- * the planner, warp 0, goes further and waits for itself. */
+ * warp 0, the scheduler, goes further and waits for itself. */
 INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q) {
     /* With a `pack` that does not divide the tile, its last rows are never loaded. */
     if (t->tiling.queries * t->tiling.pack != V_ROWS)
@@ -36,9 +36,9 @@ INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q
     fence_async_proxy();
     sync_block();
     int32_t warp = shuffle(thread_index() / 32, 0);
-    if (warp >= 4 && t->tiling.head_start) {
-        barrier_wait(shared_address(&control->queue.first_found), 0);
-        prefetch_first_keys(&t->problem, &control->queue.first_tile);
+    if (warp >= 4 && t->tiling.l2_prefetch) {
+        barrier_wait(shared_address(&control->board.first_found), 0);
+        prefetch_first_keys(&t->problem, &control->board.first_tile);
     }
     if (warp > 0) await_earlier_kernels(), release_later_kernels();
     return warp;
@@ -53,17 +53,17 @@ INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, 
     key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, 2)};
     key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, 2)};
     if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
-    if (warp == 0) run_planner(p, &control->queue, rings.q, q, q_v);
+    if (warp == 0) run_scheduler(p, &control->board, rings.q, q, q_v);
     /* Short tiles fill the instruction cache, so both loaders run one copy of the code. With pages they
      * have too little time for that. */
     if (V_DIM == V_DIM_V && parts == 1 && !seqs->k_pages) {
         bool keys = warp == 1;
         key_source own = {keys ? &p->k : &p->v, NULL, k.layout};
-        if (keys || warp == 2) run_loader(p, &control->queue, keys ? rings.k : rings.v, own, keys);
+        if (keys || warp == 2) run_loader(p, &control->board, keys ? rings.k : rings.v, own, keys);
         return;
     }
-    if (warp == 1) run_loader(p, &control->queue, rings.k, k, true);
-    if (warp >= 2 && warp < 2 + parts) run_loader(p, &control->queue, rings.v, v, false);
+    if (warp == 1) run_loader(p, &control->board, rings.k, k, true);
+    if (warp >= 2 && warp < 2 + parts) run_loader(p, &control->board, rings.v, v, false);
 }
 
 /* The i-th 32 bytes of each row of a tile that has `rows` rows, as an operand that is summed along them. */

@@ -1,10 +1,11 @@
-/* The producer warps of the Hopper kernels: a planner that finds the work and loads Q, and a loader
+/* The producer warps of the Hopper kernels: a scheduler warp that finds the work and loads Q, and a loader
  * each for K and V. */
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PRODUCER_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PRODUCER_H
 
 #include "cuda/kernels/hopper/pipeline/boxes.h"
 #include "cuda/kernels/hopper/pipeline/jobs.h"
+#include "cuda/tile/next_tile.h"
 
 /* `latent` has no panels in a kernel without q_v. */
 INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel_layout layout,
@@ -23,11 +24,11 @@ INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel
     advance(q);
 }
 
-INLINE void publish(const fv_attention *a, job_queue *queue, ring *jobs, const fv_tile *tile,
+INLINE void publish(const fv_attention *a, job_board *board, ring *jobs, const fv_tile *tile,
                     block_set blocks, bool ends_tile) {
     await_empty(jobs);
     if (elect_one()) {
-        job *next = &queue->jobs[ring_stage(jobs)];
+        job *next = &board->jobs[ring_stage(jobs)];
         if (tile) next->tile = *tile, next->band = find_band(a, tile);
         next->blocks = blocks;
         next->ends_tile = ends_tile;
@@ -36,26 +37,26 @@ INLINE void publish(const fv_attention *a, job_queue *queue, ring *jobs, const f
     advance(jobs);
 }
 
-INLINE void announce_first(job_queue *queue, const fv_tile *tile, bool found) {
+INLINE void announce_first(job_board *board, const fv_tile *tile, bool found) {
     if (!elect_one()) return;
     fv_interval none = {0, 0};
-    queue->first_tile = *tile;
-    if (!found) queue->first_tile.blocks = none;
-    barrier_arrive(shared_address(&queue->first_found));
+    board->first_tile = *tile;
+    if (!found) board->first_tile.blocks = none;
+    barrier_arrive(shared_address(&board->first_found));
 }
 
-INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layout layout,
-                        panel_layout latent) {
+INLINE void run_scheduler(const fv_hopper *p, job_board *board, ring q, panel_layout layout,
+                          panel_layout latent) {
     const fv_tiled *t = &p->tiled;
-    ring jobs = job_ring(queue);
+    ring jobs = job_ring(board);
     const block_set none = {0, 0, 0, 0};
     cursor work = {0, 0, 0};
-    for (int32_t turn = -t->tiling.guesses;; turn++) {
-        bool earliest = turn == -t->tiling.guesses;
+    for (int32_t turn = -t->tiling.speculative_first_tile;; turn++) {
+        bool earliest = turn == -t->tiling.speculative_first_tile;
         fv_tile tile = {0};
         move_cursor(t, &work, turn);
         bool found = find_tile(t, &work, &tile);
-        if (earliest && t->tiling.head_start) announce_first(queue, &tile, found);
+        if (earliest && t->tiling.l2_prefetch) announce_first(board, &tile, found);
         block_set blocks = found ? first_blocks(t, &tile) : none;
         if (earliest) await_earlier_kernels(), release_later_kernels();
         if (turn < 0) continue;
@@ -63,13 +64,13 @@ INLINE void run_planner(const fv_hopper *p, job_queue *queue, ring q, panel_layo
 
         for (bool first = true; blocks.visit; first = false) {
             block_set later = later_blocks(t, &tile, blocks);
-            publish(&t->problem, queue, &jobs, &tile, blocks, !later.visit);
+            publish(&t->problem, board, &jobs, &tile, blocks, !later.visit);
             if (first) load_queries(p, &tile, &q, layout, latent);
             blocks = later;
         }
-        barrier_wait(shared_address(&queue->tile_wanted), (uint32_t)turn % 2);
+        barrier_wait(shared_address(&board->tile_wanted), (uint32_t)turn % 2);
     }
-    publish(&t->problem, queue, &jobs, NULL, none, true);
+    publish(&t->problem, board, &jobs, NULL, none, true);
 }
 
 /* K or V, as its loader sees it. */
@@ -185,22 +186,22 @@ INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
     return tile->sequence.q.length <= tiling->queries ? EVICT_FIRST : EVICT_NORMAL;
 }
 
-enum { PLANNING_LEAD = 3 };
+enum { SCHEDULING_LEAD = 3 };
 
-/* One of the loaders `asks` the planner for the next tile, when PLANNING_LEAD blocks are left. */
-INLINE void run_loader(const fv_hopper *p, const job_queue *queue, ring to, key_source source, bool asks) {
+/* One of the loaders `asks` the scheduler warp for the next tile, when SCHEDULING_LEAD blocks are left. */
+INLINE void run_loader(const fv_hopper *p, const job_board *board, ring to, key_source source, bool asks) {
     const fv_tiled *t = &p->tiled;
-    job_reader reader = read_jobs(queue);
+    job_reader reader = read_jobs(board);
     for (; open_job(&reader); close_job(&reader)) {
         const job *current = current_job(&reader);
         fv_sequence s = current->tile.sequence;
         fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
         uint64_t policy = eviction_policy(&t->tiling, &current->tile);
-        int32_t ask_at = asks && current->ends_tile ? min_i32(count_bits(reader.visit), PLANNING_LEAD) : 0;
+        int32_t ask_at = asks && current->ends_tile ? min_i32(count_bits(reader.visit), SCHEDULING_LEAD) : 0;
         box_window window = no_boxes();
         while (reader.visit) {
             if (count_bits(reader.visit) == ask_at)
-                barrier_arrive_elected(shared_address(&queue->tile_wanted));
+                barrier_arrive_elected(shared_address(&board->tile_wanted));
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
             fv_interval here = {live.begin - first_key, live.end - first_key};
             load_keys(p, &current->tile, &to, source, &window, first_key, here, policy);

@@ -9,10 +9,11 @@
 
 enum { STAGED_PANEL_BYTES = 16 * PANEL_BYTES }; /* a warp's part of one panel */
 
-/* finish_rows, of which little is needed under fv_tiling.bare. */
+/* finish_rows, of which little is needed under fv_tiling.simple_epilogue. */
 INLINE row_targets finish_tile(const fv_tiled *t, const fv_tile *tile, int32_t warp_row,
                                const softmax_rows *rows, float unit) {
-    if (!t->tiling.bare || any_lane(tile->partial >= 0)) return finish_rows(t, tile, warp_row, rows, unit, 0);
+    if (!t->tiling.simple_epilogue || any_lane(tile->partial >= 0))
+        return finish_rows(t, tile, warp_row, rows, unit, 0);
     row_targets to = {{NULL, NULL}, {0, 0}, {0, 0}, false};
     FOR_UNROLLED (r, 2) {
         float sum = quad_sum(rows->sum[r]);

@@ -5,12 +5,12 @@
 #include "core/rules/element.h"
 #include "cuda/kernels/support/combine/rows.h"
 
-/* Rows `tokens` of a batch entry, shared out among `sharers` blocks. */
-INLINE void clear_rows(const fv_tiled *t, int32_t entry, fv_interval tokens, int32_t share, int32_t sharers) {
+/* Rows `tokens` of a batch entry, of which this block takes part `part` of `parts`. */
+INLINE void clear_rows(const fv_tiled *t, int32_t entry, fv_interval tokens, int32_t part, int32_t parts) {
     const fv_attention *a = &t->problem;
-    int32_t warps = sharers * WARPS, lane = lane_index();
+    int32_t warps = parts * WARPS, lane = lane_index();
     bool by_words = !t->tiling.via_partials && a->out.layout == FOVEA_STRIDED;
-    for (int32_t token = tokens.begin + share * WARPS + thread_index() / 32; token < tokens.end;
+    for (int32_t token = tokens.begin + part * WARPS + thread_index() / 32; token < tokens.end;
          token += warps) {
         for (int32_t head = lane; head < a->heads; head += 32) {
             if (a->lse.dtype) ((float *)a->lse.data)[row_offset(&a->lse, entry, token, head)] = -INFINITY;
@@ -40,13 +40,12 @@ INLINE void clear_padding(const fv_tiled *t) {
         clear_rows(t, 0, tail, block_index(), block_count());
     }
     if (!seqs->lengths) return;
-    int32_t sharers = max_i32(block_count() / a->batch, 1);
-    for (int32_t i = block_index(); i < a->batch * sharers; i += block_count()) {
-        fv_span span = find_span(seqs, i / sharers);
-        int32_t end =
-            seqs->offsets ? min_i32(seqs->offsets[i / sharers + 1], seqs->capacity) : seqs->capacity;
+    int32_t parts = max_i32(block_count() / a->batch, 1);
+    for (int32_t i = block_index(); i < a->batch * parts; i += block_count()) {
+        fv_span span = find_span(seqs, i / parts);
+        int32_t end = seqs->offsets ? min_i32(seqs->offsets[i / parts + 1], seqs->capacity) : seqs->capacity;
         fv_interval unused = {span.first + span.length, end};
-        clear_rows(t, span.entry, unused, i % sharers, sharers);
+        clear_rows(t, span.entry, unused, i % parts, parts);
     }
 }
 

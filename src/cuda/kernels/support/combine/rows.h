@@ -3,7 +3,7 @@
 #define FOVEA_CUDA_KERNELS_SUPPORT_COMBINE_ROWS_H
 
 #include "cuda/kernels/kernel.h"
-#include "cuda/tile/walk.h"
+#include "cuda/tile/next_tile.h"
 
 enum { WARPS = V_THREADS / 32 };
 
@@ -22,60 +22,61 @@ typedef struct {
     int32_t count;
     int32_t together; /* the most that one warp may take at a time */
     int32_t warp, warps;
-    split_row of_run; /* with shares, what the rows have in common */
+    split_row of_segment; /* with stream-K, what the rows have in common */
 } row_list;
 
-/* With entries, all warps divide all rows. Those that a warp takes together have the same entry. */
-INLINE row_list list_entry_rows(const fv_tiled *t) {
-    int64_t rows = t->entries ? t->entries[t->problem.batch - 1].end_row : t->uniform.end_row;
+/* Without stream-K, all warps divide all rows. Those that a warp takes together are of one sequence. */
+INLINE row_list list_split_rows(const fv_tiled *t) {
+    int64_t rows = t->schedule ? t->schedule[t->problem.batch - 1].end_row : t->uniform.end_row;
     row_list list = {0};
     list.count = (int32_t)min_i64(rows, t->partial_rows);
-    list.together = t->entries ? t->problem.heads & -t->problem.heads : 32;
+    list.together = t->schedule ? t->problem.heads & -t->problem.heads : 32;
     list.warp = block_index() * WARPS + thread_index() / 32, list.warps = block_count() * WARPS;
     return list;
 }
 
-INLINE split_row find_entry_row(const fv_tiled *t, uint32_t row) {
+INLINE split_row find_split_row(const fv_tiled *t, uint32_t row) {
     split_row r = {0};
     uint32_t heads = (uint32_t)t->problem.heads;
-    fv_entry entry = find_entry(t, row, true);
-    uint32_t rows = (uint32_t)entry.sequence.q.length * heads, later = t->entries ? 0 : row / rows;
-    uint32_t at = t->entries ? row - ((uint32_t)entry.end_row - rows) : row - later * rows;
-    r.tile.sequence = entry.sequence;
+    fv_sequence_work work = find_sequence_work(t, row, true);
+    uint32_t rows = (uint32_t)work.sequence.q.length * heads, later = t->schedule ? 0 : row / rows;
+    uint32_t at = t->schedule ? row - ((uint32_t)work.end_row - rows) : row - later * rows;
+    r.tile.sequence = work.sequence;
     r.tile.sequence.q.entry += (int32_t)later;
-    r.tile.index = entry.index + (int32_t)later;
-    r.tile.partial = entry.first_partial + (int64_t)later * rows * entry.splits + at;
+    r.tile.index = work.index + (int32_t)later;
+    r.tile.partial = work.first_partial + (int64_t)later * rows * work.splits + at;
     r.row.query = (int32_t)(at / heads), r.row.head = (int32_t)(at % heads), r.row.valid = true;
-    r.splits = entry.splits, r.pitch = (int32_t)rows;
+    r.splits = work.splits, r.pitch = (int32_t)rows;
     return r;
 }
 
-/* With shares, a few blocks for each slot divide the rows of the tile that it began and did not end. */
-INLINE row_list list_run_rows(const fv_tiled *t) {
-    uint32_t slots = (uint32_t)(t->sharing.gangs * t->sharing.gang), block = (uint32_t)block_index();
-    int32_t slot = (int32_t)(block % slots);
+/* With stream-K, a few blocks for each worker divide the rows of the tile that it began and did not end. */
+INLINE row_list list_stream_k_rows(const fv_tiled *t) {
+    uint32_t workers = (uint32_t)(t->stream_k.ranges * t->stream_k.range_workers),
+             block = (uint32_t)block_index();
+    int32_t worker = (int32_t)(block % workers);
     row_list list = {0};
     list.together = 32;
-    list.warp = (int32_t)(block / slots) * WARPS + thread_index() / 32;
-    list.warps = (int32_t)((uint32_t)block_count() / slots) * WARPS;
+    list.warp = (int32_t)(block / workers) * WARPS + thread_index() / 32;
+    list.warps = (int32_t)((uint32_t)block_count() / workers) * WARPS;
 
     work_line line = measure_line(t);
-    fv_interval share = find_share(t, line, slot);
-    if (share.begin == share.end) return list;
-    run last = find_run(t, line.lane_end, share.end - 1);
-    if (last.place.begin < share.begin || last.place.begin >= share.end || last.place.end == share.end)
+    fv_interval range = find_key_range(t, line, worker);
+    if (range.begin == range.end) return list;
+    segment last = find_segment(t, line.lane_end, range.end - 1);
+    if (last.place.begin < range.begin || last.place.begin >= range.end || last.place.end == range.end)
         return list;
-    split_row *r = &list.of_run;
-    r->tile = make_tile(&t->problem, &t->tiling, item_of_run(t, &last, share, slot));
-    r->tile.partial = partial_buffer(t, slot, false);
-    r->splits = share_at(line, last.place.end - 1) - slot / t->sharing.gang + 1;
-    r->pitch = (int32_t)partial_buffer(t, t->sharing.gang, false);
+    split_row *r = &list.of_segment;
+    r->tile = make_tile(&t->problem, &t->tiling, block_keys(t), item_of_segment(t, &last, range, worker));
+    r->tile.partial = partial_buffer(t, worker, false);
+    r->splits = range_at(line, last.place.end - 1) - worker / t->stream_k.range_workers + 1;
+    r->pitch = (int32_t)partial_buffer(t, t->stream_k.range_workers, false);
     r->lead = (int32_t)partial_buffer(t, 0, true);
     list.count = r->tile.queries * t->tiling.pack;
     return list;
 }
 
-INLINE split_row find_run_row(const fv_tiled *t, split_row r, int32_t row) {
+INLINE split_row find_stream_k_row(const fv_tiled *t, split_row r, int32_t row) {
     r.row = find_row(t, &r.tile, row);
     r.tile.partial += row;
     return r;

@@ -1,4 +1,4 @@
-/* shares/: decoding with lengths in device memory, where a GPU cuts the batch's keys into equal shares.
+/* stream-k/: decoding with lengths in device memory, where a GPU cuts the batch's keys into equal ranges.
  * The cuts fall inside sequences, between them, and several times in one. */
 #include "cases/cases.h"
 
@@ -23,14 +23,14 @@ static void random_step(void) {
     check_problem(&p);
 }
 
-void share_cases(void) {
+void stream_k_cases(void) {
     for (int i = 0; i < by_size(24, 24, 100); i++)
-        CASE ("shares/random/%03d", i) random_step();
+        CASE ("stream-k/random/%03d", i) random_step();
 
     /* A lane measures one sequence or several, and past 1024 the batch is scheduled instead. */
     static const int batches[] = {32, 33, 100, 1024, 1025};
     for (int i = 0; i < COUNT_OF(batches); i++)
-        CASE ("shares/batch/%04d", batches[i]) {
+        CASE ("stream-k/batch/%04d", batches[i]) {
             problem p = {.batch = batches[i], .heads = 2, .kv_heads = 1};
             int32_t *queries = draw_lengths(p.batch, 0, 0), *keys = draw_lengths(p.batch, 0, 20);
             for (int j = 0; j < 20; j++) queries[draw(0, p.batch - 1)] = 1;
@@ -40,15 +40,15 @@ void share_cases(void) {
             check_problem(&p);
         }
 
-    CASE ("shares/prefill-behind-a-low-hint") {
+    CASE ("stream-k/prefill-behind-a-low-hint") {
         problem p = {.batch = 3, .heads = 4, .kv_heads = 2, .flags = FOVEA_CAUSAL};
         p.queries = (side){.lengths = LENGTHS(1, 300, 2), .form = PACKED, .hint = LOW_HINT};
         p.keys = (side){.lengths = LENGTHS(700, 1100, 90), .page_size = 16};
         check_problem(&p);
     }
-    /* Tiles of 16 heads are shared; those of 80 are too large, and are scheduled. */
+    /* Tiles of 16 heads take stream-K; those of 80 are too large, and are scheduled. */
     for (int heads = 16; heads <= 80; heads += 64)
-        CASE ("shares/latent/%d", heads) {
+        CASE ("stream-k/latent/%d", heads) {
             problem p = {
                 .batch = 2, .heads = heads, .kv_heads = 1, .dim = 576, .dim_v = 512, .stored = V_IN_K};
             p.queries = (side){1};

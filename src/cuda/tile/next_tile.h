@@ -1,0 +1,107 @@
+/* Finding a worker's next tile. A whole warp calls these functions, and every lane gets the same result. */
+#ifndef FOVEA_CUDA_TILE_NEXT_TILE_H
+#define FOVEA_CUDA_TILE_NEXT_TILE_H
+
+#include "cuda/tile/stream_k.h"
+
+/* Where a worker is in its work.
+ *
+ * A worker looks for its first tile while the kernel before it may still be running. If that kernel may
+ * be writing the lengths or masks, the tile is speculative: it is thrown away, and found again after the
+ * wait. Whatever it reads, it stays inside the tensors. The attempt is worth making because it brings
+ * this code into the instruction cache, which takes longer than running it, and tells the L2 prefetch
+ * which keys will probably come first. */
+typedef struct {
+    int32_t at;            /* the number of an item or, with stream-K, a position on the line */
+    int32_t end, lane_end; /* with stream-K: the end of the range, and work_line.lane_end */
+} cursor;
+
+enum { STAND_IN = -1 }; /* the speculative item when the schedule is not written yet */
+
+/* The number of the item after `item`, or one past the last. */
+INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
+    if (t->tiling.paired) return item % 2 ? item - 1 + 2 * block_count() : item + 1;
+    if (!t->claims) return item + block_count();
+    bool from_back = block_index() >= t->claims->front_workers;
+    if (lane_index() == 0) {
+        uint64_t counts = atomic_add(&t->claims->counts, from_back ? (uint64_t)1 << 32 : 1);
+        int32_t front = block_count() + (int32_t)(uint32_t)counts,
+                back = t->claims->items - 1 - (int32_t)(counts >> 32);
+        item = front > back ? (int32_t)MAX_EXTENT : from_back ? back : front;
+    }
+    return shuffle(item, 0);
+}
+
+/* Comes before find_tile. A worker's turns count from 0, and a speculative tile is turn -1. */
+INLINE void move_cursor(const fv_tiled *t, cursor *c, int32_t turn) {
+    if (t->stream_k.range_workers) { /* find_tile moves along a range */
+        if (turn > 0) return;
+        work_line line = measure_line(t);
+        fv_interval range = find_key_range(t, line, block_index());
+        c->at = range.begin;
+        c->end = range.end;
+        c->lane_end = line.lane_end;
+    } else if (turn <= 0) {
+        c->at = turn < 0 && t->schedule ? STAND_IN : block_index() << t->tiling.paired;
+    } else {
+        c->at = claim_item(t, c->at);
+    }
+}
+
+/* The sequence that holds item `index`, or row `index` of those to be combined; past the end, the last
+ * one. Each round leaves a 32nd of the candidates. */
+INLINE fv_sequence_work find_sequence_work(const fv_tiled *t, int64_t index, bool of_rows) {
+    if (!t->schedule) return t->uniform;
+    int32_t first = 0, last = t->problem.batch - 1;
+    for (int32_t count = last + 1, step; count > 1; count = step) {
+        step = ceil_div(count, 32);
+        const fv_sequence_work *probe = &t->schedule[min_i32(first + (lane_index() + 1) * step - 1, last)];
+        int32_t passed = count_bits(ballot((of_rows ? probe->end_row : probe->end_item) <= index));
+        first = min_i32(first + step * passed, last);
+    }
+    return t->schedule[first];
+}
+
+/* Narrows a tile's blocks to those that its row ranges reach. */
+INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
+    fv_interval hull = {MAX_EXTENT, 0};
+    NO_UNROLL for (int32_t i = lane_index(); i < tile->queries; i += 32) {
+        fv_interval keys = visible_keys(&t->problem, tile->sequence, tile->query + i);
+        if (keys.begin == keys.end) continue;
+        hull.begin = min_i32(hull.begin, keys.begin);
+        hull.end = max_i32(hull.end, keys.end);
+    }
+    hull.begin = warp_min(hull.begin);
+    hull.end = warp_max(hull.end);
+    hull = blocks_of(hull, block_keys(t));
+    tile->blocks.begin = max_i32(tile->blocks.begin, hull.begin);
+    tile->blocks.end = min_i32(tile->blocks.end, hull.end);
+}
+
+INLINE bool find_listed_item(const fv_tiled *t, int32_t number, fv_item *item) {
+    fv_sequence_work work = number == STAND_IN ? t->uniform : find_sequence_work(t, number, false);
+    if (number >= work.end_item) return false;
+    *item = find_item(&t->problem, &t->tiling, &work, t->schedule ? 1 : t->problem.batch, max_i32(number, 0));
+    return true;
+}
+
+INLINE bool find_stream_k_item(const fv_tiled *t, cursor *c, fv_item *item) {
+    fv_interval rest = {c->at, c->end};
+    if (rest.begin + SEGMENT_OVERHEAD >= rest.end) return false;
+    segment next = find_segment(t, c->lane_end, rest.begin);
+    *item = item_of_segment(t, &next, rest, block_index());
+    c->at = next.place.end;
+    return true;
+}
+
+/* False when none is left. */
+INLINE bool find_tile(const fv_tiled *t, cursor *c, fv_tile *tile) {
+    fv_item item;
+    if (!(t->stream_k.range_workers ? find_stream_k_item(t, c, &item) : find_listed_item(t, c->at, &item)))
+        return false;
+    *tile = make_tile(&t->problem, &t->tiling, block_keys(t), item);
+    if (has_row_ranges(&t->problem)) narrow_to_ranges(t, tile);
+    return true;
+}
+
+#endif
