@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from bench.problems import Inputs
+from bench import float64
+from bench.problems import DTYPES, Inputs
 
-BOUNDS = {"fp32": 1e-5, "fp16": 4e-4, "bf16": 3e-3, "e4m3": 4e-2}
-QUANTIZED_BOUND = 2 * BOUNDS["e4m3"]  # for the rounding of the inputs, and then of the weights
-GRADIENT_BOUNDS = {"fp32": 2e-5, "fp16": 8e-4, "bf16": 6e-3}
-ROW_FACTOR = 4  # a single row may be this many bounds away
+# For the rounding of the inputs, and then of the weights.
+QUANTIZED_BOUND = 2 * float64.BOUNDS[torch.float8_e4m3fn]
 PEER_SLACK = 4  # a peer's result need only show that it was given the same problem
 SAMPLED_SEQUENCES, SAMPLED_ROWS = 4, 24
 
@@ -27,15 +26,13 @@ def _spread(length: int, count: int) -> list[int]:
 
 
 def _apply_options(inputs: Inputs, sequence: int, rows: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """Scores [heads, rows, keys] after the problem's cap, bias and explicit masks."""
+    """Scores [heads, rows, keys] after the problem's bias and explicit masks."""
     problem, options = inputs.problem, inputs.options
 
     def part(name: str) -> torch.Tensor:
         whole: torch.Tensor = options[name].expand(len(problem.lengths), -1, problem.q_lengths[0], -1)
         return whole[sequence, :, rows]
 
-    if problem.softcap:
-        scores = problem.softcap * torch.tanh(scores / problem.softcap)
     if problem.bias:
         scores = scores + part("bias")
     if problem.mask:
@@ -52,16 +49,13 @@ def _attend(inputs: Inputs, sequence: int, rows: list[int], rule: ScoreRule | No
     q = inputs.q.flatten(0, -3).narrow(0, sum(problem.q_lengths[:sequence]), queries).double()[index]
     k, v = (inputs.keys_of(sequence, tensor).double() for tensor in (inputs.k, inputs.v))
 
-    grouped = q.view(len(rows), problem.kv_heads, -1, problem.dim)
-    scores = torch.einsum("rhgd,khd->hgrk", grouped, k).flatten(0, 1) * problem.dim**-0.5
+    scores = float64.scores(q, k, softcap=problem.softcap)
     p, j = index[:, None] + keys - queries, torch.arange(keys, device=inputs.device)
     scores = _apply_options(inputs, sequence, index, scores)
     if rule:
         scores = rule(scores, p, j)
     starts, ends = problem.key_range(p, keys)
-    weights = scores.masked_fill((j < starts) | (j >= ends), -torch.inf).softmax(-1).nan_to_num()
-    weights = weights.view(problem.kv_heads, -1, len(rows), keys)
-    return torch.einsum("hgrk,khd->rhgd", weights, v).flatten(1, 2)
+    return float64.weigh(scores.masked_fill((j < starts) | (j >= ends), -torch.inf), v)[0]
 
 
 class Reference:
@@ -69,7 +63,8 @@ class Reference:
 
     def __init__(self, inputs: Inputs, rule: ScoreRule | None = None) -> None:
         lengths = inputs.problem.q_lengths
-        self.bound = QUANTIZED_BOUND if inputs.problem.quantize else BOUNDS[inputs.problem.dtype]
+        usual_bound = float64.BOUNDS[DTYPES[inputs.problem.dtype]]
+        self.bound = QUANTIZED_BOUND if inputs.problem.quantize else usual_bound
         self.tokens: list[int] = []
         parts = []
         for sequence in _spread(len(lengths), SAMPLED_SEQUENCES):
@@ -82,23 +77,21 @@ class Reference:
         """Returns the relative error of `out`, or raises if it is not within `slack` bounds."""
         if unwritten := int((~out.isfinite()).any(-1).sum()):
             raise WrongResultError(f"{unwritten} rows are not finite")
-        misses = (out.flatten(0, -3)[self.tokens].double() - self.expected).norm(dim=-1)
-        sizes = self.expected.norm(dim=-1)
-        error, by_row = float(misses.norm() / sizes.norm()), misses / sizes.clamp(min=1e-30)
-        if error > slack * self.bound or by_row.max() > slack * ROW_FACTOR * self.bound:
-            sample, head = divmod(int(by_row.argmax()), by_row.shape[1])
+        errors = float64.errors(out.flatten(0, -3)[self.tokens], self.expected)
+        if not errors.within(slack * self.bound):
+            sample, head = errors.where
             raise WrongResultError(
-                f"error {error:.1e} against a bound of {self.bound:.0e}; "
-                f"the worst row is token {self.tokens[sample]}, head {head}, at {by_row.max():.1e}"
+                f"error {errors.tensor:.1e} against a bound of {self.bound:.0e}; "
+                f"the worst row is token {self.tokens[sample]}, head {head}, at {errors.row:.1e}"
             )
-        return error
+        return errors.tensor
 
 
 class GradientReference:
     """The right gradients for `d_out`, which is zero outside the sampled rows."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self.bound = GRADIENT_BOUNDS[inputs.problem.dtype]
+        self.bound = float64.GRADIENT_BOUNDS[DTYPES[inputs.problem.dtype]]
         exact = inputs.converted(lambda tensor: tensor.double().requires_grad_())
         sample = Reference(exact)
         d_rows = torch.randn_like(sample.expected, dtype=inputs.out.dtype)
@@ -110,7 +103,7 @@ class GradientReference:
         """Returns the largest relative error of `gradients`, or raises if it is not within `slack` bounds."""
         errors = []
         for name, got, expected in zip(("dq", "dk", "dv", "d_bias"), gradients, self.expected, strict=False):
-            errors.append(float((got - expected).norm() / expected.norm()))
+            errors.append(float64.errors(got, expected).tensor)
             if not errors[-1] <= slack * self.bound:
                 raise WrongResultError(
                     f"{name} has error {errors[-1]:.1e} against a bound of {self.bound:.0e}"

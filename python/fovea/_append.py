@@ -1,7 +1,9 @@
 """append(): writing new keys and values into a cache."""
 
-from fovea._arrays import Array, library_of, require_mutable
+from fovea._arrays import library_of
 from fovea._options import Scale
+from fovea._results import require_mutable
+from fovea._types import Array
 
 
 def append(

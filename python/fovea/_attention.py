@@ -1,16 +1,20 @@
-"""attention() and plan(): they allocate the outputs, and the extension checks the rest."""
+"""attention() and plan(): they gather the arguments, and the extension checks them."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fovea import _native
-from fovea._arrays import Array, DType, Library, library_of, output, widen
+from fovea._arrays import library_of, widen
 from fovea._options import AttentionOptions
 from fovea._quantize import quantize_operands
+from fovea._results import allocate, require_output
+from fovea._types import Arguments, Array, DType, Library, Results, Wanted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_OPTIONS = frozenset(AttentionOptions.__annotations__)
 
 
 class Plan(NamedTuple):
@@ -57,13 +61,15 @@ def attention(
         result = library.shortcut(q, k, v, out, options)
         if result is not None:
             return result
-    arguments = _prepare(library, q, k, v, out, out_dtype, return_lse, return_max, options)
-    shift = None if quantize is None else quantize_operands(library, arguments, quantize)
-    library.run("attention", arguments)
+    arguments = _gather(library, q, k, v, out, out_dtype, options)
+    wanted = True, return_lse, return_max
+    if quantize is None:
+        results = library.compute("attention", arguments, wanted, out_dtype)
+    else:
+        results = _attend_quantized(library, arguments, wanted, out_dtype, quantize)
     if not (return_lse or return_max):
-        return arguments["out"]
-    statistics = [arguments[name] for name in ("lse", "row_max") if arguments[name] is not None]
-    return arguments["out"], *[array if shift is None else array + shift for array in statistics]
+        return results[0]
+    return tuple(result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted)
 
 
 def plan(
@@ -80,7 +86,8 @@ def plan(
 ) -> Plan:
     """Tells what attention() would do with these arguments, or raises what it would. Reads no array."""
     library = library_of(q, "q")
-    arguments = _prepare(library, q, k, v, out, out_dtype, return_lse, return_max, options)
+    arguments = _gather(library, q, k, v, out, out_dtype, options)
+    allocate(library, "attention", arguments, (True, return_lse, return_max), out_dtype)
     if quantize is not None:
         quantize_operands(library, arguments, quantize, run=False)
     kernel, workspace_bytes, repacked = _native.plan(library, arguments)
@@ -88,40 +95,33 @@ def plan(
     return Plan(kernel, workspace_bytes, tuple(name for i, name in enumerate(operands) if repacked >> i & 1))
 
 
-def _prepare(
+def _gather(
     library: Library,
     q: Array,
     k: Array,
     v: Array,
     out: Array | None,
-    out_dtype: DType | None,
-    return_lse: bool,
-    return_max: bool,
+    out_dtype: DType,
     options: AttentionOptions,
-) -> dict[str, Any]:
-    """The extension's arguments, outputs included."""
-    arguments = dict(q=q, k=k, v=v, out=out, lse=None, row_max=None, heads_first=False, **options)
-    library.autocast(arguments)
-    q = arguments["q"]
-    rows = tuple(q.shape)[: 3 if options.get("q_offsets") is None else 2]
-
-    shape = (*rows, _channels(v, packed=options.get("kv_offsets") is not None))
-    usual_dtype = q.dtype if q.dtype.itemsize > 1 else "bfloat16"
-    arguments["out"] = output(library, q, shape, out, out_dtype, usual_dtype)
-    if return_lse:
-        arguments["lse"] = library.empty(q, rows, "float32")
-    if return_max:
-        arguments["row_max"] = library.empty(q, rows, "float32")
-    if options.get("sinks") is not None:
-        arguments["sinks"] = widen(library, options["sinks"])
+) -> Arguments:
+    """The extension's arguments, but for the results that are still to be allocated."""
+    arguments = {"q": q, "k": k, "v": v, **options}
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"attention() got an unexpected keyword argument '{name}'")
+    if out is not None:
+        require_output(library, "out", out, out_dtype, "out_dtype")
+        arguments["out"] = out
+    if "sinks" in arguments:
+        arguments["sinks"] = widen(library, arguments["sinks"])
+    library.prepare(arguments)
     return arguments
 
 
-def _channels(v: Array, packed: bool) -> int:
-    """A last axis beyond the usual ones holds a block of 32 channels."""
-    try:
-        shape = v.shape
-        channels: int = shape[-2] * shape[-1] if len(shape) == (4 if packed else 5) else shape[-1]
-    except (AttributeError, IndexError):
-        raise TypeError("v must be an array [batch, tokens, heads, dim]") from None
-    return channels
+def _attend_quantized(
+    library: Library, arguments: Arguments, wanted: Wanted, out_dtype: DType, quantize: str
+) -> Results:
+    out, *statistics = allocate(library, "attention", arguments, wanted, out_dtype)
+    shift = quantize_operands(library, arguments, quantize)
+    library.run("attention", arguments)
+    return out, *[array if array is None or shift is None else array + shift for array in statistics]

@@ -3,7 +3,8 @@
 import importlib
 
 from fovea import _native
-from fovea._arrays import Array, library_of
+from fovea._arrays import library_of
+from fovea._types import Array
 
 
 def alibi_slopes(heads: int, like: Array | None = None) -> Array:
@@ -17,11 +18,14 @@ def alibi_slopes(heads: int, like: Array | None = None) -> Array:
 def pack_mask(mask: Array) -> Array:
     """A boolean mask [..., keys] as attention's `mask_bits`: uint8, with key j at bit j % 8 of byte j // 8.
 
-    Rows are padded with hidden keys to whole 32-bit words, which is how kernels read them.
+    Rows are padded with hidden keys to whole 32-bit words, which is how kernels read them. A mask of
+    one column applies to any number of keys, which bits cannot say, so it is returned as it is.
     """
     library = library_of(mask, "mask")
     if mask.dtype != library.empty(mask, (0,), "bool").dtype or mask.ndim == 0:
         raise TypeError(f"mask must be a bool array [..., keys], not {mask.dtype} {list(mask.shape)}")
+    if mask.shape[-1] == 1:
+        return mask
     padding = library.xp.zeros_like(library.empty(mask, (*mask.shape[:-1], -mask.shape[-1] % 32), "uint8"))
     bits = library.xp.concatenate([library.convert(mask, mask, "uint8"), padding], -1)
     packed = bits[..., 0::8]

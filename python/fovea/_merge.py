@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from fovea._arrays import Array, DType, library_of, output, require_mutable, widen
+from fovea._arrays import library_of, widen
+from fovea._results import require_mutable, require_output
+from fovea._types import Array, DType
 
 _MAX_SEPARATE_PARTS = 16  # FOVEA_MAX_PART_GROUPS
 
@@ -38,17 +40,22 @@ def merge(
     outs, lses = ([outs], [lses]) if stacked else (list(outs), list(lses))
     if not outs:
         raise ValueError("outs and lses must hold as many parts, and at least one")
-    first: Array = outs[0]
-    library = library_of(first, "outs")
-    shape = tuple(first.shape)[1:] if stacked else tuple(first.shape)
+    library = library_of(outs[0], "outs")
     if len(outs) > _MAX_SEPARATE_PARTS:
         outs, lses, stacked = [library.xp.stack(outs)], [library.xp.stack(lses)], True
 
-    if lse is None:
-        lse = library.empty(first, shape[:-1], "float32")
-    else:
+    arguments = {
+        "outs": outs,
+        "lses": lses,
+        "stacked": stacked,
+        "sinks": widen(library, sinks),
+        "threads": threads,
+    }
+    if out is not None:
+        require_output(library, "out", out, out_dtype, "out_dtype")
+        arguments["out"] = out
+    if lse is not None:
         require_mutable(library, "lse")
-    out = output(library, first, shape, out, out_dtype, first.dtype)
-    arguments = {"outs": outs, "lses": lses, "stacked": stacked, "out": out, "lse": lse, "threads": threads}
-    library.run("merge", {**arguments, "sinks": widen(library, sinks)})
+        arguments["lse"] = lse
+    out, lse = library.compute("merge", arguments, (True, True), out_dtype)
     return out, lse

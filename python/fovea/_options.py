@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypedDict
 
-from fovea._arrays import Array
+from fovea._types import Array
 
 
 class Scale(NamedTuple):

@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from fovea._arrays import Array, Library, library_of
+from fovea._arrays import library_of
 from fovea._native import UnsupportedError
 from fovea._options import Scale
+from fovea._types import Array, Library
 
 _DTYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 # The shortest that Hopper's fastest kernel for the type takes.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fovea._arrays import library_of
 from fovea._native import UnsupportedError
+from fovea._types import is_causal_bias
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,10 @@ def scaled_dot_product_attention(
         raise TypeError(f"query has dtype {query.dtype}; 8-bit inputs and their scales go to fovea.attention")
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value must be [..., tokens, dim]")
+    top_left = is_causal
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        top_left = _is_top_left(attn_mask, query.shape[-2], key.shape[-2], is_causal)
+        attn_mask, is_causal = None, True
     if attn_mask is not None and attn_mask.ndim and attn_mask.shape[-1] not in (1, key.shape[-2]):
         raise ValueError(f"attn_mask has {attn_mask.shape[-1]} columns for {key.shape[-2]} keys")
 
@@ -48,19 +53,26 @@ def scaled_dot_product_attention(
         leading, query, key, value, attn_mask = _broadcast(query, key, value, attn_mask, enable_gqa)
 
     library = library_of(query, "query")
-    arguments: dict[str, Any] = {"q": query, "k": key, "v": value, "heads_first": True}
-    arguments.update(causal=is_causal, top_left=is_causal, scale=scale)
+    arguments = {"q": query, "k": key, "v": value, "heads_first": True, "scale": scale}
+    if is_causal:
+        arguments.update(causal=True, top_left=top_left)
     if attn_mask is not None:
         arguments["bias" if attn_mask.is_floating_point() else "mask"] = (
             attn_mask if attn_mask.ndim else attn_mask[None]
         )
-    library.autocast(arguments)
-    # Tokens come before heads in memory, so that joining the heads afterwards copies nothing.
-    batch, heads, queries, _ = query.shape
-    arguments["out"] = arguments["q"].new_empty((batch, queries, heads, value.shape[3]))
-    library.run("attention", arguments)
-    out: Tensor = arguments["out"].transpose(1, 2)
+    library.prepare(arguments)
+    out: Tensor = library.compute("attention", arguments, (True, False, False), None)[0]
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, so is_causal must not be set too")
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, not {queries} and {keys}"
+        )
+    return bool(bias.variant == type(bias.variant).UPPER_LEFT)
 
 
 def _broadcast(

@@ -76,7 +76,7 @@ static bool from_tuple(PyObject *tuple, description *found) {
 
 static const dl_exchange *find_exchange(PyObject *library) {
     static const char capsule_name[] = "dlpack_exchange_api";
-    PyObject *capsule = PyDict_GetItemString(PyModule_GetDict(library), "EXCHANGE");
+    PyObject *capsule = PyDict_GetItem(PyModule_GetDict(library), fv_exchange_name);
     if (!PyCapsule_IsValid(capsule, capsule_name)) return NULL;
     const dl_exchange *exchange = PyCapsule_GetPointer(capsule, capsule_name);
     return exchange->major == 1 && exchange->describe ? exchange : NULL;
@@ -136,6 +136,7 @@ fv_array fv_read_array(fv_call *call, const char *name, PyObject *object, fv_acc
     if (!describe(call, name, object, &found)) call->failed = true;
     if (is_first) call->device = found.device;
     if (!call->failed) check(call, name, object, &found, access);
+    if (!call->failed && access == WRITE) fv_add_to_list(call, &call->written, object);
     found.array.dtype = found.type->dtype;
     return call->failed ? (fv_array){0} : found.array;
 }

@@ -1,7 +1,7 @@
 /* A call's lifetime, its errors, and its arguments that are not arrays. */
 #include "call.h"
 
-PyObject *fv_unsupported_error, *fv_device_error;
+PyObject *fv_unsupported_error, *fv_device_error, *fv_exchange_name, *fv_stream_name;
 
 void fv_open_call(fv_call *call, const char *function, PyObject *args) {
     memset(call, 0, offsetof(fv_call, arguments));
@@ -26,8 +26,9 @@ PyObject *fv_close_call(fv_call *call) {
     PyErr_Fetch(&type, &error, &traceback);
     Py_XDECREF(call->held);
     if (call->scratch && call->scratch->release) call->scratch->release(call->scratch);
+    if (call->failed) Py_CLEAR(call->written);
     PyErr_Restore(type, error, traceback);
-    return call->failed ? NULL : Py_NewRef(Py_None);
+    return call->failed || call->written ? call->written : PyList_New(0);
 }
 
 void fv_refuse(fv_call *call, PyObject *error, const char *format, ...) {
@@ -54,9 +55,13 @@ bool fv_succeeded(fovea_status status) {
     return status == FOVEA_OK;
 }
 
+void fv_add_to_list(fv_call *call, PyObject **list, PyObject *object) {
+    if (object && !*list) *list = PyList_New(0);
+    if (!object || !*list || PyList_Append(*list, object) < 0) call->failed = true;
+}
+
 PyObject *fv_hold(fv_call *call, PyObject *object) {
-    if (object && !call->held) call->held = PyList_New(0);
-    if (!object || !call->held || PyList_Append(call->held, object) < 0) call->failed = true;
+    fv_add_to_list(call, &call->held, object);
     Py_XDECREF(object);
     return call->failed ? NULL : object;
 }
@@ -100,6 +105,11 @@ float fv_as_float(fv_call *call, const char *name, PyObject *value) {
     return 0;
 }
 
+PyObject *fv_as_pair(fv_call *call, PyObject *value) {
+    if (PyList_Check(value)) value = fv_hold(call, PyList_AsTuple(value));
+    return value && PyTuple_Check(value) && PyTuple_Size(value) == 2 ? value : NULL;
+}
+
 fovea_executor fv_take_executor(fv_call *call) {
     fovea_executor on = {.device = call->device, .threads = fv_take_integer(call, "threads")};
     for (int i = 0; i < call->count; i++)
@@ -108,7 +118,10 @@ fovea_executor fv_take_executor(fv_call *call) {
                       call->arguments[i].name);
     if (call->failed || on.device == FOVEA_CPU) return on;
 
-    PyObject *stream = PyObject_CallMethod(call->library, "stream", "i", on.device - FOVEA_CUDA(0));
+    PyObject *ordinal = PyLong_FromLong(on.device - FOVEA_CUDA(0));
+    PyObject *stream =
+        ordinal ? PyObject_CallMethodObjArgs(call->library, fv_stream_name, ordinal, NULL) : NULL;
+    Py_XDECREF(ordinal);
     if (stream) on.stream = PyLong_AsVoidPtr(stream);
     call->failed = PyErr_Occurred() != NULL;
     Py_XDECREF(stream);

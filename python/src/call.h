@@ -22,6 +22,7 @@ typedef struct {
     const char *function;
     PyObject *library; /* a module of fovea._arrays */
     PyObject *held;    /* a list of what must outlive the call, or null */
+    PyObject *written; /* a list of the arrays that were read for writing, or null */
     dl_owned *scratch; /* or null */
     bool failed;
 
@@ -38,16 +39,20 @@ typedef struct {
 /* ---- call.c ---- */
 
 extern PyObject *fv_unsupported_error, *fv_device_error;
+/* "EXCHANGE" and "stream". Every call looks them up, so they are made once. */
+extern PyObject *fv_exchange_name, *fv_stream_name;
 
 /* `args` is (library, dict of arguments). */
 void fv_open_call(fv_call *call, const char *function, PyObject *args);
-/* Releases what the call holds. Returns a new reference to None, or null if the call failed. */
+/* Releases what the call holds. Returns a list of the arrays that it wrote, or null if it failed. */
 PyObject *fv_close_call(fv_call *call);
 
 /* Fails the call, unless it has failed already. The format is PyErr_Format's. */
 void fv_refuse(fv_call *call, PyObject *error, const char *format, ...);
 /* Raises the exception that stands for a status other than FOVEA_OK. Returns whether it was OK. */
 bool fv_succeeded(fovea_status status);
+/* Appends to a list that is made on first use. */
+void fv_add_to_list(fv_call *call, PyObject **list, PyObject *object);
 /* Keeps a new reference until the call is closed, and returns it. Null fails the call. */
 PyObject *fv_hold(fv_call *call, PyObject *object);
 
@@ -57,6 +62,8 @@ uint32_t fv_take_flag(fv_call *call, const char *name, uint32_t flag);
 int64_t fv_take_integer(fv_call *call, const char *name);
 int64_t fv_as_integer(fv_call *call, const char *name, PyObject *value);
 float fv_as_float(fv_call *call, const char *name, PyObject *value);
+/* A tuple or list of two as a tuple, borrowed; null for anything else, which does not fail the call. */
+PyObject *fv_as_pair(fv_call *call, PyObject *value);
 
 /* Comes last: refuses any argument that nothing took. */
 fovea_executor fv_take_executor(fv_call *call);
@@ -108,5 +115,9 @@ PyObject *fv_py_plan(PyObject *module, PyObject *args);
 PyObject *fv_py_append(PyObject *module, PyObject *args);
 PyObject *fv_py_merge(PyObject *module, PyObject *args);
 PyObject *fv_py_quantize(PyObject *module, PyObject *args);
+
+/* ---- signatures.c ---- */
+
+PyObject *fv_py_signatures(PyObject *module, PyObject *args);
 
 #endif

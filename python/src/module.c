@@ -42,12 +42,37 @@ static PyObject *alibi_slopes(PyObject *Py_UNUSED(module), PyObject *args) {
     return bytes;
 }
 
+static bool add_unless_scalar(PyObject *list, PyObject *value) {
+    bool is_scalar = value == Py_None || PyLong_Check(value) || PyFloat_CheckExact(value);
+    return is_scalar || PyList_Append(list, value) == 0;
+}
+
+/* Most of a call's arguments are None or numbers, and Python would take a microsecond to pass over them. */
+static PyObject *objects_in(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *objects = PyList_New(0), *name = NULL, *value = NULL;
+    bool ok = objects;
+    for (Py_ssize_t at = 0; ok && PyDict_Next(arguments, &at, &name, &value);) {
+        if (PyTuple_Check(value))
+            for (Py_ssize_t i = 0; ok && i < PyTuple_Size(value); i++)
+                ok = add_unless_scalar(objects, PyTuple_GetItem(value, i));
+        else if (PyList_Check(value))
+            for (Py_ssize_t i = 0; ok && i < PyList_Size(value); i++)
+                ok = add_unless_scalar(objects, PyList_GetItem(value, i));
+        else
+            ok = add_unless_scalar(objects, value);
+    }
+    if (!ok) Py_CLEAR(objects);
+    return objects;
+}
+
 static PyMethodDef functions[] = {
     {"attention", fv_py_attention, METH_VARARGS, NULL},
     {"plan", fv_py_plan, METH_VARARGS, NULL},
     {"append", fv_py_append, METH_VARARGS, NULL},
     {"merge", fv_py_merge, METH_VARARGS, NULL},
     {"quantize", fv_py_quantize, METH_VARARGS, NULL},
+    {"signatures", fv_py_signatures, METH_NOARGS, NULL},
+    {"objects_in", objects_in, METH_O, NULL},
     {"version", version, METH_NOARGS, NULL},
     {"device_count", device_count, METH_NOARGS, NULL},
     {"describe_device", describe_device, METH_VARARGS, NULL},
@@ -69,7 +94,9 @@ static PyObject *add_error(PyObject *module, const char *name, PyObject *base, c
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyObject *module = PyModule_Create(&definition);
+    fv_exchange_name = PyUnicode_InternFromString("EXCHANGE");
+    fv_stream_name = PyUnicode_InternFromString("stream");
+    PyObject *module = fv_exchange_name && fv_stream_name ? PyModule_Create(&definition) : NULL;
     if (module)
         fv_unsupported_error = add_error(module, "fovea.UnsupportedError", PyExc_NotImplementedError,
                                          "A meaningful call that this device or build cannot serve.");

@@ -25,12 +25,12 @@ static int32_t *take_per_sequence(fv_call *call, const char *name, int64_t batch
 static void take_window(fv_call *call, fovea_attention_args *a) {
     PyObject *window = fv_take(call, "window");
     if (!window) return;
-    if (PyList_Check(window)) window = fv_hold(call, PyList_AsTuple(window));
-    if (!window || !PyTuple_Check(window) || PyTuple_Size(window) != 2) {
+    PyObject *pair = fv_as_pair(call, window);
+    if (!pair) {
         fv_refuse(call, PyExc_TypeError, "window must be a pair (left, right), not %R", window);
         return;
     }
-    PyObject *left = PyTuple_GetItem(window, 0), *right = PyTuple_GetItem(window, 1);
+    PyObject *left = PyTuple_GetItem(pair, 0), *right = PyTuple_GetItem(pair, 1);
     if (left != Py_None) {
         a->flags |= FOVEA_HAS_WINDOW_LEFT;
         a->window_left = fv_as_integer(call, "window[0]", left);
@@ -50,7 +50,9 @@ static void take_mask(fv_call *call, fovea_attention_args *a, const char *name, 
     if (!object) return;
     if (a->mask.dtype) fv_refuse(call, PyExc_ValueError, "give only one of mask, mask_bits and tree_mask");
     fv_array array = fv_read_array(call, name, object, READ);
-    fv_require_dtype(call, name, &array, dtype);
+    /* Bits cannot stand for any number of keys, so pack_mask() leaves a single column as it is. */
+    bool one_column = array.dtype == FOVEA_BOOL && array.rank && array.shape[array.rank - 1] == 1;
+    if (!one_column) fv_require_dtype(call, name, &array, dtype);
     a->mask = fv_as_mask(call, name, array, axes_of(a->q_seqs.offsets, "bht|k"));
     a->flags |= flags;
 }
@@ -78,7 +80,8 @@ static void take_operands(fv_call *call, fovea_attention_args *a) {
     a->kv_seqs.pages = fv_take_page_table(call);
     a->kv_seqs.max_length = fv_take_integer(call, "max_kv_length");
 
-    a->out = fv_take_tensor(call, "out", axes_of(packed, "bthc"), WRITE);
+    const char *out_axes = fv_take_flag(call, "out_heads_first", 1) ? "bhtc" : "bthc";
+    a->out = fv_take_tensor(call, "out", axes_of(packed, out_axes), WRITE);
     a->lse = fv_take_tensor(call, "lse", axes_of(packed, "bth"), WRITE);
     a->row_max = fv_take_tensor(call, "row_max", axes_of(packed, "bth"), WRITE);
 

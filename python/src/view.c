@@ -82,12 +82,13 @@ fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_acc
     if (!object) return scale;
 
     const char *axes = "bh|";
-    if (PyTuple_Check(object) && PyTuple_Size(object) == 2) {
-        int64_t block = fv_as_integer(call, name, PyTuple_GetItem(object, 1));
+    PyObject *pair = fv_as_pair(call, object);
+    if (pair) {
+        int64_t block = fv_as_integer(call, name, PyTuple_GetItem(pair, 1));
         if (block < 0 || block > INT32_MAX)
             fv_refuse(call, PyExc_ValueError, "%s has blocks of %lld tokens", name, (long long)block);
         scale.block = (int32_t)block;
-        object = PyTuple_GetItem(object, 0);
+        object = PyTuple_GetItem(pair, 0);
         axes = "bth";
     } else if (PyFloat_Check(object) || !PyObject_HasAttrString(object, "__dlpack__")) {
         scale.value = fv_as_float(call, name, object);

@@ -22,3 +22,15 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+def pytest_sessionfinish(session, exitstatus):
+    """A run in which every test was skipped has shown nothing, so it fails."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if (
+        exitstatus == pytest.ExitCode.OK
+        and reporter.stats.get("skipped")
+        and not reporter.stats.get("passed")
+    ):
+        reporter.write_line("\nEvery test was skipped.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,9 +1,11 @@
-"""Attention in float64 with explicit masks, and the accuracy rule. It shares nothing with the package."""
+"""Inputs for the tests, and what bench/float64.py expects of them, on the CPU."""
 
 import torch
 
-BOUNDS = {torch.float32: 1e-5, torch.float16: 4e-4, torch.bfloat16: 3e-3}
-BOUND_8_BIT = 4e-2
+from bench import float64
+from bench.float64 import BOUNDS, LSE_BOUND
+
+BOUND_8_BIT = BOUNDS[torch.float8_e4m3fn]
 
 
 def randn(*shape, device="cpu", dtype=torch.bfloat16):
@@ -29,29 +31,22 @@ def exact(tensor):
     return tensor.detach().cpu().double()
 
 
+def on_cpu(tensor):
+    return None if tensor is None else tensor.cpu()
+
+
 def scores(q, k, visible=None, *, causal=False, scale=None, softcap=None, bias=None):
     """[..., heads, queries, keys] from [..., tokens, heads, dim]."""
-    q, k = exact(q), exact(k).repeat_interleave(q.shape[-2] // k.shape[-2], -2)
-    x = torch.einsum("...ihd,...jhd->...hij", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if softcap:
-        x = softcap * torch.tanh(x / softcap)
-    if bias is not None:
-        x = x + exact(bias)
+    x = float64.scores(q.cpu(), k.cpu(), scale, softcap, on_cpu(bias))
     if visible is not None:
         x = x.masked_fill(~visible.cpu(), -torch.inf)
     p, j = grid(*x.shape[-2:])
     return x.masked_fill(j > p, -torch.inf) if causal else x
 
 
-def attend(q, k, v, visible=None, *, sinks=None, **options):
-    """Returns out [..., queries, heads, dim_v] and lse [..., queries, heads]."""
-    x = scores(q, k, visible, **options)
-    lse = x.logsumexp(-1)
-    if sinks is not None:
-        lse = torch.logaddexp(lse, exact(sinks)[:, None])
-    weights = (x - lse[..., None]).exp().nan_to_num(0)
-    v = exact(v).repeat_interleave(q.shape[-2] // v.shape[-2], -2)
-    return torch.einsum("...hij,...jhd->...ihd", weights, v), lse.transpose(-1, -2)
+def attend(q, k, v, visible=None, *, sinks=None, dropout=None, **options):
+    """Returns out [..., queries, heads, dim_v] and lse [..., queries, heads]. It is differentiable."""
+    return float64.weigh(scores(q, k, visible, **options), v.cpu(), on_cpu(sinks), on_cpu(dropout))
 
 
 def attend_each(qs, ks, vs, **options):
@@ -80,13 +75,18 @@ def paged(cache, page_size):
     return pages[order], order.argsort().int().view(len(cache), -1)
 
 
-def assert_close(out, expected, bound=None):
+def assert_close(out, expected, bound=None, typical_row=False):
+    """The whole tensor is within the bound, and each row within a few."""
     assert out.shape == expected.shape
-    error, size = (exact(out) - exact(expected)).norm(), exact(expected).norm()
-    assert error <= (bound or BOUNDS[out.dtype]) * size, f"relative error {error / size:.2e}"
+    errors = float64.errors(exact(out), exact(expected), typical_row)
+    assert errors.within(bound or BOUNDS[out.dtype]), str(errors)
 
 
-def assert_lse_close(lse, expected, tolerance=1e-3):
+def assert_same(results, expected):
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def assert_lse_close(lse, expected, tolerance=LSE_BOUND):
     assert lse.dtype == torch.float32
     assert lse.shape == expected.shape
     lse, expected = exact(lse), exact(expected)

@@ -1,5 +1,6 @@
 """NumPy, CuPy and JAX arrays."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -115,7 +116,9 @@ def test_cupy_call_follows_the_work_on_the_current_stream():
 
 
 def test_jax(device):
-    jax = pytest.importorskip("jax")
+    jax = importlib.import_module("jax") if device == "cpu" else pytest.importorskip("jax")
+    if device == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA plugin")
     where = jax.devices(device)[0]
     exercise(lambda array: jax.device_put(array, where), np.asarray)
 

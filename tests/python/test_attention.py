@@ -17,6 +17,7 @@ from reference import (
 )
 
 import fovea
+from bench.float64 import BOUNDS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -102,12 +103,14 @@ def test_output_of_the_caller(device):
     lengths, expected = ints([37, 10], device), attend(q[1, :10], k[1], v[1])[0]
     out = torch.full((2, 4, 37, 64), 7.0, device=device).transpose(1, 2)
     assert fovea.attention(q, k, v, q_lengths=lengths, out=out, keep_padding=True) is out
-    assert_close(out[1, :10], expected, 3e-3)
+    assert_close(out[1, :10], expected, BOUNDS[q.dtype])
     assert (out[1, 10:] == 7).all()
     fovea.attention(q, k, v, q_lengths=lengths, out=out)
     assert (out[1, 10:] == 0).all()
     assert fovea.attention(q, k, v, out_dtype=torch.float16).dtype == torch.float16
-    assert_close(fovea.attention(q, k, v, out_dtype="float32", out_scale=3), 3 * attend(q, k, v)[0], 3e-3)
+    assert_close(
+        fovea.attention(q, k, v, out_dtype="float32", out_scale=3), 3 * attend(q, k, v)[0], BOUNDS[q.dtype]
+    )
 
 
 def test_packed_batch(device):

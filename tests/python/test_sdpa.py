@@ -40,3 +40,13 @@ def test_refusals():
         fovea.scaled_dot_product_attention(q, k, k)
     with pytest.raises(ValueError, match="6 columns for 5 keys"):
         fovea.scaled_dot_product_attention(q, q, q, torch.ones(5, 6, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1)], ids=str)
+@pytest.mark.parametrize("dim_v", [64, 32])
+def test_the_result_is_ordered_in_memory_as_the_query_is(device, order, dim_v):
+    q = torch.empty_permuted((2, 4, 20, 64), (*order, 3), device=device, dtype=torch.bfloat16).normal_()
+    v = q[..., :dim_v]
+    out = fovea.scaled_dot_product_attention(q, q, v)
+    assert_close(out, torch.nn.functional.scaled_dot_product_attention(*map(exact, (q, q, v))))
+    assert out.permute(*order, 3).is_contiguous()

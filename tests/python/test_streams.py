@@ -12,6 +12,7 @@ import torch
 from reference import assert_close, attend, ints, operands, paged
 
 import fovea
+from bench.float64 import BOUNDS, ROW_FACTOR
 
 DELAY_CYCLES = 20_000_000
 
@@ -56,7 +57,7 @@ def test_a_replayed_graph_reads_new_lengths():
     lengths.copy_(ints([32768, 17, 0, 1]))
     graph.replay()
     for b, length in enumerate(lengths.tolist()):
-        assert_close(out[b], attend(q[b], k[b, :length], v[b, :length])[0], 4 * 3e-3)  # the bound for a row
+        assert_close(out[b], attend(q[b], k[b, :length], v[b, :length])[0], ROW_FACTOR * BOUNDS[q.dtype])
 
 
 @pytest.mark.gpu

@@ -1,14 +1,21 @@
 """Fovea inside PyTorch: autograd, autocast, the operators, the compiler and export."""
 
 import io
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from reference import assert_close, attend, ints, operands, randn
+from reference import assert_close, assert_same, attend, ints, operands, randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fovea
+from fovea import _native
+from fovea._torch.schemas import KINDS
 from fovea.compat import fa2, fa3
+
+# Every schema as it was when it was released. Saved programs pass arguments by position.
+SCHEMAS = [torch._C.parse_schema(x) for x in Path(__file__).with_name("schemas.txt").read_text().splitlines()]
 
 
 def decode_step(q, k, v, k_cache, v_cache, lengths):
@@ -25,10 +32,6 @@ def decode_inputs(device, batch=2, tokens=3, capacity=40):
     torch.manual_seed(batch)
     caches = operands(device, batch, keys=capacity)[1:]
     return *operands(device, batch, tokens, tokens), *caches, ints([9] * batch, device)
-
-
-def assert_same(results, expected):
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 CALLS = {
@@ -79,14 +82,29 @@ def test_the_shortcut_agrees_with_the_general_way(device):
         out = fovea.attention(*inputs, causal=True)
         assert out.is_contiguous()
         assert_same(out, fovea.attention(*inputs, causal=True, out_dtype=q.dtype))
-    assert fovea.attention(q, k, v, bias=randn(70, device=device).requires_grad_()).requires_grad
 
 
-def test_the_operator_has_every_option():
-    fovea.attention(*operands("meta"), **dict.fromkeys(fovea.AttentionOptions.__annotations__))
-    fovea.attention(*operands("cpu"), **dict.fromkeys(fovea.AttentionOptions.__annotations__))
-    with pytest.raises(TypeError, match="casual"):
-        fovea.attention(*operands("meta"), casual=True)
+def test_options_agree_with_the_extension():
+    """Each is in the signatures, which the operators follow, and is read by the C code."""
+    internal = {"q", "k", "v", "out", "lse", "row_max", "heads_first", "out_heads_first"}
+    assert KINDS["attention"].keys() - internal == fovea.AttentionOptions.__annotations__.keys()
+    for operation, names in KINDS.items():
+        with pytest.raises((TypeError, ValueError)) as error:
+            getattr(_native, operation)(fovea._arrays.torch, dict.fromkeys(names))
+        assert "unexpected" not in str(error.value)
+    for name in ("casual", "lse", "heads_first"):
+        with pytest.raises(TypeError, match=name):
+            fovea.attention(*operands("meta"), **{name: True})
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.name)
+def test_schemas_grow_only_at_the_end(schema):
+    today = getattr(torch.ops.fovea, schema.name.removeprefix("fovea::")).default._schema
+    for pinned, current in zip(str(schema).split(", *, "), str(today).split(", *, "), strict=True):
+        assert current.startswith(pinned.partition(") -> ")[0])
+    added = {x.name for x in today.arguments} - {x.name for x in schema.arguments}
+    assert all(x.has_default_value() for x in today.arguments if x.name in added)
+    assert str(today).endswith(str(schema).partition(") -> ")[2])
 
 
 class Recorder(TorchDispatchMode):
@@ -98,7 +116,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "fovea":
-            self.calls.setdefault(operator.__name__, (operator, args))
+            self.calls.setdefault(operator.__name__, (operator, args, kwargs))
         return operator(*args, **(kwargs or {}))
 
 
@@ -107,13 +125,13 @@ def test_opcheck(device):
     q, k, v, k_cache, v_cache, lengths = decode_inputs(device)
     with Recorder() as recorder:
         fovea.append(k, v, k_cache, v_cache, lengths=lengths)
-        out, lse = fovea.attention(q.requires_grad_(), k, v, causal=True, return_lse=True)
-        fovea.merge([out.detach()], [lse.detach()])
+        for out in (None, torch.empty_like(q)):
+            part, lse = fovea.attention(q, k, v, out=out, causal=True, return_lse=True)
+            fovea.merge([part.clone()], [lse], out=out)
         fovea.quantize(k=k, smooth_k=True)
-    del recorder.calls["no_gradient.default"]  # opcheck would run its backward pass, which raises
-    assert len(recorder.calls) == 4
-    for operator, args in recorder.calls.values():
-        torch.library.opcheck(operator, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, args))
+    assert len(recorder.calls) == 6
+    for operator, args, kwargs in recorder.calls.values():
+        torch.library.opcheck(operator, args, kwargs)
 
 
 @pytest.mark.compiler
@@ -169,3 +187,15 @@ def test_export(device):
     torch.export.save(program, file)
     inputs = operands(device, queries=5, keys=90)
     assert_same(torch.export.load(file).module()(*inputs), Layer()(*inputs))
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("number", [torch.tensor, np.int64], ids=["tensor", "numpy"])
+def test_a_compiled_call_takes_a_hint_of_any_kind(device, number):
+    def call(q, longest):
+        lengths = {"max_q_length": longest, "max_kv_length": longest}
+        return fovea.attention(q, q, q, q_offsets=offsets, kv_offsets=offsets, window=[3, 3], **lengths)
+
+    torch.compiler.reset()
+    q, offsets = randn(30, 2, 64, device=device), ints([0, 9, 30], device)
+    assert_close(torch.compile(call, backend="aot_eager", fullgraph=True)(q, number(21)), call(q, 21))

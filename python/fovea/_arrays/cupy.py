@@ -7,12 +7,14 @@ from typing import Any
 import cupy
 
 from fovea import _native
-from fovea._arrays import Array, DType, require_type
 from fovea._arrays.numpy import resolve
+from fovea._results import allocate
+from fovea._types import Arguments, Array, DType, Results, Wanted, require_type
 
 MUTABLE = True
 xp: Any = cupy
 
+_THIS: Any = sys.modules[__name__]
 _SAME_STREAM = -1  # tells a DLPack producer that there is nothing to synchronise
 
 
@@ -26,8 +28,8 @@ def convert(like: Array, values: Any, dtype: DType) -> Array:
         return cupy.asarray(values, resolve(dtype))
 
 
-def autocast(arguments: dict[str, Any]) -> None:
-    """CuPy has no such mode."""
+def prepare(arguments: Arguments) -> None:
+    """CuPy has no modes that change a call."""
 
 
 def export(array: Array, name: str) -> object:
@@ -45,8 +47,14 @@ def workspace(like: Array, size: int) -> Array:
     return empty(like, (size,), "uint8")
 
 
-def run(operation: str, arguments: dict[str, Any]) -> None:
-    getattr(_native, operation)(sys.modules[__name__], arguments)
+def run(operation: str, arguments: Arguments) -> None:
+    getattr(_native, operation)(_THIS, arguments)
+
+
+def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    results = allocate(_THIS, operation, arguments, wanted, dtype)
+    run(operation, arguments)
+    return results
 
 
 def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:

@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from fovea import _native
-from fovea._arrays import Array, DType, require_type
+from fovea._results import allocate
+from fovea._types import Arguments, Array, DType, Results, Wanted, require_type
 
 MUTABLE = False
 xp: Any = jnp
 
+_THIS: Any = sys.modules[__name__]
 _DLPACK_CUDA = 2
 
 
@@ -37,8 +39,8 @@ def convert(like: Array, values: Any, dtype: DType) -> Array:
     return jax.device_put(jnp.asarray(values, dtype), _device_of(like))
 
 
-def autocast(arguments: dict[str, Any]) -> None:
-    """JAX has no such mode."""
+def prepare(arguments: Arguments) -> None:
+    """JAX has no modes that change a call."""
 
 
 def export(array: Array, name: str) -> object:
@@ -55,11 +57,17 @@ def workspace(like: Array, size: int) -> None:
     return None
 
 
-def run(operation: str, arguments: dict[str, Any]) -> None:
-    getattr(_native, operation)(sys.modules[__name__], arguments)
+def run(operation: str, arguments: Arguments) -> None:
+    getattr(_native, operation)(_THIS, arguments)
     kind, ordinal = jax.tree.leaves(list(arguments.values()))[0].__dlpack_device__()
     if kind == _DLPACK_CUDA:
         _native.synchronize(1 + ordinal)
+
+
+def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    results = allocate(_THIS, operation, arguments, wanted, dtype)
+    run(operation, arguments)
+    return results
 
 
 def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:

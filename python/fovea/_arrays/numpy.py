@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from fovea import _native
-from fovea._arrays import Array, Description, DType, require_type
+from fovea._results import allocate
+from fovea._types import Arguments, Array, Description, DType, Results, Wanted, require_type
 
 MUTABLE = True
 xp: Any = np
+
+_THIS: Any = sys.modules[__name__]
 
 
 def resolve(dtype: DType) -> DType:
@@ -31,8 +34,8 @@ def convert(like: Array, values: Any, dtype: DType) -> Array:
     return np.asarray(values, resolve(dtype))
 
 
-def autocast(arguments: dict[str, Any]) -> None:
-    """NumPy has no such mode."""
+def prepare(arguments: Arguments) -> None:
+    """NumPy has no modes that change a call."""
 
 
 def export(array: Array, name: str) -> Description:
@@ -43,8 +46,14 @@ def export(array: Array, name: str) -> Description:
     return array.ctypes.data, array.dtype.name, 0, array.shape, strides, array.flags.writeable
 
 
-def run(operation: str, arguments: dict[str, Any]) -> None:
-    getattr(_native, operation)(sys.modules[__name__], arguments)
+def run(operation: str, arguments: Arguments) -> None:
+    getattr(_native, operation)(_THIS, arguments)
+
+
+def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    results = allocate(_THIS, operation, arguments, wanted, dtype)
+    run(operation, arguments)
+    return results
 
 
 def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:

@@ -1,0 +1,77 @@
+"""Attention in float64 with explicit masks, and the accuracy rule, for the tests and the benchmarks.
+
+It shares nothing with the package. It runs on its tensors' device, and autograd gives its gradients.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The relative error of a whole tensor, by the type of the inputs.
+BOUNDS = {torch.float32: 1e-5, torch.float16: 4e-4, torch.bfloat16: 3e-3, torch.float8_e4m3fn: 4e-2}
+GRADIENT_BOUNDS = {torch.float32: 2e-5, torch.float16: 8e-4, torch.bfloat16: 6e-3}
+ROW_FACTOR = 4  # a single row may be this many bounds away
+LSE_BOUND = 1e-3  # relative to the larger of 1 and the value
+
+
+def scores(
+    q: Tensor, k: Tensor, scale: float | None = None, softcap: float | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """[..., heads, queries, keys] from [..., tokens, heads, dim]."""
+    grouped = q.double().unflatten(-2, (k.shape[-2], -1))
+    x = torch.einsum("...ihgd,...jhd->...hgij", grouped, k.double()).flatten(-4, -3)
+    x = x * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        x = softcap * torch.tanh(x / softcap)
+    return x if bias is None else x + bias.double()
+
+
+def weigh(
+    x: Tensor, v: Tensor, sinks: Tensor | None = None, dropout: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """out [..., queries, heads, dim_v] and lse [..., queries, heads], from scores where -inf hides a key.
+
+    `dropout` multiplies the weights: it is 0 for a dropped one, and 1 / (1 - p) for the others.
+    """
+    sink = x.new_full((), -torch.inf) if sinks is None else sinks.double()[:, None, None]
+    x = torch.cat([x, sink.expand(*x.shape[:-1], 1)], -1)
+    # A row that sees nothing is computed from zeros and then replaced, so that no gradient is NaN.
+    is_empty = x.isneginf().all(-1, keepdim=True)
+    x = x.masked_fill(is_empty, 0)
+    lse = x.logsumexp(-1, keepdim=True).masked_fill(is_empty, -torch.inf)
+    weights = x.softmax(-1)[..., :-1].masked_fill(is_empty, 0)
+    if dropout is not None:
+        weights = weights * dropout
+    out = torch.einsum("...hgij,...jhd->...ihgd", weights.unflatten(-3, (v.shape[-2], -1)), v.double())
+    return out.flatten(-3, -2), lse.squeeze(-1).transpose(-1, -2)
+
+
+class Errors(NamedTuple):
+    tensor: float
+    row: float
+    """Of the worst row."""
+    where: tuple[int, ...]
+    """That row's index."""
+
+    def within(self, bound: float) -> bool:
+        return self.tensor <= bound and self.row <= ROW_FACTOR * bound
+
+    def __str__(self) -> str:
+        return f"error {self.tensor:.1e}; the worst row is {list(self.where)}, at {self.row:.1e}"
+
+
+def errors(got: Tensor, expected: Tensor, typical_row: bool = False) -> Errors:
+    """Relative errors, which are NaN if `got` is. A row is the last axis.
+
+    A true row of a gradient can cancel to nearly zero. With `typical_row`, a row's error is relative to
+    at least the root mean square of all rows.
+    """
+    if expected.numel() == 0:
+        return Errors(0, 0, ())
+    misses, sizes = (got.double() - expected).norm(dim=-1), expected.double().norm(dim=-1)
+    tiny = torch.finfo(torch.float64).tiny
+    least = float(sizes.square().mean().sqrt()) if typical_row else 0
+    rows = misses / sizes.clamp(min=max(least, tiny))
+    where = tuple(int(index) for index in torch.unravel_index(rows.argmax(), rows.shape))
+    return Errors(float(misses.norm() / sizes.norm().clamp(min=tiny)), float(rows.max()), where)

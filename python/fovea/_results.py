@@ -1,0 +1,70 @@
+"""The shapes and types of each operation's results, for real calls and for a compiler's fake ones."""
+
+from fovea._types import Arguments, Array, Arrays, DType, Results, Wanted
+
+
+def allocate(arrays: Arrays, operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    """Adds to `arguments` the wanted results that the caller did not give, and returns all of them."""
+    return _ALLOCATORS[operation](arrays, arguments, wanted, dtype)
+
+
+def require_mutable(arrays: Arrays, name: str) -> None:
+    if not arrays.MUTABLE:
+        raise TypeError(f"{name} cannot be written to: its library's arrays are immutable")
+
+
+def require_output(arrays: Arrays, name: str, output: Array, dtype: DType, dtype_name: str) -> None:
+    """Checks an array that the caller gave for a result against the type that it asked for, if any."""
+    require_mutable(arrays, name)
+    if dtype is not None and arrays.empty(output, (0,), dtype).dtype != output.dtype:
+        raise ValueError(f"{dtype_name} is {dtype}, but {name} has dtype {output.dtype}")
+
+
+def _channels(v: Array, packed: bool) -> int:
+    """A last axis beyond the usual ones holds a block of 32 channels."""
+    try:
+        shape = v.shape
+        channels: int = shape[-2] * shape[-1] if len(shape) == (4 if packed else 5) else shape[-1]
+    except (AttributeError, IndexError):
+        raise TypeError("v must be an array [batch, tokens, heads, dim]") from None
+    return channels
+
+
+def _like_query(arrays: Arrays, q: Array, channels: int) -> Array:
+    """[batch, heads, queries, channels], ordered in memory as the tensor `q` is, as in PyTorch's SDPA."""
+    if channels == q.shape[3] and q.stride(3) == 1:
+        return arrays.xp.empty_like(q)
+    order = sorted(range(3), key=lambda axis: -q.stride(axis))
+    return arrays.xp.empty_permuted((*q.shape[:3], channels), (*order, 3), dtype=q.dtype, device=q.device)
+
+
+def _attention(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    q, out = arguments["q"], arguments.get("out")
+    channels = _channels(arguments["v"], arguments.get("kv_offsets") is not None)
+    rows = tuple(q.shape)[: 3 if arguments.get("q_offsets") is None else 2]
+    if arguments.get("heads_first"):
+        rows = rows[0], rows[2], rows[1]
+        out = arguments["out"] = _like_query(arrays, q, channels)
+        arguments["out_heads_first"] = True
+    elif out is None:
+        if dtype is None:
+            dtype = q.dtype if q.itemsize > 1 else "bfloat16"
+        out = arguments["out"] = arrays.empty(q, (*rows, channels), dtype)
+    lse = arguments["lse"] = arrays.empty(q, rows, "float32") if wanted[1] else None
+    row_max = arguments["row_max"] = arrays.empty(q, rows, "float32") if wanted[2] else None
+    return out, lse, row_max
+
+
+def _merge(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    first = arguments["outs"][0]
+    shape = tuple(first.shape)[1 if arguments.get("stacked") else 0 :]
+    if arguments.get("out") is None:
+        arguments["out"] = arrays.empty(first, shape, first.dtype if dtype is None else dtype)
+    if arguments.get("lse") is None:
+        arguments["lse"] = arrays.empty(first, shape[:-1], "float32")
+    return arguments["out"], arguments["lse"]
+
+
+_ALLOCATORS = {"attention": _attention, "merge": _merge}
+COMPUTED = tuple(_ALLOCATORS)
+"""The operations whose results `allocate` knows."""

@@ -1,0 +1,106 @@
+"""The `Library` for PyTorch: chooses the way that a call takes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _increment_version, _is_any_autocast_enabled
+from torch.compiler import is_compiling
+
+import fovea._torch.operators  # noqa: F401
+from fovea import _native
+from fovea._arrays.torch import EXCHANGE, MUTABLE, convert, empty, export, stream, xp
+from fovea._results import allocate
+from fovea._torch import autograd, splitting
+from fovea._torch.calls import ARRAYS, BY_OPERATOR, DIRECTLY, plain_tensors
+from fovea._torch.schemas import RESULTS
+from fovea._types import Arguments, DType, Results, Wanted
+
+__all__ = [
+    "EXCHANGE",
+    "MUTABLE",
+    "compute",
+    "convert",
+    "empty",
+    "export",
+    "prepare",
+    "run",
+    "shortcut",
+    "stream",
+    "xp",
+]
+
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# The options that reach the extension as they are, and leave the result's shape and type alone.
+_SHORTCUT_OPTIONS = frozenset(
+    {"causal", "top_left", "window", "chunk", "row_starts", "row_ends", "mask", "mask_bits", "tree_mask"}
+    | {"q_v", "scale", "softcap", "alibi_slopes", "bias", "q_scale", "k_scale", "v_scale"}
+    | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "page_table"}
+    | {"v_page_table", "max_q_length", "max_kv_length"}
+    | {"splits", "batch_invariant", "keep_padding", "portable", "check", "sm_margin", "threads"}
+)
+
+
+def prepare(arguments: Arguments) -> None:
+    if is_compiling() or _is_any_autocast_enabled():
+        _autocast(arguments)
+
+
+def _autocast(arguments: Arguments) -> None:
+    device = "cuda" if arguments["q"].is_cuda else "cpu"
+    if torch.is_autocast_enabled(device):
+        for name in ("q", "k", "v", "q_v"):
+            tensor = arguments.get(name)
+            if isinstance(tensor, Tensor) and tensor.dtype in _AUTOCAST_TYPES:
+                arguments[name] = tensor.to(torch.get_autocast_dtype(device))
+
+
+def run(operation: str, arguments: Arguments) -> None:
+    tensors = plain_tensors(arguments)
+    if tensors is None:
+        if splitting.find_mesh(arguments) is not None:
+            raise _native.UnsupportedError(f"this call of {operation} takes no DTensor: pass its to_local()")
+        BY_OPERATOR.run(operation, arguments)
+    elif autograd.needs_gradient(tensors):
+        autograd.run(DIRECTLY, operation, arguments)
+    else:
+        DIRECTLY.run(operation, arguments)
+
+
+def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    for name in RESULTS[operation]:
+        if name in arguments:
+            results = allocate(ARRAYS, operation, arguments, wanted, dtype)
+            run(operation, arguments)
+            return results
+    tensors = plain_tensors(arguments)
+    if tensors is None:
+        mesh = splitting.find_mesh(arguments)
+        if mesh is not None:
+            return splitting.compute_on_shards(compute, mesh, operation, arguments, wanted, dtype)
+        return BY_OPERATOR.compute(operation, arguments, wanted, dtype)
+    if autograd.needs_gradient(tensors):
+        return autograd.compute(DIRECTLY, operation, arguments, wanted, dtype)
+    return DIRECTLY.compute(operation, arguments, wanted, dtype)
+
+
+def shortcut(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) -> Tensor | None:
+    """A decode step is bound by the host, and the general way takes it 3 microseconds longer."""
+    arguments = {"q": q, "k": k, "v": v, "out": out, **options}
+    tensors = plain_tensors(arguments)
+    if (
+        tensors is None
+        or type(v) is not Tensor
+        or not _SHORTCUT_OPTIONS.issuperset(options)
+        or _is_any_autocast_enabled()
+        or autograd.needs_gradient(tensors)
+    ):
+        return None
+    if out is not None:
+        _increment_version(_native.attention(ARRAYS, arguments))
+        return out
+    if q.itemsize == 1 or not (q.ndim and v.ndim) or q.shape[-1] != v.shape[-1]:
+        return None
+    out = arguments["out"] = torch.empty_like(q) if q.is_contiguous() else empty(q, q.shape, q.dtype)
+    _native.attention(ARRAYS, arguments)
+    return out

@@ -1,0 +1,60 @@
+"""DTensors give what whole tensors give. test_transforms.py runs this once for each of two ranks."""
+
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+import fovea
+
+BATCH, TOKENS, HEADS = Shard(0), Shard(1), Shard(2)
+
+
+def attention(q, k, v, bias, sinks):
+    return fovea.attention(q, k, v, bias=bias, sinks=sinks, causal=True)
+
+
+def sdpa(q, k, v, bias, sinks):
+    heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+    return fovea.scaled_dot_product_attention(*heads_first, bias, enable_gqa=True).transpose(1, 2)
+
+
+def merged(q, k, v, bias, sinks):
+    parts = [fovea.attention(q, k, v, bias=sign * bias, return_lse=True) for sign in (1, -1)]
+    return fovea.merge(*zip(*parts, strict=True), sinks=sinks)[0]
+
+
+def check(mesh, call, placement, kv_heads, expected_placement):
+    shapes = (2, 6, 6, 8), (2, 10, kv_heads, 8), (2, 10, kv_heads, 8), (6, 6, 10), (6,)
+    whole = [torch.randn(shape) for shape in shapes]
+    # K and V are sharded as Q is, if they can be, and the bias and the sinks never are.
+    placements = [placement] + [placement if kv_heads > 1 else Replicate()] * 2 + [Replicate()] * 2
+    parts = [distribute_tensor(x, mesh, [where]) for x, where in zip(whole, placements, strict=True)]
+    out, expected = call(*parts), call(*whole)
+    assert out.placements == (expected_placement,)
+    torch.testing.assert_close(out.full_tensor(), expected)
+
+
+def main(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    for call in (attention, sdpa, merged):
+        check(mesh, call, HEADS, 2, HEADS)
+        check(mesh, call, HEADS, 1, HEADS)
+        check(mesh, call, HEADS, 3, Replicate())
+        check(mesh, call, BATCH, 2, BATCH)
+        check(mesh, call, TOKENS, 2, Replicate())
+    check(mesh, torch.compile(attention, backend="aot_eager", fullgraph=True), HEADS, 2, HEADS)
+
+    x = distribute_tensor(torch.ones(2, 4, 2, 8), mesh, [HEADS])
+    with pytest.raises(fovea.UnsupportedError, match="to_local"):
+        fovea.quantize(x)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
