@@ -1,5 +1,7 @@
 """fovea.transformers against Transformers' own attention, on small random models and a pretrained one."""
 
+import copy
+
 import pytest
 import torch
 
@@ -65,6 +67,15 @@ def both(model, run, baseline="eager"):
         assert model.config._attn_implementation == implementation
         results.append(run())
     return results
+
+
+def record_masks(model):
+    """A list that gains the mask of each call to the first layer."""
+    masks = []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    return masks
 
 
 def assert_close(ours, theirs):
@@ -139,6 +150,83 @@ def test_a_compiled_model_is_one_graph():
     assert_close(*(m(ids, attention_mask=mask, use_cache=False).logits for m in (compiled, model)))
 
 
+@pytest.mark.compiler
+@pytest.mark.parametrize("padded", ["none", "left"])
+def test_compiled_layers_take_a_mask_that_was_made_outside(padded):
+    model, ids, mask = small_model("llama", "cpu"), tokens("cpu"), padding(padded, "cpu")
+    expected = model(ids, attention_mask=mask, use_cache=False).logits
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    masks = record_masks(model)
+    assert_close(model(ids, attention_mask=mask, use_cache=False).logits, expected)
+    assert masks[0].dense is None
+
+
+def lazy_and_eager_masks(padded):
+    model, mask = small_model("llama", "cpu"), padding(padded, "cpu")
+    masks = record_masks(model)
+    both(model, lambda: model(tokens("cpu"), attention_mask=mask))
+    return masks
+
+
+@pytest.mark.parametrize("padded", ["none", "left", "gap"])
+def test_the_mask_is_eagers_but_built_only_on_demand(padded):
+    lazy, eager = lazy_and_eager_masks(padded)
+    assert (lazy.shape, lazy.dtype, lazy.size(-1)) == (eager.shape, eager.dtype, TOKENS)
+    narrow = lazy.to("cpu").contiguous().detach().to(torch.bfloat16)
+    assert lazy.dense is None
+    assert narrow.dense is None
+    assert torch.equal(narrow == 0, eager == 0)
+    assert torch.equal(torch.cat([lazy, 1 + lazy[:1]]), torch.cat([eager, 1 + eager[:1]]))
+    assert torch.equal(copy.deepcopy(lazy), eager)
+
+
+def test_a_write_to_the_mask_is_seen():
+    (lazy, eager), (q, k, v) = lazy_and_eager_masks("none"), torch.randn(3, 3, 2, TOKENS, 16)
+    lazy[:, :, :9][..., :9] = eager[:, :, :9, :9] = 0
+    out, _ = fovea.transformers.attend(torch.nn.Module(), q, k, v, lazy)
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, eager))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_a_layer_that_is_wrong_about_being_causal(kind):
+    model, ids = small_model(kind, "cpu"), tokens("cpu")
+    for module in model.modules():
+        if hasattr(module, "is_causal"):
+            module.is_causal = not module.is_causal
+    assert_close(*both(model, lambda: model(ids)[0]))
+
+
+def test_without_a_mask_the_window_is_applied():
+    q, k, v = torch.randn(3, 1, 2, 9, 16)
+    out, _ = fovea.transformers.attend(torch.nn.Module(), q, k, v, None, is_causal=True, sliding_window=3)
+    visible = torch.ones(9, 9).tril().triu(-2).bool()
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, visible))
+
+
+def test_listed_keys_narrow_the_mask():
+    q, k, v = torch.randn(3, 1, 2, 3, 16)
+    indices = torch.tensor([[[0, 2], [1, -1], [2, 0]]])
+    out, _ = fovea.transformers.attend(torch.nn.Module(), q, k, v, None, is_causal=True, indices=indices)
+    visible = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 1]]).bool()
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, visible))
+
+
+def test_a_model_that_cannot_use_fovea_says_so():
+    config = transformers.BloomConfig(vocab_size=9, hidden_size=8, n_layer=1, n_head=1)
+    with pytest.warns(UserWarning, match="bloom compute attention themselves"):
+        transformers.AutoModel.from_config(config, attn_implementation="fovea")
+
+
+def test_a_models_inputs_pass_through_and_other_keywords_do_not():
+    model, ids = small_model("llama", "cpu"), tokens("cpu")
+    small_model("bert", "cpu")  # whose `forward` has an encoder_attention_mask
+    harmless = {"token_type_ids": ids, "num_items_in_batch": 5, "encoder_attention_mask": ids, "novel": None}
+    assert torch.equal(model(ids, **harmless).logits, model(ids).logits)
+    with pytest.raises(fovea.UnsupportedError, match="LlamaAttention passes `novel`"):
+        model(ids, novel=0)
+
+
 def test_the_mask_takes_its_cheapest_form(monkeypatch):
     def make(*padding):
         mask = torch.tensor([padding], dtype=torch.bool)
@@ -153,7 +241,13 @@ def test_the_mask_takes_its_cheapest_form(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "option", [{"dropout": 0.1}, {"output_attentions": True}, {"cu_seq_lens_q": torch.tensor([0, 3, 6])}]
+    "option",
+    [
+        {"dropout": 0.1},
+        {"output_attentions": True},
+        {"cu_seq_lens_q": torch.tensor([0, 3, 6])},
+        {"block_indices": torch.zeros(1)},
+    ],
 )
 def test_what_is_missing_is_refused_by_name(option):
     with pytest.raises(fovea.UnsupportedError, match=next(iter(option))):

@@ -5,30 +5,9 @@ from typing import Any
 import torch
 
 import fovea
+from fovea.transformers._keywords import check_keywords
 from fovea.transformers._lazy_mask import LazyMask
-
-# Models hand their own keywords down to every layer. These say nothing about attention.
-_UNRELATED = frozenset(
-    """
-    cache_position position_ids positions_ids position_embeddings token_type_ids mm_token_type_ids seq_idx
-    use_cache past_key_values labels shift_labels logits_to_keep num_items_in_batch ignore_index
-    input_ids inputs_embeds rope_deltas interpolate_pos_encoding special_tokens_mask
-    max_length_q max_length_k deterministic
-    """.split()  # noqa: SIM905
-)
-_UNRELATED_PREFIXES = ("output_", "return_", "pixel_", "image_", "video_", "audio_", "vision_")
-
-
-def _check_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
-    """Refuses those that are set and might change the result."""
-    if keywords.get("output_attentions"):
-        raise fovea.UnsupportedError('output_attentions needs attn_implementation="eager"')
-    for name, value in keywords.items():
-        if value is not None and name not in _UNRELATED and not name.startswith(_UNRELATED_PREFIXES):
-            raise fovea.UnsupportedError(
-                f"{type(module).__name__} passes `{name}` to its attention function, and Fovea does not know "
-                'what that means: leave it out if it is yours, or use attn_implementation="eager"'
-            )
+from fovea.transformers._loading import EAGER_ONLY
 
 
 def _form_options(form: torch.Tensor, keys: int) -> dict[str, Any]:
@@ -53,8 +32,12 @@ def _mask_options(mask: torch.Tensor, queries: int, keys: int) -> dict[str, Any]
     return _form_options(mask.build(), keys)
 
 
-def _flag_options(causal: bool, window: int | None) -> dict[str, Any]:
+def _flag_options(module: torch.nn.Module, causal: bool | None, window: int | None) -> dict[str, Any]:
     """Without a mask, the layer's word is all there is. Its window counts the query's own key."""
+    if type(module).__module__ in EAGER_ONLY:
+        return {}
+    if causal is None:
+        causal = getattr(module, "is_causal", True)
     if window is None:
         return {"causal": causal}
     return {"causal": causal, "window": (window - 1, window - 1)}
@@ -104,14 +87,13 @@ def attend(
     As in eager attention, a mask overrules `is_causal` and `sliding_window`. `s_aux` is a sink for each
     head, and `sinks` one for each query, [batch, heads, queries, 1].
     """
-    _check_keywords(module, extras)
+    check_keywords(module, extras)
     if dropout and module.training:
         raise fovea.UnsupportedError(f"dropout is {dropout}, and Fovea has none: call model.eval()")
     batch, queries, keys = max(query.shape[0], key.shape[0]), query.shape[2], key.shape[2]
 
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options = _flag_options(causal, sliding_window)
+        options = _flag_options(module, is_causal, sliding_window)
     else:
         options = _mask_options(attention_mask, queries, keys)
     if cu_seq_lens_q is not None:

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_cuda", "is_meta")
-_NEED_NO_VALUES = [
-    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
-    torch.Tensor.size,
-    torch.Tensor.dim,
-    torch.Tensor.numel,
-    torch.Tensor.is_floating_point,
-    torch.is_floating_point,
-]
-_KEEP_VALUES = [torch.Tensor.contiguous, torch.Tensor.detach]
+# Whatever is not listed here builds the mask, which is always right. torch.compile asks most of these.
+_VIEWS = [getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real")]
+_QUESTIONS = (
+    *("size", "dim", "ndimension", "numel", "element_size", "stride", "storage_offset", "untyped_storage"),
+    *("get_device", "is_floating_point", "is_complex", "is_contiguous", "is_conj", "is_neg", "is_inference"),
+    *("_is_view", "_is_zerotensor", "__len__"),
+)
+_KEEP_VALUES = (torch.Tensor.contiguous, torch.Tensor.detach)
+
+
+def _needs_no_values(func: Callable[..., Any]) -> bool:
+    return func not in _VIEWS if func.__name__ == "__get__" else func.__name__ in _QUESTIONS
 
 
 class LazyMask(torch.Tensor):
@@ -85,7 +87,7 @@ class LazyMask(torch.Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _NEED_NO_VALUES:
+        if _needs_no_values(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if args and isinstance(args[0], LazyMask) and args[0].dense is None:

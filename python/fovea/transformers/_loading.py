@@ -10,6 +10,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from fovea.transformers._keywords import learn_inputs
+
+EAGER_ONLY: set[str] = set()
+"""The files of models that were written for eager attention alone. Nothing else has ever read their layers'
+`is_causal`, so it may be wrong."""
+
 
 def _computes_its_own_attention(namespace: dict[str, Any]) -> bool:
     """Whether a model's file has attention layers, none of which can ask for a registered function."""
@@ -22,7 +28,10 @@ def _computes_its_own_attention(namespace: dict[str, Any]) -> bool:
     return bool(layers) and not any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)
 
 
-def _prepare(model: type, name: str) -> None:
+def _prepare(model: type[PreTrainedModel], name: str) -> None:
+    learn_inputs(model)
+    if not (model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend):
+        EAGER_ONLY.add(model.__module__)
     namespace = getattr(sys.modules.get(model.__module__), "__dict__", {})
     for key, table in namespace.items():
         # Some layers are chosen by name from a table of classes. They get the eager one.
