@@ -162,6 +162,14 @@ def test_compiled_layers_take_a_mask_that_was_made_outside(padded):
     assert masks[0].dense is None
 
 
+@pytest.mark.compiler
+def test_an_exported_model():
+    model, ids = small_model("llama", "cpu"), tokens("cpu")
+    options = {"attention_mask": padding("left", "cpu"), "use_cache": False}
+    exported = torch.export.export(model, (ids,), options, strict=False).module()
+    assert_close(exported(ids, **options).logits[:, 9:], model(ids, **options).logits[:, 9:])
+
+
 def lazy_and_eager_masks(padded):
     model, mask = small_model("llama", "cpu"), padding(padded, "cpu")
     masks = record_masks(model)
@@ -234,7 +242,7 @@ def test_the_mask_takes_its_cheapest_form(monkeypatch):
             batch_size=1, q_length=3, kv_length=4, q_offset=1, attention_mask=mask
         )
 
-    monkeypatch.setattr(fovea.transformers._masks, "_ENTRIES_AT_A_TIME", 8)
+    monkeypatch.setattr(fovea.transformers, "_ENTRIES_AT_A_TIME", 8)
     assert make(1, 1, 1, 1) is None
     assert make(0, 0, 1, 1).tolist() == [[[[0, 0], [2, 3], [2, 4]]]]
     assert make(1, 1, 0, 1).tolist() == [[[[1, 1, 0, 0], [1, 1, 0, 0], [1, 1, 0, 1]]]]

@@ -20,6 +20,17 @@ def _needs_no_values(func: Callable[..., Any]) -> bool:
     return func not in _VIEWS if func.__name__ == "__get__" else func.__name__ in _QUESTIONS
 
 
+def _build(form: torch.Tensor | None, causal: bool, like: torch.Tensor) -> torch.Tensor:
+    queries, keys = like.shape[2:]
+    key = torch.arange(keys, device=like.device)
+    if form is None:
+        visible = key <= (torch.arange(keys - queries, keys, device=like.device)[:, None] if causal else keys)
+    else:
+        visible = form if form.dtype == torch.bool else (form[..., :1] <= key) & (key < form[..., 1:])
+    hidden = torch.full(like.shape, torch.finfo(like.dtype).min, dtype=like.dtype, device=like.device)
+    return hidden.masked_fill_(visible, 0)
+
+
 class LazyMask(torch.Tensor):
     """[batch, 1, queries, keys], with 0 where a key is visible and the type's minimum elsewhere.
 
@@ -34,39 +45,11 @@ class LazyMask(torch.Tensor):
     """Whether a `form` of None is causal attention."""
     dense: torch.Tensor | None
 
-    @staticmethod
-    def of(
-        form: torch.Tensor | None,
-        causal: bool,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device | str,
-    ) -> "LazyMask":
-        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
-        mask.form = form
-        mask.causal = causal
-        mask.dense = None
-        return mask
-
     def build(self) -> torch.Tensor:
         """The mask as an ordinary tensor."""
         if self.dense is None:
-            self.dense = torch.full(
-                self.shape, torch.finfo(self.dtype).min, dtype=self.dtype, device=self.device
-            )
-            self.dense.masked_fill_(self._visible(), 0)
+            self.dense = _build(self.form, self.causal, self)
         return self.dense
-
-    def _visible(self) -> torch.Tensor:
-        if self.form is not None and self.form.dtype == torch.bool:
-            return self.form
-        queries, keys = self.shape[2:]
-        key = torch.arange(keys, device=self.device)
-        if self.form is not None:
-            return (self.form[..., :1] <= key) & (key < self.form[..., 1:])
-        if self.causal:
-            return key <= torch.arange(keys - queries, keys, device=self.device)[:, None]
-        return key >= 0
 
     def _moved(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`Tensor.to`, with which device maps and sharded training prepare each layer's arguments."""
@@ -76,7 +59,7 @@ class LazyMask(torch.Tensor):
         if target.dtype == self.dtype and target.device == self.device and not kwargs.get("copy"):
             return self
         form = None if self.form is None else self.form.to(target.device)
-        return LazyMask.of(form, self.causal, self.shape, target.dtype, target.device)
+        return lazy_mask(form, self.causal, self.shape, target.dtype, target.device)
 
     @classmethod
     def __torch_function__(
@@ -97,3 +80,20 @@ class LazyMask(torch.Tensor):
                 return args[0]._moved(*args[1:], **kwargs)
         built_args, built_kwargs = tree_map_only(LazyMask, LazyMask.build, (args, kwargs))
         return func(*built_args, **built_kwargs)
+
+
+def lazy_mask(
+    form: torch.Tensor | None,
+    causal: bool,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device | str,
+) -> torch.Tensor:
+    placeholder = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    if type(placeholder) is not torch.Tensor:  # such as torch.export's, which can have no other class
+        return _build(form, causal, placeholder)
+    mask = placeholder.as_subclass(LazyMask)
+    mask.form = form
+    mask.causal = causal
+    mask.dense = None
+    return mask
