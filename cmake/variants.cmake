@@ -9,8 +9,7 @@
 function(fovea_read_variants table)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
     set(directory ${PROJECT_SOURCE_DIR}/src/cuda/kernels)
-    file(READ ${table} text)
-    string(REGEX REPLACE "/\\*[^*]*\\*+([^/*][^*]*\\*+)*/|//[^\n]*" "" text "${text}")
+    execute_process(COMMAND ${CMAKE_C_COMPILER} -E -P -x c ${table} OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
     string(REGEX REPLACE "[ \t\r\n]" "" text "${text}")
     string(REPLACE "VARIANT(" ";" rows "${text}")
 

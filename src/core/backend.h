@@ -23,6 +23,10 @@ typedef struct {
     fovea_status (*quantize)(const fv_quantize *problem, const fovea_executor *on);
 } fv_backend;
 
+/* Refusals that every back end makes. `who` names what serves no more than the features `served`. */
+fovea_status fv_check_features(const fv_attention *a, int32_t served, const char *who);
+fovea_status fv_check_workspace(const fovea_executor *on, int64_t needed_bytes);
+
 extern const fv_backend fv_cpu_backend;
 
 /* Both are always linked. In a build without GPU kernels the count is 0, and every entry fails with

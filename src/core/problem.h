@@ -3,7 +3,7 @@
 #ifndef FOVEA_CORE_PROBLEM_H
 #define FOVEA_CORE_PROBLEM_H
 
-#include "core/common.h"
+#include "core/features.h"
 #include "fovea.h"
 
 enum {
@@ -50,7 +50,8 @@ typedef struct {
     fv_sequences q_seqs, kv_seqs;
     const float *sinks;
 
-    uint32_t flags; /* only TOP_LEFT, TREE_MASK, KEEP_PADDING, BATCH_INVARIANT and PORTABLE matter here */
+    uint32_t flags;    /* only TOP_LEFT, TREE_MASK, KEEP_PADDING, BATCH_INVARIANT and PORTABLE matter here */
+    uint32_t features; /* see features.h */
     int32_t batch, heads, kv_heads, group; /* group = heads / kv_heads */
     int32_t dim, dim_v;
     int32_t window_left, window_right; /* MAX_EXTENT when unbounded; causality is window_right = 0 */
@@ -97,6 +98,16 @@ typedef struct {
     fv_view k_mean, q_dot_mean;
     int32_t batch;
 } fv_quantize;
+
+/* Whether a problem has no features but those in `served`. */
+INLINE bool uses_only(const fv_attention *a, int32_t served) {
+    return !(a->features & ~(uint32_t)served);
+}
+
+/* The same for a path that depends only on which keys are visible. */
+INLINE bool hides_keys_only_by(const fv_attention *a, int32_t served) {
+    return uses_only(a, served | ~VISIBILITY_FEATURES);
+}
 
 /* Elements from a view's start to a row of channels. */
 INLINE int64_t row_offset(const fv_view *view, int32_t entry, int32_t token, int32_t head) {

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "core/backend.h"
 #include "core/rules/element.h"
 #include "core/status.h"
 #include "cpu/cpu.h"
@@ -90,8 +91,15 @@ static void run(const fv_attention *a, const fv_cpu_kernel *kernel, const fovea_
         fv_parallel_for(on, a->batch + 1, fill_gap, a);
 }
 
+enum {
+    CPU_FEATURES = BAND_FEATURES | FEATURE_ROW_RANGES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_SOFTCAP |
+                   FEATURE_ALIBI | FEATURE_BIAS | FEATURE_ODD_SCALE | FEATURE_EXTREME_CAP | FEATURE_LSE |
+                   FEATURE_ROW_MAX | FEATURE_SINKS | FEATURE_OUT_SCALES | FEATURE_PAGES | FEATURE_LATENT
+};
+
 fovea_status fv_cpu_plan(const fv_attention *problem, const fovea_executor *on, fovea_plan *plan) {
     const fv_cpu_kernel *kernel;
+    TRY(fv_check_features(problem, CPU_FEATURES, "the CPU"));
     TRY(fv_choose_cpu_kernel(problem, &kernel));
     plan->repacked = 0;
     plan->kernel = kernel->name;
@@ -101,14 +109,10 @@ fovea_status fv_cpu_plan(const fv_attention *problem, const fovea_executor *on, 
 
 fovea_status fv_cpu_attention(const fv_attention *problem, const fovea_executor *on) {
     const fv_cpu_kernel *kernel;
+    TRY(fv_check_features(problem, CPU_FEATURES, "the CPU"));
     TRY(fv_choose_cpu_kernel(problem, &kernel));
     workspace_layout layout = lay_out(problem, kernel, on);
-    if (on->workspace && on->workspace_bytes < (uint64_t)layout.total) {
-        return fv_fail(FOVEA_INVALID_ARGUMENT,
-                       "on.workspace_bytes is %" PRIu64 "; this call needs %" PRId64
-                       " (see fovea_attention_plan)",
-                       on->workspace_bytes, layout.total);
-    }
+    TRY(fv_check_workspace(on, layout.total));
     void *workspace = on->workspace ? on->workspace : malloc((size_t)layout.total);
     if (!workspace)
         return fv_fail(FOVEA_OUT_OF_MEMORY, "cannot allocate a workspace of %" PRId64 " bytes", layout.total);

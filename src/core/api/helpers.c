@@ -9,9 +9,8 @@ const char *fovea_version(void) {
 }
 
 const char *fovea_dtype_name(fovea_dtype dtype) {
-    static const char *const names[] = {[FOVEA_F32] = "f32",   [FOVEA_F16] = "f16",   [FOVEA_BF16] = "bf16",
-                                        [FOVEA_E4M3] = "e4m3", [FOVEA_E5M2] = "e5m2", [FOVEA_I8] = "i8",
-                                        [FOVEA_I32] = "i32",   [FOVEA_BOOL] = "bool", [FOVEA_BIT] = "bit"};
+#define NAME(constant, name, bits, kind, largest) [constant] = (name),
+    static const char *const names[] = {DTYPES(NAME)};
     return (size_t)dtype < COUNT_OF(names) ? names[dtype] : NULL;
 }
 

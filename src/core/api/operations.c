@@ -83,10 +83,7 @@ static fovea_status plan_attention(const fv_attention *a, const fovea_executor *
 static fovea_status check_plan(const fv_attention *a, const fovea_executor *on) {
     fovea_plan plan;
     TRY(plan_attention(a, on, &plan));
-    REQUIRE(!on->workspace || on->workspace_bytes >= plan.workspace_bytes,
-            "on.workspace_bytes is %" PRIu64 "; this call needs %" PRIu64, on->workspace_bytes,
-            plan.workspace_bytes);
-    return FOVEA_OK;
+    return fv_check_workspace(on, (int64_t)plan.workspace_bytes);
 }
 
 fovea_status fovea_attention(const fovea_attention_args *args) {

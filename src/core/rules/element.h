@@ -1,23 +1,10 @@
-/* Element types: their sizes, and conversions to and from float that give the same bits everywhere. */
+/* Conversions between the element types and float, which give the same bits everywhere. */
 #ifndef FOVEA_CORE_RULES_ELEMENT_H
 #define FOVEA_CORE_RULES_ELEMENT_H
 
 #include <string.h>
 
-#include "core/common.h"
-#include "fovea.h"
-
-/* A bit counts as the byte that holds it. */
-INLINE int dtype_bytes(int dtype) {
-    if (dtype == FOVEA_F32 || dtype == FOVEA_I32) return 4;
-    return dtype == FOVEA_F16 || dtype == FOVEA_BF16 ? 2 : 1;
-}
-
-/* The largest finite value of an 8-bit type. */
-INLINE float dtype_largest(int dtype) {
-    if (dtype == FOVEA_I8) return 127.0f;
-    return dtype == FOVEA_E4M3 ? 448.0f : 57344.0f;
-}
+#include "core/dtypes.h"
 
 INLINE uint32_t float_to_bits(float value) {
     uint32_t bits;
@@ -102,36 +89,41 @@ INLINE int8_t float_to_i8(float value) {
     return (int8_t)(value < -128.0f ? -128.0f : value > 127.0f ? 127.0f : rintf(value));
 }
 
-/* `dtype` is a floating-point type or i8. */
+/* These switches have no default, so the compiler names them when a type is added. */
 INLINE float load_element(const void *data, int dtype, int64_t index) {
-    switch (dtype) {
+    switch ((fovea_dtype)dtype) {
     case FOVEA_F32: return ((const float *)data)[index];
     case FOVEA_F16: return f16_to_float(((const uint16_t *)data)[index]);
     case FOVEA_BF16: return bf16_to_float(((const uint16_t *)data)[index]);
     case FOVEA_E4M3: return e4m3_to_float(((const uint8_t *)data)[index]);
     case FOVEA_E5M2: return e5m2_to_float(((const uint8_t *)data)[index]);
-    default: return (float)((const int8_t *)data)[index];
+    case FOVEA_I8: return (float)((const int8_t *)data)[index];
+    case FOVEA_I32:
+    case FOVEA_BOOL:
+    case FOVEA_BIT: break; /* not numeric */
     }
+    return NAN;
 }
 
 INLINE void store_element(void *data, int dtype, int64_t index, float value) {
-    switch (dtype) {
+    switch ((fovea_dtype)dtype) {
     case FOVEA_F32: ((float *)data)[index] = value; break;
     case FOVEA_F16: ((uint16_t *)data)[index] = float_to_f16(value); break;
     case FOVEA_BF16: ((uint16_t *)data)[index] = float_to_bf16(value); break;
     case FOVEA_E4M3: ((uint8_t *)data)[index] = float_to_e4m3(value); break;
     case FOVEA_E5M2: ((uint8_t *)data)[index] = float_to_e5m2(value); break;
-    default: ((int8_t *)data)[index] = float_to_i8(value); break;
+    case FOVEA_I8: ((int8_t *)data)[index] = float_to_i8(value); break;
+    case FOVEA_I32:
+    case FOVEA_BOOL:
+    case FOVEA_BIT: break; /* not numeric */
     }
 }
 
 /* Keeps every bit, a NaN's included. */
 INLINE void copy_element(void *to, int64_t to_index, const void *from, int64_t from_index, int dtype) {
-    switch (dtype_bytes(dtype)) {
-    case 4: ((float *)to)[to_index] = ((const float *)from)[from_index]; break;
-    case 2: ((uint16_t *)to)[to_index] = ((const uint16_t *)from)[from_index]; break;
-    default: ((uint8_t *)to)[to_index] = ((const uint8_t *)from)[from_index]; break;
-    }
+    if (dtype_bits(dtype) == 32) ((float *)to)[to_index] = ((const float *)from)[from_index];
+    if (dtype_bits(dtype) == 16) ((uint16_t *)to)[to_index] = ((const uint16_t *)from)[from_index];
+    if (dtype_bits(dtype) == 8) ((uint8_t *)to)[to_index] = ((const uint8_t *)from)[from_index];
 }
 
 /* What to store for a real value. A scale of 0 can only stand for zeros. */

@@ -98,7 +98,7 @@ INLINE fv_interval band_union(const fv_attention *a, fv_sequence s, int32_t firs
 }
 
 INLINE bool has_row_ranges(const fv_attention *a) {
-    return a->row_starts.dtype || a->row_ends.dtype;
+    return a->features & FEATURE_ROW_RANGES;
 }
 
 /* band_keys within the query's row range: everything but the mask and the bias. Both ends lie in

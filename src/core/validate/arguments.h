@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 
+#include "core/dtypes.h"
 #include "core/problem.h"
 #include "core/status.h"
 
@@ -14,18 +15,8 @@
         if (!(condition)) return fv_fail(FOVEA_INVALID_ARGUMENT, __VA_ARGS__); \
     } while (0)
 
-/* Sets of element types. */
-#define TYPE(dtype) (1u << (dtype))
-enum {
-    TYPES_16_BIT = TYPE(FOVEA_F16) | TYPE(FOVEA_BF16),
-    TYPES_WIDE = TYPE(FOVEA_F32) | TYPES_16_BIT,
-    TYPES_FP8 = TYPE(FOVEA_E4M3) | TYPE(FOVEA_E5M2),
-    TYPES_8_BIT = TYPES_FP8 | TYPE(FOVEA_I8),
-    TYPES_NUMERIC = TYPES_WIDE | TYPES_8_BIT
-};
-
 static inline bool has_type(const fv_view *view, uint32_t types) {
-    return TYPE(view->dtype) & types;
+    return type_is_in(view->dtype, types);
 }
 
 /* Whether a view is absent or has no elements. */

@@ -155,6 +155,37 @@ static fovea_status read_scales(const fovea_attention_args *args, bool planning,
     return FOVEA_OK;
 }
 
+/* A fast kernel multiplies its products by scale / softcap, which has to be a normal fp32 number. */
+static bool cap_is_extreme(const fv_attention *a) {
+    const double least = 0x1p-120, most = 0x1p120;
+    double cap = a->softcap, ratio = fabs((double)a->scale) / cap;
+    return cap < least || cap > most || ratio > most || (ratio != 0 && ratio < least);
+}
+
+static uint32_t find_features(const fv_attention *a) {
+    uint32_t features = 0;
+    if (a->window_left != MAX_EXTENT) features |= FEATURE_WINDOW_LEFT;
+    if (a->window_right != MAX_EXTENT) features |= FEATURE_WINDOW_RIGHT;
+    if (a->chunk) features |= FEATURE_CHUNK;
+    if (a->row_starts.dtype || a->row_ends.dtype) features |= FEATURE_ROW_RANGES;
+    if (a->mask.dtype) features |= a->flags & FOVEA_TREE_MASK ? FEATURE_TREE_MASK : FEATURE_MASK;
+
+    if (a->softcap > 0) features |= FEATURE_SOFTCAP;
+    if (a->softcap > 0 && cap_is_extreme(a)) features |= FEATURE_EXTREME_CAP;
+    if (a->alibi_slopes.dtype) features |= FEATURE_ALIBI;
+    if (a->bias.dtype) features |= FEATURE_BIAS;
+    if (!unit_is_safe(a->scale)) features |= FEATURE_ODD_SCALE;
+
+    if (a->lse.dtype) features |= FEATURE_LSE;
+    if (a->row_max.dtype) features |= FEATURE_ROW_MAX;
+    if (a->sinks) features |= FEATURE_SINKS;
+    if (a->out_scale.data) features |= FEATURE_OUT_SCALES;
+
+    if (a->kv_seqs.k_pages) features |= FEATURE_PAGES;
+    if (a->q_v.dtype) features |= FEATURE_LATENT;
+    return features;
+}
+
 fovea_status fv_validate_attention(const fovea_attention_args *args, bool planning, fv_attention *problem) {
     TRY(fv_check_flags("fovea_attention", args->flags, BACKEND_FLAGS | RESOLVED_FLAGS));
     TRY(fv_check_executor(&args->on, planning));
@@ -169,5 +200,7 @@ fovea_status fv_validate_attention(const fovea_attention_args *args, bool planni
     TRY(read_sequences(args, planning, problem));
     TRY(read_visibility(args, problem));
     TRY(read_scores(args, planning, problem));
-    return read_scales(args, planning, problem);
+    TRY(read_scales(args, planning, problem));
+    problem->features = find_features(problem);
+    return FOVEA_OK;
 }

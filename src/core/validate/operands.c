@@ -58,7 +58,7 @@ static fovea_status check_distinct(const char *name, const lattice *axes) {
 /* Checks the memory of a view that has elements. */
 static fovea_status find_region(const char *name, const fv_view *view, bool output, region *span) {
     lattice axes = lattice_of(view);
-    int64_t below = 0, above = 0, bytes = dtype_bytes(view->dtype);
+    int64_t below = 0, above = 0, bytes = ceil_div(dtype_bits(view->dtype), 8);
     uint64_t elements = 1; /* may wrap for a broadcast input, which is not dense anyway */
     for (int axis = 0; axis < AXES; axis++) {
         int64_t reach;
@@ -138,7 +138,7 @@ static fovea_status read_operand(const fv_operand *operand, bool planning, regio
     REQUIRE(view->dtype != FOVEA_BIT || view->shape[CHANNEL] == 1 || view->stride[CHANNEL] == 1,
             "%s.stride[3] is %" PRId64 "; for bits it must be 1", name, view->stride[CHANNEL]);
     REQUIRE(view->data || planning, "%s.data is null, but the tensor has elements", name);
-    TRY(fv_check_aligned(name, ".data", view->data, (size_t)dtype_bytes(view->dtype), false));
+    TRY(fv_check_aligned(name, ".data", view->data, (size_t)ceil_div(dtype_bits(view->dtype), 8), false));
     return find_region(name, view, operand->role & OUTPUT, span);
 }
 

@@ -38,6 +38,7 @@ static fovea_status read_properties(fv_device *device) {
                         device->handle));
     gpu->arch = device->real_arch = 10 * major + minor;
     gpu->l2_bytes = l2_bytes;
+    for (int kernel = 0; kernel < KERNEL_COUNT; kernel++) gpu->is_built[kernel] = fv_kernel_images[kernel];
     return DRIVER_CALL(device->driver, cuDeviceGetName, device->name, sizeof device->name, device->handle);
 }
 

@@ -3,15 +3,7 @@
 #define FOVEA_CUDA_DRIVER_DEVICE_H
 
 #include "cuda/driver/api.h"
-
-/* All that planning knows of a GPU. */
-typedef struct {
-    int32_t arch; /* 10 * major + minor */
-    int32_t multiprocessors;
-    int32_t shared_bytes; /* the most that one block can opt in to */
-    int32_t shared_bytes_per_sm;
-    int64_t l2_bytes;
-} fv_gpu;
+#include "cuda/shared/gpu.h"
 
 /* Finds FOVEA_CUDA(ordinal), or says why it cannot be used. It creates no context. */
 fovea_status fv_find_gpu(int32_t device, const fv_gpu **gpu);

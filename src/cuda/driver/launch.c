@@ -5,13 +5,6 @@
 #include "cuda/driver/device_state.h"
 #include "cuda/driver/images.h"
 
-bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu) {
-    const fv_variant *variant = &fv_variants[kernel];
-    return fv_kernel_images[kernel] && gpu->arch >= variant->min_arch &&
-           (!variant->max_arch || gpu->arch <= variant->max_arch) &&
-           variant->shared_kb * 1024 <= gpu->shared_bytes;
-}
-
 static fovea_status load(const fv_stream *stream, fv_kernel kernel) {
     const fv_driver *driver = stream->driver;
     const fv_variant *variant = &fv_variants[kernel];

@@ -5,9 +5,6 @@
 #include "cuda/driver/device.h"
 #include "cuda/shared/variant.h"
 
-/* Whether the kernel is in this build, is meant for the GPU's architecture and fits its shared memory. */
-bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu);
-
 /* Enqueues a one-dimensional grid, with the threads and shared memory of the kernel's row. `params`
  * points to its one parameter, which is copied. An empty grid does nothing.
  *

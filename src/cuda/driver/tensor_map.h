@@ -1,14 +1,16 @@
-/* Describing a problem's operands to Hopper's copy engine. */
+/* Describing views to Hopper's copy engine. */
 #ifndef FOVEA_CUDA_DRIVER_TENSOR_MAP_H
 #define FOVEA_CUDA_DRIVER_TENSOR_MAP_H
 
 #include "cuda/driver/api.h"
-#include "cuda/shared/params.h"
+#include "cuda/shared/mapping.h"
 
-/* Whether a view's strides, which are not negative, are within the copy engine's limits. */
-bool fv_view_is_mappable(const fv_view *view);
+/* The map that kernels/hopper/pipeline/boxes.h describes, of 8-bit or 16-bit elements. Its box is one
+ * panel of `heads` heads and `tokens` tokens. */
+fovea_status fv_map_view(const fv_driver *driver, fv_map *map, const fv_view *view, int32_t heads,
+                         int32_t tokens);
 
-/* Fills in the rest of `p` from p->tiled. */
-fovea_status fv_map_operands(const fv_driver *driver, fv_hopper *p);
+/* For bytes whose keys are contiguous: the axes [token, channel, head, entry], and a square box. */
+fovea_status fv_map_transposed(const fv_driver *driver, tensor_map *map, const fv_view *view);
 
 #endif

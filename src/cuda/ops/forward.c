@@ -1,12 +1,12 @@
-/* Carries out a plan. Nothing is decided here. */
+/* Plans attention, and carries out the plan. */
 #include "cuda/ops/ops.h"
 
-#include <inttypes.h>
-
+#include "core/backend.h"
 #include "core/status.h"
+#include "cuda/driver/launch.h"
 #include "cuda/driver/tensor_map.h"
-#include "cuda/ops/ops.h"
 #include "cuda/plan/forward.h"
+#include "cuda/plan/workspace.h"
 
 static fovea_status make_plan(const fv_attention *problem, const fovea_executor *on,
                               fv_attention_plan *plan) {
@@ -22,10 +22,6 @@ fovea_status fv_cuda_plan(const fv_attention *problem, const fovea_executor *on,
     plan->repacked = full.repacked;
     plan->workspace_bytes = (uint64_t)full.workspace_bound;
     return FOVEA_OK;
-}
-
-static void *within(void *workspace, int64_t offset) {
-    return offset < 0 ? NULL : (char *)workspace + offset;
 }
 
 static void bind_workspace(fv_attention_plan *plan, void *workspace) {
@@ -49,6 +45,24 @@ static fovea_status repack_operands(fv_stream *stream, fv_attention original, fv
     return FOVEA_OK;
 }
 
+static fovea_status map_keys(const fv_driver *driver, const fv_attention_plan *plan, fv_key_maps *maps,
+                             const fv_view *view) {
+    if (is_transposed(view)) return fv_map_transposed(driver, &maps->boxes.map, view);
+    if (plan->maps_single_rows) TRY(fv_map_view(driver, &maps->rows, view, 1, 1));
+    return fv_map_view(driver, &maps->boxes, view, 1, plan->tiled.tiling.box_keys);
+}
+
+static fovea_status map_operands(const fv_driver *driver, const fv_attention_plan *plan, fv_hopper *p) {
+    const fv_attention *a = &plan->tiled.problem;
+    const fv_tiling *tiling = &plan->tiled.tiling;
+    TRY(fv_map_view(driver, &p->q, &a->q, tiling->pack, tiling->queries));
+    if (a->q_v.dtype) TRY(fv_map_view(driver, &p->q_v, &a->q_v, tiling->pack, tiling->queries));
+    if (plan->tiled.epilogue.staged)
+        TRY(fv_map_view(driver, &p->out, &a->out, tiling->pack, 16 / tiling->pack));
+    TRY(map_keys(driver, plan, &p->k, &a->k));
+    return map_keys(driver, plan, &p->v, &a->v);
+}
+
 static fovea_status launch_tiled(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,
                                  void *workspace) {
     bind_workspace(plan, workspace);
@@ -56,17 +70,18 @@ static fovea_status launch_tiled(fv_stream *stream, const fv_attention *problem,
 
     fv_hopper hopper = {.tiled = plan->tiled};
     bool mapped = fv_variants[plan->kernel].family == FAMILY_HOPPER;
-    if (mapped) TRY(fv_map_operands(stream->driver, &hopper));
+    if (mapped) TRY(map_operands(stream->driver, plan, &hopper));
 
-    TRY(fv_launch(stream, KERNEL_summarize, plan->summarize_blocks, &plan->tiled));
-    TRY(fv_launch(stream, KERNEL_schedule, plan->schedule_blocks, &plan->tiled));
-    TRY(fv_launch(stream, plan->kernel, plan->blocks, mapped ? (const void *)&hopper : &plan->tiled));
-    return fv_launch(stream, KERNEL_combine, plan->combine_blocks, &plan->tiled);
+    TRY(fv_launch(stream, KERNEL_summarize, plan->grids.summarize, &plan->tiled));
+    TRY(fv_launch(stream, KERNEL_schedule, plan->grids.schedule, &plan->tiled));
+    TRY(fv_launch(stream, plan->kernel, plan->grids.attention,
+                  mapped ? (const void *)&hopper : &plan->tiled));
+    return fv_launch(stream, KERNEL_combine, plan->grids.combine, &plan->tiled);
 }
 
 static fovea_status launch_plan(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,
                                 void *workspace) {
-    if (plan->kernel == KERNEL_plain) return fv_launch(stream, KERNEL_plain, plan->blocks, problem);
+    if (plan->kernel == KERNEL_plain) return fv_launch(stream, KERNEL_plain, plan->grids.attention, problem);
     if (workspace) return launch_tiled(stream, problem, plan, workspace);
 
     TRY(fv_stream_allocate(stream, (uint64_t)plan->workspace.bytes, &workspace));
@@ -78,10 +93,7 @@ static fovea_status launch_plan(fv_stream *stream, const fv_attention *problem, 
 fovea_status fv_cuda_attention(const fv_attention *problem, const fovea_executor *on) {
     fv_attention_plan plan;
     TRY(make_plan(problem, on, &plan));
-    if (on->workspace && on->workspace_bytes < (uint64_t)plan.workspace_bound)
-        return fv_fail(FOVEA_INVALID_ARGUMENT,
-                       "on.workspace_bytes is %" PRIu64 ", but the call needs %" PRId64, on->workspace_bytes,
-                       plan.workspace_bound);
+    TRY(fv_check_workspace(on, plan.workspace_bound));
 
     fv_stream stream;
     TRY(fv_stream_open(on, &stream));

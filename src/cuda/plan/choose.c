@@ -1,7 +1,7 @@
 #include "cuda/plan/choose.h"
 
-#include "core/rules/element.h"
-#include "cuda/shared/params.h"
+#include "cuda/plan/layouts.h"
+#include "cuda/plan/tuning.h"
 #include "cuda/shared/splits.h"
 
 fv_sequence fv_typical_sequence(const fv_attention *a) {
@@ -17,18 +17,22 @@ static bool takes_scales(const fv_variant *v, const fv_attention *a) {
 }
 
 static bool takes_types(const fv_variant *v, const fv_attention *a) {
-    if (v->k_type == ANY_8_BIT) return dtype_bytes(a->k.dtype) == 1;
+    if (v->k_type == ANY_8_BIT) return type_is_in(a->k.dtype, TYPES_8_BIT);
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
 }
 
 static bool serves(const fv_variant *v, const fv_attention *a) {
-    return takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
-           (v->scored || !modifies_scores(a)) && !(v->no_bias && a->bias.dtype) && takes_scales(v, a) &&
-           (v->latent != 0) == (a->q_v.dtype != 0);
+    bool lacks_latent = v->features & FEATURE_LATENT && !(a->features & FEATURE_LATENT);
+    return v->pass == PASS_FORWARD && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
+           uses_only(a, v->features) && !lacks_latent && takes_scales(v, a);
 }
 
-static bool has_same_options(const fv_variant *x, const fv_variant *y) {
-    return x->scored == y->scored && x->no_bias == y->no_bias;
+/* The most keys, dividing a block, that are always together in one page. */
+static int32_t keys_per_box(const fv_sequences *seqs, int32_t keys) {
+    if (!seqs->k_pages) return keys;
+    if (seqs->starts) return 1; /* blocks may start anywhere in a page */
+    int32_t both = keys | seqs->page_size;
+    return both & -both;
 }
 
 static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32_t pack) {
@@ -36,7 +40,8 @@ static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32
                        .pack = pack,
                        .pack_inverse = ceil_div(1 << 16, pack),
                        .queries = v->rows / pack,
-                       .group_tiles = ceil_div(a->group, pack)};
+                       .group_tiles = ceil_div(a->group, pack),
+                       .box_keys = keys_per_box(&a->kv_seqs, v->keys)};
 }
 
 /* Heads of a group share a tile, and so one pass over K and V, unless that takes more tiles. */
@@ -48,10 +53,6 @@ static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t 
     return fewer ? single : packed;
 }
 
-/* A step pays for its keys as if its tile had this many more rows: fitted to the rates of the 128-row
- * and the 192-row Hopper kernels. */
-enum { STEP_OVERHEAD_ROWS = 128 };
-
 static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
     return estimate_steps(a, tiling, s).steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
 }
@@ -59,7 +60,7 @@ static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_ti
 /* In batch-invariant mode lengths must not choose the arithmetic. One tile serves decode and prefill:
  * the smallest that is not for decoding alone. */
 static float invariant_cost(const fv_variant *v) {
-    return v->rows > 16 ? (float)v->rows : INFINITY;
+    return v->rows > DECODE_ROWS ? (float)v->rows : INFINITY;
 }
 
 /* Some GPUs lack the shared memory for a row's count. The system takes 1 KiB for each block. */
@@ -67,54 +68,83 @@ static int32_t resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
     return max_i32(min_i32(v->resident, gpu->shared_bytes_per_sm / ((v->shared_kb + 1) * 1024)), 1);
 }
 
-/* The first row that serves, or a cheaper one among those that follow it with the same head sizes. */
-static fv_choice choose_in_family(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin,
-                                  int32_t family) {
-    fv_choice choice = {.kernel = KERNEL_plain, .fewest_keys = MAX_EXTENT};
-    fv_sequence typical = fv_typical_sequence(a);
-    bool invariant = a->flags & FOVEA_BATCH_INVARIANT;
-    const fv_variant *best = NULL;
-    float best_cost = 0;
+/* How much a kernel offers that a problem may not need: first its head sizes, then its features. Only the
+ * leanest kernels compete. In batch-invariant mode a kernel with more features may have the better tile. */
+static int32_t breadth(const fv_variant *v, const fv_attention *a) {
+    int32_t features = a->flags & FOVEA_BATCH_INVARIANT ? 0 : __builtin_popcount((unsigned)v->features);
+    return 32 * (v->dim + v->dim_v) + features;
+}
+
+/* What choosing works out once for all kernels. */
+typedef struct {
+    const fv_attention *problem;
+    const fv_gpu *gpu;
+    int32_t multiprocessors; /* that the call may use */
+    fv_sequence typical;
+    uint32_t unloadable; /* fovea_operands without aligned rows of channels */
+    uint32_t cached;     /* those that must not be copied */
+} request;
+
+static fv_choice choose_in_family(const request *r, int32_t family) {
+    const fv_attention *a = r->problem;
+    fv_choice choice = {.kernel = KERNEL_plain};
+    int32_t least_breadth = INT32_MAX;
+    float least_cost = INFINITY;
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
-        if (best && (v->dim != best->dim || v->dim_v != best->dim_v)) break;
-        if (v->family != family || !serves(v, a) || !fv_kernel_runs_on(kernel, gpu)) continue;
-        if (best && !invariant && !has_same_options(v, best)) continue;
-        int32_t resident = resident_blocks(v, gpu);
-        choice.most_rows = max_i32(choice.most_rows, gpu->multiprocessors * resident * v->rows);
-        choice.most_workers = max_i32(choice.most_workers, gpu->multiprocessors * resident);
+        if (v->family != family || !serves(v, a) || breadth(v, a) > least_breadth) continue;
+        uint32_t repacked = r->unloadable;
+        if (repacked & FOVEA_OPERAND_V && fv_is_loadable_by_keys(a, v)) repacked ^= FOVEA_OPERAND_V;
+        if (repacked & r->cached || !fv_kernel_runs_on(kernel, r->gpu)) continue;
+
+        if (breadth(v, a) < least_breadth)
+            choice = (fv_choice){.kernel = KERNEL_plain, .fewest_keys = v->keys};
+        least_breadth = breadth(v, a);
+        int32_t resident = resident_blocks(v, r->gpu), workers = r->gpu->multiprocessors * resident;
+        choice.most_workers = max_i32(choice.most_workers, workers);
+        choice.most_rows = max_i32(choice.most_rows, workers * v->rows);
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
 
-        fv_tiling tiling = fill_tiles(v, a, typical.q.length);
-        tiling.workers = max_i32(gpu->multiprocessors - sm_margin, 1) * resident;
-        float cost = invariant ? invariant_cost(v) : tiling_cost(v, a, &tiling, typical);
-        if (!best || cost < best_cost)
-            best = v, best_cost = cost, choice.kernel = kernel, choice.tiling = tiling;
+        fv_tiling tiling = fill_tiles(v, a, r->typical.q.length);
+        float cost =
+            a->flags & FOVEA_BATCH_INVARIANT ? invariant_cost(v) : tiling_cost(v, a, &tiling, r->typical);
+        if (choice.kernel != KERNEL_plain && cost >= least_cost) continue;
+        least_cost = cost;
+        choice.kernel = kernel;
+        choice.tiling = tiling;
+        choice.workers = r->multiprocessors * resident;
+        choice.repacked = repacked;
     }
     return choice;
 }
 
-/* The copy engine takes about 20 ns a box, so with smaller boxes than this it is the limit. */
-enum { LEAST_BOX_KEYS = 8 };
-
-/* A decode so short that the Hopper kernel's start and its idle rows would be most of it. Only a portable
- * tile of 16 rows is quicker. */
-static bool is_small_decode(const fv_attention *a, const fv_choice *portable, const fv_tiling *hopper) {
-    fv_sequence s = fv_typical_sequence(a);
-    return fv_variants[portable->kernel].rows == 16 && !(a->flags & FOVEA_BATCH_INVARIANT) &&
-           s.q.length <= 16 / a->group && a->dim_v <= 256 &&
-           estimate_steps(a, hopper, s).steps * (float)a->batch <= 3.0f * (float)hopper->workers;
+/* With so little work, starting the Hopper kernel costs more than running a portable decode tile. */
+static bool is_small_decode(const request *r, const fv_choice *portable, const fv_choice *hopper) {
+    const fv_attention *a = r->problem;
+    if (a->flags & FOVEA_BATCH_INVARIANT) return false; /* lengths must not choose the kernel */
+    bool fits_one_tile =
+        fv_variants[portable->kernel].rows == DECODE_ROWS && r->typical.q.length <= DECODE_ROWS / a->group;
+    return fits_one_tile && a->dim_v <= SMALL_DECODE_DIM &&
+           estimate_steps(a, &hopper->tiling, r->typical).steps * (float)a->batch <=
+               (float)(SMALL_DECODE_STEPS * hopper->workers);
 }
 
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
-    fv_choice portable = choose_in_family(a, gpu, sm_margin, FAMILY_PORTABLE);
+    request r = {.problem = a,
+                 .gpu = gpu,
+                 .multiprocessors = max_i32(gpu->multiprocessors - sm_margin, 1),
+                 .typical = fv_typical_sequence(a),
+                 .unloadable = fv_unloadable_operands(a),
+                 .cached = fv_keys_are_cached(a) ? FOVEA_OPERAND_K | FOVEA_OPERAND_V : 0};
+    fv_choice portable = choose_in_family(&r, FAMILY_PORTABLE);
     if (a->flags & FOVEA_PORTABLE) return portable;
-    fv_choice hopper = choose_in_family(a, gpu, sm_margin, FAMILY_HOPPER);
+    fv_choice hopper = choose_in_family(&r, FAMILY_HOPPER);
     if (hopper.kernel == KERNEL_plain) return portable;
-    if (portable.kernel == KERNEL_plain) return hopper;
+    /* Lengths may not decide whether an operand is copied, or a smaller call could need more workspace. */
+    if (portable.kernel == KERNEL_plain || portable.repacked != hopper.repacked) return hopper;
 
-    bool small_boxes = keys_per_box(&a->kv_seqs, hopper.tiling.keys) < LEAST_BOX_KEYS;
-    fv_choice choice = small_boxes || is_small_decode(a, &portable, &hopper.tiling) ? portable : hopper;
+    bool small_boxes = hopper.tiling.box_keys < LEAST_BOX_KEYS;
+    fv_choice choice = small_boxes || is_small_decode(&r, &portable, &hopper) ? portable : hopper;
     choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
     choice.most_workers = max_i32(portable.most_workers, hopper.most_workers);
     choice.fewest_keys = min_i32(portable.fewest_keys, hopper.fewest_keys);

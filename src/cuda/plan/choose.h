@@ -1,19 +1,20 @@
-/* Which attention kernel serves a problem, and how its tiles are filled. */
+/* Which forward kernel serves a problem, and how its tiles are filled. */
 #ifndef FOVEA_CUDA_PLAN_CHOOSE_H
 #define FOVEA_CUDA_PLAN_CHOOSE_H
 
-#include "cuda/driver/launch.h"
-#include "cuda/shared/work.h"
+#include "cuda/shared/gpu.h"
+#include "cuda/shared/tiling.h"
 
 typedef struct {
     fv_kernel kernel; /* KERNEL_plain when no matrix kernel serves */
     fv_tiling tiling;
+    int32_t workers;
+    uint32_t repacked; /* the fovea_operands that it cannot read in place */
     /* Over every kernel that the same problem could get with other lengths: the most workers, the
      * most rows in them, and the smallest block of keys. They bound the workspace. */
     int32_t most_workers, most_rows, fewest_keys;
 } fv_choice;
 
-/* For a problem whose operands the matrix kernels can address. */
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin);
 
 /* The sequence that planning takes for typical: the real one when the host knows the lengths. */

@@ -1,20 +1,26 @@
-/* How a call's work is handed out to thread blocks, and so which kernels run around the matrix kernel. */
+/* How a call's work is handed out to the workers, and so which kernels run around the matrix kernel. */
 #ifndef FOVEA_CUDA_PLAN_DISTRIBUTE_H
 #define FOVEA_CUDA_PLAN_DISTRIBUTE_H
 
-#include "cuda/plan/forward.h"
+#include "cuda/plan/choose.h"
+#include "cuda/shared/params.h"
+
+/* Thread blocks of each kernel, in the order of launch; 0 leaves a kernel out. */
+typedef struct {
+    int64_t summarize, schedule, attention, combine;
+} fv_grids;
 
 INLINE int64_t query_tokens(const fv_attention *a) {
     return (int64_t)a->q_seqs.capacity * (a->q_seqs.offsets ? 1 : a->batch);
 }
 
-/* To the host, and with them where each sequence lies. */
+/* Whether the host knows every sequence's lengths, and where it lies. */
 INLINE bool lengths_are_known(const fv_attention *a) {
     return lengths_are_static(&a->q_seqs) && lengths_are_static(&a->kv_seqs) && !a->kv_seqs.slots;
 }
 
-/* For a plan that has its kernel and its tiling: all grids but that of kernels/summarize.c. */
-fovea_status fv_plan_grids(const fv_gpu *gpu, const fv_choice *choice, fv_attention_plan *plan);
+/* Given t's problem, tiling and epilogue, fills in its distribution and all grids but `summarize`. */
+fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled *t, fv_grids *grids);
 
 /* The most rows of partial results that the problem can need, with any hints or smaller shapes. */
 int64_t fv_most_partial_rows(const fv_tiled *t, const fv_choice *choice);

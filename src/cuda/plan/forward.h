@@ -3,12 +3,10 @@
 #ifndef FOVEA_CUDA_PLAN_FORWARD_H
 #define FOVEA_CUDA_PLAN_FORWARD_H
 
-#include "cuda/plan/choose.h"
-#include "cuda/shared/params.h"
+#include "cuda/plan/distribute.h"
+#include "cuda/plan/layouts.h"
 
-enum { OPERAND_COUNT = 4 }; /* Q, K, V and q_v, in the order of enum fovea_operands */
-
-/* Offsets into the workspace; -1 for what the call does without. */
+/* Offsets into the workspace; UNUSED for what the call does without. */
 typedef struct {
     int64_t claims, schedule, mask_summary, partial_statistics, partial_out;
     int64_t operands[OPERAND_COUNT];
@@ -18,9 +16,9 @@ typedef struct {
 typedef struct {
     fv_kernel kernel;
     fv_tiled tiled; /* the parameters, short of pointers into the workspace */
-    /* Grids, in launch order; 0 leaves a kernel out. */
-    int64_t summarize_blocks, schedule_blocks, blocks, combine_blocks;
-    uint32_t repacked; /* fovea_operands; in `tiled` they have the layout of their copies */
+    fv_grids grids;
+    bool maps_single_rows; /* see fv_key_maps.rows */
+    uint32_t repacked;     /* fovea_operands; in `tiled` they have the layout of their copies */
     fv_workspace workspace;
     int64_t workspace_bound; /* see fovea_plan.workspace_bytes */
 } fv_attention_plan;

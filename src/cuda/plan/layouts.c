@@ -1,12 +1,20 @@
 #include "cuda/plan/layouts.h"
 
-#include "core/rules/element.h"
-#include "cuda/driver/tensor_map.h"
+#include "cuda/shared/mapping.h"
+#include "cuda/shared/tiling.h"
 
 static bool rows_are_aligned(const fv_view *view, int64_t alignment) {
     int64_t bytes = dtype_bytes(view->dtype), misfit = (int64_t)((uintptr_t)view->data % ROW_ALIGNMENT);
     for (int axis = BATCH; axis <= HEAD; axis++) misfit |= view->stride[axis] * bytes;
     return (misfit & (alignment - 1)) == 0;
+}
+
+/* Whether strides that are not negative are within the copy engine's limits. */
+static bool is_mappable(const fv_view *view) {
+    int64_t bytes = dtype_bytes(view->dtype), unit = max_i64(offset_unit(view), 1);
+    if (view->stride[TOKEN] * bytes > LAP_BYTES || view->stride[HEAD] * bytes >= STRIDE_LIMIT) return false;
+    int64_t reach = view->stride[BATCH] * (view->shape[BATCH] - 1) + view->stride[TOKEN] * view->shape[TOKEN];
+    return unit * bytes < STRIDE_LIMIT && reach / unit < OFFSET_AXIS;
 }
 
 bool fv_is_loadable(const fv_view *view) {
@@ -15,7 +23,23 @@ bool fv_is_loadable(const fv_view *view) {
         if (view->stride[axis] < 0) return false;
     return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1 &&
            view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && rows_are_aligned(view, ROW_ALIGNMENT) &&
-           fv_view_is_mappable(view);
+           is_mappable(view);
+}
+
+uint32_t fv_unloadable_operands(const fv_attention *a) {
+    const fv_view *operands[OPERAND_COUNT] = {&a->q, &a->k, &a->v, &a->q_v};
+    uint32_t unloadable = 0;
+    for (int i = 0; i < OPERAND_COUNT; i++)
+        if (operands[i]->dtype && !fv_is_loadable(operands[i])) unloadable |= 1u << i;
+    return unloadable;
+}
+
+bool fv_keys_are_cached(const fv_attention *a) {
+    const fv_sequences *kv = &a->kv_seqs, *q = &a->q_seqs;
+    if (kv->k_pages || kv->slots) return true;
+    /* Key lengths alone describe a dense cache and a padded batch alike. Only the queries tell them apart. */
+    bool is_serving_step = q->offsets || q->capacity <= DECODE_ROWS;
+    return kv->lengths && !kv->offsets && !q->lengths && is_serving_step;
 }
 
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
@@ -24,7 +48,8 @@ bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
         return false;
     if (kv->offsets || kv->starts || (kv->v_pages && kv->page_size % kernel->keys)) return false;
     fv_view turned = a->v;
-    turned.stride[TOKEN] = a->v.stride[CHANNEL], turned.stride[CHANNEL] = a->v.stride[TOKEN];
+    turned.stride[TOKEN] = a->v.stride[CHANNEL];
+    turned.stride[CHANNEL] = a->v.stride[TOKEN];
     turned.shape[CHANNEL] = ROW_ALIGNMENT; /* any number of keys will do */
     return turned.stride[TOKEN] != 0 && fv_is_loadable(&turned);
 }
@@ -43,7 +68,9 @@ bool fv_is_stageable(const fv_attention *a, const fv_variant *kernel, int32_t pa
 
 int64_t fv_make_contiguous(fv_view *view) {
     int64_t elements = view->shape[CHANNEL];
-    view->data = NULL, view->layout = FOVEA_STRIDED, view->stride[CHANNEL] = 1;
+    view->data = NULL;
+    view->layout = FOVEA_STRIDED;
+    view->stride[CHANNEL] = 1;
     for (int axis = HEAD; axis >= BATCH; axis--) {
         if (view->stride[axis] == 0) view->shape[axis] = 1;
         view->stride[axis] = view->shape[axis] > 1 ? elements : 0;
@@ -60,7 +87,9 @@ void fv_separate_latent(fv_attention *a) {
         return;
     if (!fv_is_loadable(&a->q) || !fv_is_loadable(&a->k) || !fv_is_loadable(&a->v)) return;
 
-    a->q_v = a->q, a->q_v.shape[CHANNEL] = a->dim_v;
+    a->features |= FEATURE_LATENT;
+    a->q_v = a->q;
+    a->q_v.shape[CHANNEL] = a->dim_v;
     a->dim -= a->dim_v;
     a->q.shape[CHANNEL] = a->k.shape[CHANNEL] = a->dim;
     if (a->q.data) a->q.data = (uint16_t *)a->q.data + a->dim_v;

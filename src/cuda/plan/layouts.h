@@ -7,8 +7,16 @@
 
 enum { ROW_ALIGNMENT = 16 }; /* bytes: what TMA and cp.async ask of every row */
 
+enum { OPERAND_COUNT = 4 }; /* Q, K, V and q_v, in the order of enum fovea_operands */
+
 /* As Q, K or V, with contiguous channels. */
 bool fv_is_loadable(const fv_view *view);
+
+/* The fovea_operands that are present and not loadable. */
+uint32_t fv_unloadable_operands(const fv_attention *a);
+
+/* Whether K and V are a cache, which may be far larger than what a call reads and is never copied. */
+bool fv_keys_are_cached(const fv_attention *a);
 
 /* Hopper's 8-bit kernels also take a V whose keys are contiguous, if each block of them is one box that
  * starts at an aligned address. */
@@ -17,7 +25,7 @@ bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel);
 /* tile/output.h stores up to four channels, and eight bytes, at a time. */
 bool fv_is_storable(const fv_view *view);
 
-/* kernels/hopper/staging.h stores a warp's 16 rows as one box of whole queries. */
+/* A staged epilogue stores a warp's 16 rows as one box of whole queries. */
 bool fv_is_stageable(const fv_attention *a, const fv_variant *kernel, int32_t pack);
 
 /* Gives a view contiguous strides, and returns its elements. Broadcast axes stay broadcast. */

@@ -1,15 +1,52 @@
-/* The parameters of the matrix kernels and of the kernels that run before and after them. */
+/* The parameters of the forward matrix kernels and of the kernels that run before and after them. */
 #ifndef FOVEA_CUDA_SHARED_PARAMS_H
 #define FOVEA_CUDA_SHARED_PARAMS_H
 
-#include "cuda/shared/tensor_map_type.h"
-#include "cuda/shared/work.h"
+#include "cuda/shared/mapping.h"
+#include "cuda/shared/tiling.h"
 
 /* A partial row's sum of exp(score - reference). Unlike a log-sum-exp, it keeps its precision when the
  * scores are huge. */
 typedef struct __attribute__((aligned(8))) {
     float reference, sum;
 } fv_statistics;
+
+/* The items of one sequence; see work.h. */
+typedef struct {
+    fv_sequence sequence;
+    int32_t index;  /* of the sequence */
+    int32_t splits; /* split s is `split_blocks` blocks from origin + s * split_blocks */
+    int32_t origin, split_blocks;
+    int32_t run_items;   /* in one head run; see find_item */
+    int32_t sorted_runs; /* how many of the last runs are interleaved */
+    int32_t first_item, end_item;
+    int64_t end_row;       /* output rows to be combined, up to and including this sequence's */
+    int64_t first_partial; /* its first row of partial results, which are [split, query, head] */
+} fv_sequence_work;
+
+/* How work is handed out to the workers. */
+typedef enum {
+    ROUND_ROBIN, /* for items of equal cost: worker w takes items w, w + workers, and so on */
+    PAIRED,      /* likewise, but two at a time: a long causal tile and a short one */
+    CLAIMED,     /* a worker that runs out of work takes the next item from a counter, fv_claims */
+    STREAM_K     /* there are no items: each worker takes an equal range of a decode's keys, fv_stream_k */
+} fv_distribution_kind;
+
+typedef struct {
+    fv_distribution_kind kind;
+    int32_t workers;                /* thread blocks that run at once */
+    int32_t sorted_items;           /* about how many at the end of a sequence's items go longest first */
+    int32_t speculative_first_tile; /* see tile/next_tile.h */
+    int32_t l2_prefetch;            /* see kernels/hopper/pipeline/l2_prefetch.h */
+} fv_distribution;
+
+/* How finished rows reach `out`. With none of these they are stored from registers. */
+typedef struct {
+    int32_t
+        via_partials; /* the matrix kernels cannot address `out`, so the combine kernel writes all of it */
+    int32_t staged;   /* the copy engine writes `out`, from shared memory */
+    int32_t simple;   /* staged, and a row needs nothing but a division by its sum */
+} fv_epilogue;
 
 /* Workers claim items from the front of the list, which has the longest. In a batch that mixes prefill
  * with decode some claim from the back, so that the tensor cores and the memory are busy together. */
@@ -41,12 +78,14 @@ INLINE int32_t fewest_row_lanes(int32_t dim_v) {
 typedef struct {
     fv_attention problem;
     fv_tiling tiling;
+    fv_distribution distribution;
+    fv_epilogue epilogue;
 
     /* Without a schedule, the work of every sequence. With one, a placeholder of one item, from which a
      * worker can make a speculative first tile before the schedule is written. */
     fv_sequence_work uniform;
     fv_sequence_work *schedule; /* [batch], longest tiles first; null when the host knows the lengths */
-    fv_claims *claims;          /* null when workers take the items in turn */
+    fv_claims *claims;          /* when the distribution is CLAIMED */
     fv_stream_k stream_k;
 
     float *partial_out; /* rows of `partial_dim` weighted sums, not yet divided */
@@ -60,45 +99,18 @@ typedef struct {
     fv_view mask_summary;
 } fv_tiled;
 
-/* Whether scores can be kept divided by `unit`; see tile/scores.h. */
-INLINE bool unit_is_safe(float unit) {
-    return unit >= 0x1p-60f && unit <= 0x1p60f;
-}
-
-/* Whether a problem needs a `scored` kernel. */
-INLINE bool modifies_scores(const fv_attention *a) {
-    return a->softcap > 0 || a->alibi_slopes.dtype || a->bias.dtype || a->row_max.dtype ||
-           !unit_is_safe(a->scale);
-}
-
-enum {
-    PANEL_BYTES = 128, /* the width of a box of the copy engine, and of its swizzle */
-    ROW_AXIS = 1 << 30
-};
-
-/* Whether a planned V has contiguous keys rather than contiguous channels. Only Hopper's 8-bit kernel is
- * given such a V. */
-INLINE bool is_transposed(const fv_view *v) {
-    return v->stride[CHANNEL] != 1;
-}
-
-/* A view for the copy engine; see kernels/hopper/pipeline/boxes.h. */
 typedef struct {
-    tensor_map map;
-    int32_t entry_step, token_step; /* along its offset axis */
-} fv_map;
-
-typedef struct {
-    fv_map boxes; /* fv_hopper.box_keys rows at a time */
-    fv_map rows;  /* one row at a time; only encoded when there is a left window or a chunk */
+    fv_map boxes; /* tiling.box_keys rows at a time */
+    fv_map
+        rows; /* one row at a time; only encoded if dead keys may lie on both sides of a block's live ones */
 } fv_key_maps;
 
+/* The parameters of Hopper's forward kernels. */
 typedef struct {
     fv_map q, q_v;
-    fv_map out; /* a warp's 16 rows at a time; only encoded for fv_tiling.staged */
+    fv_map out; /* a warp's 16 rows at a time; only encoded for a staged epilogue */
     fv_key_maps k, v;
     fv_tiled tiled;
-    int32_t box_keys; /* divides a block, into boxes that never cross a page */
 } fv_hopper;
 
 #endif

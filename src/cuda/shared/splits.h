@@ -74,9 +74,14 @@ INLINE int32_t least_split_blocks(const fv_tiling *tiling, int32_t queries) {
                     tiling->keys);
 }
 
+INLINE int32_t most_invariant_splits(const fv_attention *a) {
+    return min_i32(INVARIANT_WORKERS / a->kv_heads, MAX_CHOSEN_SPLITS);
+}
+
 /* `blocks` are the sequence's live ones. */
-INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_estimate estimate,
-                             int32_t blocks, fv_load load) {
+INLINE int32_t choose_splits(const fv_tiled *t, fv_estimate estimate, int32_t blocks, fv_load load) {
+    const fv_attention *a = &t->problem;
+    const fv_tiling *tiling = &t->tiling;
     fv_sequence s = estimate.sequence;
     if (a->splits) return a->splits;
     if (a->flags & FOVEA_BATCH_INVARIANT) {
@@ -84,11 +89,10 @@ INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_
         int32_t least_keys =
             max_i32(INVARIANT_SPLIT_KEYS,
                     INVARIANT_KEYS_PER_ROW * min_i32(a->group, INVARIANT_TILE_HEADS) * s.q.length);
-        int32_t most = min_i32(INVARIANT_WORKERS / a->kv_heads, MAX_CHOSEN_SPLITS);
-        return min_i32(most, blocks / ceil_div(least_keys, tiling->keys));
+        return min_i32(most_invariant_splits(a), blocks / ceil_div(least_keys, tiling->keys));
     }
     /* The mean tile, so that all of the batch's items together fit the waves. */
-    float quotas = estimate.mean * (float)tiling->workers / load.steps;
+    float quotas = estimate.mean * (float)t->distribution.workers / load.steps;
     /* A tile of a whole quota or more needs at most 4 waves, so this keeps within MAX_SPLIT_WAVES. */
     if (quotas >= 1 && load.long_steps <= MIXED_LONG_FRACTION * load.steps) quotas *= MIXED_REFINEMENT;
     float fill = filled_rows(tiling, s.q.length) <= DECODE_ROWS ? DECODE_WAVE_FILL : WAVE_FILL;
@@ -98,15 +102,17 @@ INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, fv_
 }
 
 /* The work of a sequence as if it were the batch's first: its items and rows count from 0. */
-INLINE fv_sequence_work make_sequence_work(const fv_attention *a, const fv_tiling *tiling,
-                                           fv_estimate estimate, int32_t index, fv_load load) {
+INLINE fv_sequence_work make_sequence_work(const fv_tiled *t, fv_estimate estimate, int32_t index,
+                                           fv_load load) {
+    const fv_attention *a = &t->problem;
+    const fv_tiling *tiling = &t->tiling;
     fv_sequence s = estimate.sequence;
     fv_sequence_work work = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0, 0, 0};
     if (s.q.length == 0) return work;
 
-    fv_interval live = blocks_of(band_union(a, s, 0, s.q.length - 1), tiling->keys);
+    fv_interval live = live_blocks(a, s, tiling->keys);
     int32_t blocks = live.end - live.begin;
-    int32_t splits = min_i32(choose_splits(a, tiling, estimate, blocks, load), blocks);
+    int32_t splits = min_i32(choose_splits(t, estimate, blocks, load), blocks);
     if (splits > 1) {
         work.origin = live.begin;
         work.split_blocks = ceil_div(blocks, splits);
@@ -119,9 +125,9 @@ INLINE fv_sequence_work make_sequence_work(const fv_attention *a, const fv_tilin
         work.splits = ceil_div(live.end - work.origin, work.split_blocks);
     }
     work.run_items = query_tiles(tiling, s.q.length) * work.splits;
-    work.sorted_runs = ceil_div(tiling->sorted_items, work.run_items);
+    work.sorted_runs = ceil_div(t->distribution.sorted_items, work.run_items);
     work.end_item = work.run_items * head_tiles(a, tiling);
-    work.end_row = has_partials(tiling, &work) ? (int64_t)s.q.length * a->heads : 0;
+    work.end_row = has_partials(t, &work) ? (int64_t)s.q.length * a->heads : 0;
     return work;
 }
 

@@ -1,4 +1,4 @@
-/* The rows of kernels/variants.def, as structs. */
+/* The rows of variants.def, as structs. */
 #include "cuda/shared/variant.h"
 
 const fv_variant fv_variants[] = {

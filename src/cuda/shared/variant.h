@@ -2,7 +2,7 @@
 #ifndef FOVEA_CUDA_SHARED_VARIANT_H
 #define FOVEA_CUDA_SHARED_VARIANT_H
 
-#include "core/common.h"
+#include "core/features.h"
 #include "fovea.h"
 
 typedef enum {
@@ -18,13 +18,28 @@ typedef enum {
 #define FAMILY_PORTABLE 2
 #define FAMILY_PLAIN 3
 
-/* As a row's k_type: it takes every problem whose K has 8 bits, whatever the types of Q and V. */
+#define PASS_FORWARD 1
+#define PASS_BACKWARD 2
+
+/* The sets of features that forward kernels serve. A kernel that serves FEATURE_LATENT also requires it,
+ * unless it is `plain`. */
+enum {
+    BASIC_FEATURES = BAND_FEATURES | FEATURE_ROW_RANGES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_LSE |
+                     FEATURE_SINKS | FEATURE_OUT_SCALES | FEATURE_PAGES,
+    /* Without the bias, whose loads take many registers. */
+    CAPPED_FEATURES = BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_ODD_SCALE | FEATURE_ROW_MAX,
+    SCORED_FEATURES = CAPPED_FEATURES | FEATURE_BIAS,
+    LATENT_FEATURES = SCORED_FEATURES | FEATURE_LATENT,
+    PLAIN_FEATURES = LATENT_FEATURES | FEATURE_EXTREME_CAP
+};
+
+/* As a row's k_type: it takes every problem whose K is of TYPES_8_BIT, whatever the types of Q and V. */
 #define ANY_8_BIT 0x100
 
-/* A row of kernels/variants.def. A field that a row omits is 0. */
+/* A row of variants.def. A field that a row omits is 0. */
 typedef struct {
     const char *name;
-    int32_t family;
+    int32_t family, pass;
     /* The compute capabilities that run it, as 10 * major + minor; 0 leaves a side open. A row for
      * exactly 90 is built for sm_90a. */
     int32_t min_arch, max_arch;
@@ -35,10 +50,8 @@ typedef struct {
     int32_t q_type, k_type, v_type;
     int32_t dim, dim_v; /* the widest heads that it takes */
     int32_t rows, keys; /* a tile's query rows, and keys per step */
-    int32_t scored;     /* it can modify scores: softcap, ALiBi, bias, a scale <= 0; and give row maxima */
     int32_t scale_keys; /* blocks of K's and V's scales must be multiples of this; 0 takes any */
-    int32_t no_bias;    /* scored, but without the bias, whose loads take many registers */
-    int32_t latent;     /* it takes `q_v`, and only problems that have one */
+    int32_t features;   /* those that it serves */
 } fv_variant;
 
 extern const fv_variant fv_variants[];

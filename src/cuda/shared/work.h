@@ -7,19 +7,7 @@
 #ifndef FOVEA_CUDA_SHARED_WORK_H
 #define FOVEA_CUDA_SHARED_WORK_H
 
-#include "cuda/shared/tiling.h"
-
-typedef struct {
-    fv_sequence sequence;
-    int32_t index;  /* of the sequence */
-    int32_t splits; /* split s is `split_blocks` blocks from origin + s * split_blocks */
-    int32_t origin, split_blocks;
-    int32_t run_items;   /* in one head run; see find_item */
-    int32_t sorted_runs; /* how many of the last runs are interleaved */
-    int32_t first_item, end_item;
-    int64_t end_row;       /* output rows to be combined, up to and including this sequence's */
-    int64_t first_partial; /* its first row of partial results, which are [split, query, head] */
-} fv_sequence_work;
+#include "cuda/shared/params.h"
 
 typedef struct {
     fv_sequence sequence;
@@ -45,8 +33,8 @@ INLINE uint32_t quotient(uint32_t x, uint32_t divisor) {
     return RARELY(divisor != 1) ? x / divisor : x;
 }
 
-INLINE bool has_partials(const fv_tiling *tiling, const fv_sequence_work *work) {
-    return work->splits > 1 || tiling->via_partials;
+INLINE bool has_partials(const fv_tiled *t, const fv_sequence_work *work) {
+    return work->splits > 1 || t->epilogue.via_partials;
 }
 
 /* Item `number` of `work`, which stands for `count` sequences of equal lengths.
@@ -55,11 +43,11 @@ INLINE bool has_partials(const fv_tiling *tiling, const fv_sequence_work *work) 
  * which keeps few keys in L2 at a time and mixes short tiles, bound by memory, with long ones. The
  * last few are interleaved, longest tile first, so that all workers finish together. Or a run's tiles
  * are paired from both ends, which under causality makes equal work that needs no claims. */
-INLINE fv_item find_item(const fv_attention *a, const fv_tiling *tiling, const fv_sequence_work *work,
-                         int32_t count, int32_t number) {
+INLINE fv_item find_item(const fv_tiled *t, const fv_sequence_work *work, int32_t count, int32_t number) {
+    const fv_attention *a = &t->problem;
     uint32_t length = (uint32_t)work->sequence.q.length, splits = (uint32_t)work->splits;
     uint32_t run_items = (uint32_t)work->run_items;
-    uint32_t sequence_runs = (uint32_t)head_tiles(a, tiling), runs = (uint32_t)count * sequence_runs;
+    uint32_t sequence_runs = (uint32_t)head_tiles(a, &t->tiling), runs = (uint32_t)count * sequence_runs;
     uint32_t sorted = (uint32_t)min_i32((int32_t)runs, work->sorted_runs);
 
     uint32_t at = (uint32_t)(number - work->first_item), run = at / run_items, rank = at % run_items;
@@ -69,7 +57,7 @@ INLINE fv_item find_item(const fv_attention *a, const fv_tiling *tiling, const f
         rank = at / sorted;
     }
 
-    if (tiling->paired) rank = rank % 2 ? run_items - 1 - rank / 2 : rank / 2;
+    if (t->distribution.kind == PAIRED) rank = rank % 2 ? run_items - 1 - rank / 2 : rank / 2;
 
     uint32_t tile = quotient(rank, splits);
     int32_t later = (int32_t)(run / sequence_runs), split = (int32_t)(rank - tile * splits);
@@ -80,7 +68,7 @@ INLINE fv_item find_item(const fv_attention *a, const fv_tiling *tiling, const f
                     (int32_t)(run % sequence_runs),
                     (int32_t)tile,
                     {first, first + work->split_blocks},
-                    has_partials(tiling, work) ? partial : -1};
+                    has_partials(t, work) ? partial : -1};
     item.sequence.q.entry += later;
     item.sequence.kv.entry += later;
     return item;

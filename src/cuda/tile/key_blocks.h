@@ -54,7 +54,8 @@ INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t bel
         set.first = (set.first - 1) & ~31;
         set.visit = bit_range(tile->blocks.begin - set.first, tile->blocks.end - set.first);
         if (a->mask.dtype) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
-        if (has_row_ranges(a) || t->mask_summary.dtype) {
+        if (!hides_keys_only_by(a, BAND_FEATURES | FEATURE_MASK | FEATURE_TREE_MASK) ||
+            t->mask_summary.dtype) {
             classify_blocks(t, tile, &set);
         } else { /* all rows see from where the last one begins to where the first one ends */
             fv_interval common = band_union(a, tile->sequence, tile->query + tile->queries - 1, tile->query);

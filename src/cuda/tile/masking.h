@@ -13,6 +13,13 @@ typedef struct {
     uint32_t row[2];
 } visibility;
 
+/* A block of keys as a warp sees it. */
+typedef struct {
+    int32_t first_key;
+    bool is_edge;
+    visibility visible; /* only of an edge */
+} key_block;
+
 /* The lane's columns before column `end` of the block. */
 INLINE uint32_t columns_before(int32_t end) {
     int32_t own = end - lane_column();
@@ -58,9 +65,10 @@ typedef struct __attribute__((aligned(16))) {
 
 INLINE sloped_band find_band(const fv_attention *a, const fv_tile *tile) {
     int32_t position = query_position(a, tile->sequence, tile->query), bound = key_bound(a, tile->sequence);
-    sloped_band band = {max_i32(position - a->window_left, -tile->queries),
-                        min_i32(position + a->window_right + 1, bound), bound,
-                        a->chunk || has_row_ranges(a) ? -1 : tile->queries - 1};
+    sloped_band band = {
+        max_i32(position - a->window_left, -tile->queries), min_i32(position + a->window_right + 1, bound),
+        bound,
+        hides_keys_only_by(a, WINDOW_FEATURES | FEATURE_MASK | FEATURE_TREE_MASK) ? tile->queries - 1 : -1};
     return band;
 }
 

@@ -18,11 +18,10 @@ typedef struct {
 
 enum { STAND_IN = -1 }; /* the speculative item when the schedule is not written yet */
 
-/* The number of the item after `item`, or one past the last. */
-INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
-    if (t->tiling.paired) return item % 2 ? item - 1 + 2 * block_count() : item + 1;
-    if (!t->claims) return item + block_count();
+/* The next item from the counter, or one past the last. */
+INLINE int32_t claim_item(const fv_tiled *t) {
     bool from_back = block_index() >= t->claims->front_workers;
+    int32_t item = 0;
     if (lane_index() == 0) {
         uint64_t counts = atomic_add(&t->claims->counts, from_back ? (uint64_t)1 << 32 : 1);
         int32_t front = block_count() + (int32_t)(uint32_t)counts,
@@ -32,20 +31,30 @@ INLINE int32_t claim_item(const fv_tiled *t, int32_t item) {
     return shuffle(item, 0);
 }
 
-/* Comes before find_tile. A worker's turns count from 0, and a speculative tile is turn -1. */
-INLINE void move_cursor(const fv_tiled *t, cursor *c, int32_t turn) {
-    if (t->stream_k.range_workers) { /* find_tile moves along a range */
-        if (turn > 0) return;
+INLINE void start_cursor(const fv_tiled *t, cursor *c, bool speculative) {
+    if (t->distribution.kind == STREAM_K) {
         work_line line = measure_line(t);
         fv_interval range = find_key_range(t, line, block_index());
         c->at = range.begin;
         c->end = range.end;
         c->lane_end = line.lane_end;
-    } else if (turn <= 0) {
-        c->at = turn < 0 && t->schedule ? STAND_IN : block_index() << t->tiling.paired;
     } else {
-        c->at = claim_item(t, c->at);
+        c->at = speculative && t->schedule ? STAND_IN : block_index() << (t->distribution.kind == PAIRED);
     }
+}
+
+/* Comes before find_tile. A worker's turns count from 0, and a speculative tile is turn -1. With stream-K
+ * find_tile itself moves along the range. */
+INLINE void move_cursor(const fv_tiled *t, cursor *c, int32_t turn) {
+    fv_distribution_kind kind = t->distribution.kind;
+    if (turn <= 0)
+        start_cursor(t, c, turn < 0);
+    else if (kind == ROUND_ROBIN)
+        c->at += block_count();
+    else if (kind == PAIRED)
+        c->at += c->at % 2 ? 2 * block_count() - 1 : 1;
+    else if (kind == CLAIMED)
+        c->at = claim_item(t);
 }
 
 /* The sequence that holds item `index`, or row `index` of those to be combined; past the end, the last
@@ -81,7 +90,7 @@ INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
 INLINE bool find_listed_item(const fv_tiled *t, int32_t number, fv_item *item) {
     fv_sequence_work work = number == STAND_IN ? t->uniform : find_sequence_work(t, number, false);
     if (number >= work.end_item) return false;
-    *item = find_item(&t->problem, &t->tiling, &work, t->schedule ? 1 : t->problem.batch, max_i32(number, 0));
+    *item = find_item(t, &work, t->schedule ? 1 : t->problem.batch, max_i32(number, 0));
     return true;
 }
 
@@ -97,7 +106,8 @@ INLINE bool find_stream_k_item(const fv_tiled *t, cursor *c, fv_item *item) {
 /* False when none is left. */
 INLINE bool find_tile(const fv_tiled *t, cursor *c, fv_tile *tile) {
     fv_item item;
-    if (!(t->stream_k.range_workers ? find_stream_k_item(t, c, &item) : find_listed_item(t, c->at, &item)))
+    if (!(t->distribution.kind == STREAM_K ? find_stream_k_item(t, c, &item)
+                                           : find_listed_item(t, c->at, &item)))
         return false;
     *tile = make_tile(&t->problem, &t->tiling, block_keys(t), item);
     if (has_row_ranges(&t->problem)) narrow_to_ranges(t, tile);

@@ -93,8 +93,8 @@ INLINE row_targets finish_rows(const fv_tiled *t, const fv_tile *tile, int32_t w
         to.columns[r] = row.valid ? a->dim_v - first_column : 0;
         if (to.partial) {
             int64_t at =
-                tile->partial + (t->stream_k.range_workers ? lane_row(warp_row, r)
-                                                           : (int64_t)row.query * a->heads + row.head);
+                tile->partial + (t->distribution.kind == STREAM_K ? lane_row(warp_row, r)
+                                                                  : (int64_t)row.query * a->heads + row.head);
             store_if_64(leader, t->partial_statistics + at, float_bits(s.reference), float_bits(s.sum));
             to.start[r] = (uint8_t *)(t->partial_out + at * t->partial_dim + first_column);
             to.factor[r] = 1;
@@ -120,7 +120,7 @@ INLINE void store_rows(const fv_tiled *t, const row_targets *to, const float *ou
         store_bytes(to, out, columns, FOVEA_E4M3, pitch);
     else if (dtype == FOVEA_E5M2)
         store_bytes(to, out, columns, FOVEA_E5M2, pitch);
-    else
+    else if (dtype == FOVEA_I8)
         store_bytes(to, out, columns, FOVEA_I8, pitch);
 }
 

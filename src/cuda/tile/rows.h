@@ -2,8 +2,8 @@
 #ifndef FOVEA_CUDA_TILE_ROWS_H
 #define FOVEA_CUDA_TILE_ROWS_H
 
-#include "cuda/kernels/kernel.h"
-#include "cuda/shared/params.h"
+#include "cuda/shared/this_variant.h"
+#include "cuda/shared/work.h"
 
 /* One row of a tile. A row past the tile's end repeats the last query and head, so that it reads
  * valid memory and tests no block that the others would not; it is never stored. */

@@ -5,26 +5,26 @@
 #ifndef FOVEA_CUDA_TILE_SCORES_H
 #define FOVEA_CUDA_TILE_SCORES_H
 
-#include "cuda/tile/fragment.h"
-#include "cuda/tile/rows.h"
+#include "cuda/tile/masking.h"
 #include "ptx/convert.h"
 #include "ptx/math.h"
 
 typedef struct {
-    float scale; /* the problem's, times any factors of Q and K */
+    float scale;
     float unit;
     float cap_factor; /* scale / softcap */
     float slope[2];   /* ALiBi's, negated, in units */
     int32_t position[2];
 } score_rules;
 
-/* Only a `scored` kernel, a constant, may be given a problem that modifies its scores. */
-INLINE score_rules find_rules(const fv_tiled *t, const fv_tile *tile, int32_t warp_row, float scale,
-                              bool scored) {
+INLINE score_rules find_rules(const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
     const fv_attention *a = &t->problem;
-    score_rules rules = {scale, scale, 0, {0, 0}, {0, 0}};
-    if (!scored) return rules;
-    if (a->softcap > 0) rules.unit = a->softcap, rules.cap_factor = scale * fast_reciprocal(a->softcap);
+    score_rules rules = {a->scale, a->scale, 0, {0, 0}, {0, 0}};
+    if (!V_SCORED) return rules;
+    if (a->softcap > 0) {
+        rules.unit = a->softcap;
+        rules.cap_factor = a->scale * fast_reciprocal(a->softcap);
+    }
     /* A bias may be as large as a float, so it must not be divided. */
     if (a->bias.dtype || !unit_is_safe(rules.unit)) rules.unit = 1;
     if (a->alibi_slopes.dtype) {
@@ -70,7 +70,7 @@ INLINE void cap_scores(float *scores, int keys, const score_rules *rules) {
 
 /* Whether cap_scores is all that modify_scores would do. */
 INLINE bool is_only_capped(const fv_attention *a) {
-    return unit_is_safe(a->softcap) && !a->alibi_slopes.dtype && !a->bias.dtype;
+    return uses_only(a, BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ROW_MAX) && unit_is_safe(a->softcap);
 }
 
 /* All but the bias. */
@@ -96,7 +96,18 @@ INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score
 INLINE void modify_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
                           const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
     shape_scores(scores, keys, first_key, rules, &t->problem);
-    if (t->problem.bias.dtype) add_bias(scores, keys, first_key, t, tile, warp_row);
+    if (V_SERVES(FEATURE_BIAS) && t->problem.bias.dtype) add_bias(scores, keys, first_key, t, tile, warp_row);
+}
+
+/* Turns a block's products into scores, with -inf for hidden keys. It modifies `step` keys at a time, which
+ * bounds the registers that a bias is loaded into. */
+INLINE void make_scores(float *scores, int step, key_block block, const score_rules *rules, const fv_tiled *t,
+                        const fv_tile *tile, int32_t warp_row) {
+    if (V_SCORED) {
+        FOR_UNROLLED (i, V_KEYS / step)
+            modify_scores(scores + i * step / 2, step, block.first_key + i * step, rules, t, tile, warp_row);
+    }
+    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
 }
 
 #endif

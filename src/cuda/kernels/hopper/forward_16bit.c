@@ -104,12 +104,7 @@ INLINE void release_operands(consumer *c, bool ends_tile) {
 INLINE void finish_scores(consumer *c, key_block block, bool ends_tile) {
     pin_floats(c->scores, V_KEYS / 2);
     release_operands(c, ends_tile);
-    if (V_NO_BIAS)
-        shape_scores(c->scores, V_KEYS, block.first_key, &c->rules, &c->t->problem);
-    else if (V_SCORED)
-        modify_scores(c->scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
-                      c->warp_row);
-    if (block.is_edge) hide_keys(c->scores, V_KEYS, block.visible);
+    make_scores(c->scores, V_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
 }
 
 INLINE void finish_values(consumer *c) {
@@ -120,7 +115,7 @@ INLINE void finish_values(consumer *c) {
 }
 
 INLINE key_block begin_tile(consumer *c) {
-    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
+    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
     return next_block(c);
 }
 
@@ -161,8 +156,14 @@ INLINE void run_capped_step(consumer *c, bool accumulate, bool ends_tile) {
     pin_floats(c->scores, V_KEYS / 2);
     release_operands(c, ends_tile);
     FOR_UNROLLED (i, SLICES) {
-        if (i + AHEAD < SLICES) wgmma_fence(), issue_slice(c, i + AHEAD, true);
-        if (i + AHEAD == SLICES - 1) wgmma_commit(), pass_turn(c->group);
+        if (i + AHEAD < SLICES) {
+            wgmma_fence();
+            issue_slice(c, i + AHEAD, true);
+        }
+        if (i + AHEAD == SLICES - 1) {
+            wgmma_commit();
+            pass_turn(c->group);
+        }
         cap_scores(c->scores + 8 * i, 16, &c->rules);
         pin_floats(c->scores + 8 * i, 8);
     }
@@ -190,7 +191,7 @@ INLINE bool run_blocks(consumer *c) {
     while (c->reader.visit || continue_tile(&c->reader)) {
         if (V_SCORED && is_only_capped(&c->t->problem))
             run_open_blocks(c, &accumulate, true);
-        else if (!V_SCORED || V_NO_BIAS) /* beside a bias, the loop would not be worth its length */
+        else if (!V_SERVES(FEATURE_BIAS)) /* beside a bias, the loop would not be worth its length */
             run_open_blocks(c, &accumulate, false);
         if (!c->reader.visit) continue;
         issue_step(c, accumulate);
@@ -205,20 +206,24 @@ INLINE row_targets find_targets(const consumer *c, const job_reader *done) {
     return finish_tile(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit);
 }
 
-INLINE void store_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
-                       const row_targets *to) {
-    if (p->tiled.tiling.staged && !to->partial)
-        store_staged(p, &current_job(done)->tile, c->warp_row, to->factor, c->out, V_DIM_V, V_Q_TYPE,
-                     shared_address(s->staging[c->warp_row / 16]), STAGED_PANELS);
-    else
-        store_rows(c->t, to, c->out, V_DIM_V);
+INLINE void end_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
+                     const row_targets *to) {
+    store_tile(p, &current_job(done)->tile, c->warp_row, to, c->out, V_Q_TYPE,
+               shared_address(s->staging[c->warp_row / 16]), STAGED_PANELS);
     close_job(done);
 }
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
-    c->t = &p->tiled, c->reader = read_jobs(&s->control.board), c->rings = find_rings(s);
-    c->group = warp / 4, c->warp_row = 16 * warp;
+    c->t = &p->tiled;
+    c->reader = read_jobs(&s->control.board);
+    c->rings = find_rings(s);
+    c->group = warp / 4;
+    c->warp_row = 16 * warp;
+
+    /* The first P V overwrites O, but ptxas before CUDA 13 serialises wgmma if O is undefined until then. */
+    FOR_UNROLLED (i, V_DIM_V / 2) c->out[i] = 0;
+    pin_floats(c->out, V_DIM_V / 2);
 
     if (!open_job(&c->reader)) return;
     start_turns(c->group);
@@ -238,7 +243,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
             issue_values(c, SLICES, accumulate);
             row_targets to = find_targets(c, &done);
             finish_values(c);
-            store_tile(c, p, s, &done, &to);
+            end_tile(c, p, s, &done, &to);
             tma_store_wait_read();
             end_turns(c->group);
             return;
@@ -250,7 +255,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
         WGMMA_WAIT(1);
         begin_rows(c, block);
         finish_values(c);
-        store_tile(c, p, s, &done, &to);
+        end_tile(c, p, s, &done, &to);
         weigh_first(c);
     }
 }

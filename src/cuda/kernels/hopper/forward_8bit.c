@@ -45,8 +45,6 @@ enum {
     K_FIT = 2 + (SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64)) / K_BYTES,
     K_DEPTH = K_FIT < MAX_DEPTH ? K_FIT : MAX_DEPTH,
 
-    /* Steps are short and factors must be gathered, so the next tile is asked for this much earlier. */
-    NOTICE_BLOCKS = 2,
     LEAST_OPEN_BLOCKS = 8
 };
 
@@ -78,26 +76,18 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
     key_source v = {&p->v, a->kv_seqs.v_pages, make_layout(0, V_KEYS, V_DIM_V, 1)};
     job_reader reader = read_jobs(&s->control.board);
     for (; open_job(&reader); close_job(&reader)) {
-        const job *current = current_job(&reader);
-        const fv_tile *tile = &current->tile;
-        fv_interval live = band_union(a, tile->sequence, 0, tile->sequence.q.length - 1);
-        gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, current, live,
+        job_loads loads = begin_loads(&p->tiled, &reader, true);
+        const fv_tile *tile = &loads.job->tile;
+        gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, loads.job, loads.live,
                        V_SCORED ? 1 : a->scale);
-        uint64_t policy = eviction_policy(&p->tiled.tiling, tile);
-        bool asks = any_lane(current->ends_tile);
         box_window k_window = no_boxes(), v_window = no_boxes();
         while (reader.visit) {
-            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
-            if (asks && count_bits(reader.visit) <= NOTICE_BLOCKS) {
-                barrier_arrive_elected(shared_address(&reader.board->tile_wanted));
-                asks = false;
-            }
-            fv_interval here = {live.begin - first_key, live.end - first_key};
-            load_keys(p, tile, &rings.k, k, &k_window, first_key, here, policy);
+            block_load block = next_load(&reader, &loads);
+            load_keys(p, tile, &rings.k, k, &k_window, block.first_key, block.live, loads.policy);
             if (is_transposed(&a->v))
-                load_channel_rows(p, tile, &rings.v, first_key, here, policy);
+                load_channel_rows(p, tile, &rings.v, block.first_key, block.live, loads.policy);
             else
-                load_keys(p, tile, &rings.v, v, &v_window, first_key, here, policy);
+                load_keys(p, tile, &rings.v, v, &v_window, block.first_key, block.live, loads.policy);
         }
     }
 }
@@ -184,11 +174,8 @@ INLINE void finish_scores(consumer *c, key_block block) {
     release(&c->rings.k);
     if (V_SCORED) {
         FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
-        FOR_UNROLLED (i, V_KEYS / MODIFIED_KEYS)
-            modify_scores(scores + i * MODIFIED_KEYS / 2, MODIFIED_KEYS, block.first_key + i * MODIFIED_KEYS,
-                          &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
     }
-    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+    make_scores(scores, MODIFIED_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
     find_levels(&c->levels, scores, c->factors);
     float headroom = V_SCORED && c->t->problem.row_max.dtype ? 0 : HEADROOM;
     prepare_rows(&c->rows, &c->levels, scores, headroom, c->out, V_DIM_V);
@@ -288,25 +275,26 @@ INLINE void run_blocks(consumer *c) {
 }
 
 INLINE void run_tile(consumer *c, const fv_hopper *p) {
-    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, V_SCORED);
+    c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
     c->rows = empty_rows();
     FOR_UNROLLED (i, V_DIM_V / 2) c->out[i] = 0;
     run_blocks(c);
 
     const fv_tile *tile = &current_job(&c->reader)->tile;
     row_targets to = finish_tile(c->t, tile, c->warp_row, &c->rows, 1);
-    if (c->t->tiling.staged && !to.partial)
-        store_staged(p, tile, c->warp_row, to.factor, c->out, V_DIM_V, FOVEA_BF16,
-                     shared_address(c->s->staging[c->warp_row / 16]), STAGED_PANELS);
-    else
-        store_rows(c->t, &to, c->out, V_DIM_V);
+    store_tile(p, tile, c->warp_row, &to, c->out, FOVEA_BF16, shared_address(c->s->staging[c->warp_row / 16]),
+               STAGED_PANELS);
     close_job(&c->reader);
 }
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
-    c->t = &p->tiled, c->s = s, c->reader = read_jobs(&s->control.board), c->rings = find_rings(s);
-    c->group = warp / 4, c->warp_row = 16 * warp;
+    c->t = &p->tiled;
+    c->s = s;
+    c->reader = read_jobs(&s->control.board);
+    c->rings = find_rings(s);
+    c->group = warp / 4;
+    c->warp_row = 16 * warp;
     if (!open_job(&c->reader)) return;
     start_turns(c->group);
     do run_tile(c, p);

@@ -167,16 +167,14 @@ INLINE void lead_block(consumer *c) {
     issue_scores(c, scores);
     key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
     finish_scores(c, scores, !tile_has_blocks(&c->reader));
-    modify_scores(scores, V_KEYS, block.first_key, &c->rules, c->t, &current_job(&c->reader)->tile,
-                  c->warp_row);
-    if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+    make_scores(scores, V_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
     hand_over_block(c, scores, c->t->problem.row_max.dtype);
 }
 
 INLINE void lead(consumer *c) {
     await_full(&c->rings.q);
     while (c->reader.visit || continue_tile(&c->reader)) {
-        if (!modifies_scores(&c->t->problem)) lead_open_blocks(c);
+        if (uses_only(&c->t->problem, BASIC_FEATURES | FEATURE_LATENT)) lead_open_blocks(c);
         if (c->reader.visit) lead_block(c);
     }
 }
@@ -191,13 +189,15 @@ INLINE void follow(consumer *c) {
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     consumer state, *c = &state;
     bool leads = warp < 4;
-    c->t = &p->tiled, c->reader = read_jobs(&s->control.board), c->rings = find_rings(s, !leads);
+    c->t = &p->tiled;
+    c->reader = read_jobs(&s->control.board);
+    c->rings = find_rings(s, !leads);
     c->follower_v = find_rings(s, true).v;
     c->handover = make_ring(&s->handover_barriers, s->handover, sizeof s->handover, 1);
     c->warp_row = warp % 4 * 16;
 
     for (; open_job(&c->reader); close_job(&c->reader)) {
-        c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row, c->t->problem.scale, true);
+        c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
         c->rows = empty_rows();
         FOR_UNROLLED (i, HALF / 2) c->out[i] = 0;
         if (leads)

@@ -60,8 +60,7 @@ INLINE void run_move(const fv_append *a, const fv_move *move, bool vec8s) {
 }
 
 KERNEL(fv_append_params, p) {
-    await_earlier_kernels();
-    release_later_kernels();
+    follow_earlier_kernels();
     const fv_append *a = &p->problem;
     int64_t rows = max_i64(max_i64(p->token_rows, p->query_rows), p->lengths);
     for (int64_t row = block_index(); row < rows; row += block_count()) {

@@ -85,8 +85,7 @@ INLINE fv_total merge_thread_part(const fv_merge *m, thread_part s) {
 }
 
 KERNEL(fv_merge_params, p) {
-    await_earlier_kernels();
-    release_later_kernels();
+    follow_earlier_kernels();
     const fv_merge *m = &p->problem;
     int32_t teams = V_THREADS >> p->team_shift, member = thread_index() & ((1 << p->team_shift) - 1);
     for (int64_t first = (int64_t)block_index() * teams; first < p->rows;

@@ -190,8 +190,7 @@ INLINE void run_team(const fv_quantize_params *p, int64_t team) {
 }
 
 KERNEL(fv_quantize_params, p) {
-    await_earlier_kernels();
-    release_later_kernels();
+    follow_earlier_kernels();
     int64_t block = block_index(), blocks = block_count();
     if (p->steps == QUANTIZE_MEAN) {
         for (int64_t index = block; index < p->count; index += blocks) find_mean(p, index);

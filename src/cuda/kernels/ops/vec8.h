@@ -105,7 +105,7 @@ INLINE void store_wide_vec8(bool aligned, const fv_view *view, int64_t row, int3
         store_encoded(FOVEA_F32, view, row, channel, values);
     else if (view->dtype == FOVEA_F16)
         store_encoded(FOVEA_F16, view, row, channel, values);
-    else
+    else if (view->dtype == FOVEA_BF16)
         store_encoded(FOVEA_BF16, view, row, channel, values);
 }
 
@@ -141,7 +141,7 @@ INLINE void store_scaled_vec8(bool aligned, const fv_view *view, int64_t row, in
         store_encoded(FOVEA_E4M3, view, row, channel, stored);
     else if (view->dtype == FOVEA_E5M2)
         store_encoded(FOVEA_E5M2, view, row, channel, stored);
-    else
+    else if (view->dtype == FOVEA_I8)
         store_encoded(FOVEA_I8, view, row, channel, stored);
 }
 

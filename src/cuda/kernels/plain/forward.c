@@ -170,8 +170,7 @@ INLINE void run_row(const fv_attention *a, int64_t index, scratch *s) {
 }
 
 KERNEL(fv_attention, a) {
-    await_earlier_kernels();
-    release_later_kernels();
+    follow_earlier_kernels();
     int32_t warp = thread_index() / LANES;
     scratch *s = (scratch *)shared_memory() + warp;
     int64_t rows = count_rows(&a->q) * a->heads, step = (int64_t)block_count() * V_ROWS;

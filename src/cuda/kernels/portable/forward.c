@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
     int32_t index; /* NO_BLOCK after a tile's last */
     uint32_t edge, masked;
-} key_block;
+} listed_block;
 
 enum { NO_BLOCK = -1 };
 
@@ -61,7 +61,7 @@ INLINE void begin_rows(warp_state *w) {
     w->reach = w->row < tile->queries * w->t->tiling.pack ? band_keys(a, tile->sequence, last_query).end : 0;
     w->reach = shuffle(w->reach, 0);
     FOR_UNROLLED (strip, STRIPS) {
-        w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip, a->scale, V_SCORED);
+        w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip);
         w->rows[strip] = empty_rows();
         FOR_UNROLLED (i, WARP_COLUMNS / 2) w->out[strip][i] = 0;
     }
@@ -87,7 +87,7 @@ INLINE void dequantize_scores(const warp_state *w, strip_scores *scores, int32_t
 }
 
 INLINE void find_scores(const warp_state *w, strip_scores *scores, uint32_t buffer, int32_t first_key,
-                        key_block block) {
+                        listed_block block) {
     const fv_tile *tile = &w->job->tile;
     uint32_t q = w->fragments.q, k = w->fragments.k + buffer;
     if (BYTES) {
@@ -108,7 +108,7 @@ INLINE void find_scores(const warp_state *w, strip_scores *scores, uint32_t buff
 }
 
 INLINE void find_weights(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
-                         key_block block) {
+                         listed_block block) {
     strip_scores scores[STRIPS];
     find_scores(w, scores, buffer, first_key, block);
     float limit = weight_limit(MMA_TYPE, V_SCORED && w->t->problem.row_max.dtype);
@@ -148,8 +148,8 @@ INLINE block_set uniform_set(block_set set) {
     return same;
 }
 
-INLINE key_block next_block(const warp_state *w, block_set *set) {
-    key_block block = {NO_BLOCK, 1, 0};
+INLINE listed_block next_block(const warp_state *w, block_set *set) {
+    listed_block block = {NO_BLOCK, 1, 0};
     if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set));
     if (!set->visit) return block;
     int32_t bit = take_last(&set->visit);
@@ -169,18 +169,18 @@ INLINE uint32_t next_stage(uint32_t stage) {
 }
 
 /* A block that is no edge holds only live keys. */
-INLINE bool is_plain(const warp_state *w, key_block block) {
+INLINE bool is_plain(const warp_state *w, listed_block block) {
     return !block.edge && !w->t->problem.kv_seqs.k_pages;
 }
 
 /* Comes before the wait that precedes a block's copy of K, which hides the page table's latency. */
-INLINE void prepare(warp_state *w, key_block block) {
+INLINE void prepare(warp_state *w, listed_block block) {
     const fv_attention *a = &w->t->problem;
     if (!is_plain(w, block) && block.index != NO_BLOCK)
         look_up_block(a, w->job, &w->copies, a->kv_seqs.k_pages, block.index);
 }
 
-INLINE void refill(warp_state *w, bool values, key_block block, uint32_t buffer) {
+INLINE void refill(warp_state *w, bool values, listed_block block, uint32_t buffer) {
     if (is_plain(w, block))
         copy_plain_block(&w->t->problem, &w->copies, values, block.index, buffer);
     else if (block.index != NO_BLOCK)
@@ -195,7 +195,7 @@ INLINE void await_operand(void) {
 }
 
 /* `stage` is the buffer of the block's K. */
-INLINE void run_block(warp_state *w, key_block block, key_block next, uint32_t stage) {
+INLINE void run_block(warp_state *w, listed_block block, listed_block next, uint32_t stage) {
     int32_t first_key = block.index * V_KEYS + w->key;
     bool works = first_key < w->reach;
     strip_weights weights[STRIPS];
@@ -212,7 +212,7 @@ INLINE void run_block(warp_state *w, key_block block, key_block next, uint32_t s
 }
 
 /* One buffer holds a latent block's K and V, and serves both products. */
-INLINE void run_latent_block(warp_state *w, key_block block, key_block next, uint32_t stage) {
+INLINE void run_latent_block(warp_state *w, listed_block block, listed_block next, uint32_t stage) {
     int32_t first_key = block.index * V_KEYS;
     strip_weights weights[STRIPS];
     prepare(w, next);
@@ -223,7 +223,7 @@ INLINE void run_latent_block(warp_state *w, key_block block, key_block next, uin
 }
 
 INLINE void run_blocks(warp_state *w, block_set set) {
-    key_block block = next_block(w, &set);
+    listed_block block = next_block(w, &set);
     if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
     w->copies = start_copies(&w->t->problem, &w->job->tile, shared_address(w->s->ring));
     prepare(w, block);
@@ -233,7 +233,7 @@ INLINE void run_blocks(warp_state *w, block_set set) {
     begin_rows(w);
 
     NO_UNROLL for (uint32_t stage = 0; block.index != NO_BLOCK; stage = next_stage(stage)) {
-        key_block next = next_block(w, &set);
+        listed_block next = next_block(w, &set);
         if (V_LATENT)
             run_latent_block(w, block, next, stage);
         else
@@ -303,19 +303,20 @@ KERNEL(fv_tiled, t) {
     int32_t warp = shuffle(thread_index() / 32, 0);
     cursor work = {0, 0, 0};
     warp_state state, *w = &state;
-    w->t = t, w->s = (shared_state *)shared_memory();
+    w->t = t;
+    w->s = (shared_state *)shared_memory();
     w->row = SPLIT_KEYS ? 0 : warp / COLUMN_WARPS * 16 * STRIPS;
     w->column = warp % COLUMN_WARPS * WARP_COLUMNS;
     w->key = SPLIT_KEYS ? warp * WARP_KEYS : 0;
     w->fragments = address_fragments(w->s, w->row, w->key, w->column);
 
-    for (int32_t turn = -t->tiling.speculative_first_tile;; turn++) {
+    for (int32_t turn = -t->distribution.speculative_first_tile;; turn++) {
         if (warp == WARPS - 1) {
             move_cursor(t, &work, turn);
             post_job(t, &work, &w->s->jobs[turn & 1]);
         }
         sync_block();
-        if (turn <= 0) await_earlier_kernels(), release_later_kernels();
+        if (turn <= 0) follow_earlier_kernels();
         if (turn < 0) continue;
         w->job = &w->s->jobs[turn & 1];
         block_set blocks = uniform_set(w->job->blocks);

@@ -41,7 +41,7 @@ INLINE void add_splits(const fv_tiled *t, const split_row *r, int spans, int32_t
 
 INLINE void store_channels(const fv_tiled *t, int64_t row, int32_t channel, const float *x, float factor) {
     const fv_attention *a = &t->problem;
-    if (t->out_bytes == 2 && !t->tiling.via_partials) {
+    if (t->out_bytes == 2 && !t->epilogue.via_partials) {
         store_if_64(channel < a->dim_v, (uint16_t *)a->out.data + row + channel,
                     pack_pair(a->out.dtype, x[0] * factor, x[1] * factor),
                     pack_pair(a->out.dtype, x[2] * factor, x[3] * factor));
@@ -76,8 +76,8 @@ INLINE void combine_rows(const fv_tiled *t, const row_list *list) {
     /* Fetching this code takes longer than running it. The first pass, before the wait, moves no data. */
     NO_UNROLL for (bool awaited = false; first < list->count; awaited = true) {
         int32_t own = first + lane_index() / lanes, row = min_i32(own, list->count - 1);
-        split_row r = t->stream_k.range_workers ? find_stream_k_row(t, list->of_segment, row)
-                                                : find_split_row(t, (uint32_t)row);
+        split_row r = t->distribution.kind == STREAM_K ? find_stream_k_row(t, list->of_segment, row)
+                                                       : find_split_row(t, (uint32_t)row);
         r.channel = 4 * (lane_index() % lanes), r.span = 4 * lanes;
         r.row.valid = r.row.valid && own == row;
         if (awaited)
@@ -97,7 +97,7 @@ KERNEL(fv_tiled, t) {
     /* The matrix kernel let this one start only after everything before it had finished. Only its
      * partial results need waiting for. */
     if (!lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING)) clear_padding(t);
-    row_list list = t->stream_k.range_workers ? list_stream_k_rows(t) : list_split_rows(t);
+    row_list list = t->distribution.kind == STREAM_K ? list_stream_k_rows(t) : list_split_rows(t);
     combine_rows(t, &list);
     /* What follows in the stream waits for this kernel alone. Idle blocks make room for it. */
     if (block_index() == 0) await_earlier_kernels();

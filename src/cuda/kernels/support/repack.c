@@ -49,8 +49,7 @@ INLINE void copy_piece(const fv_repack_params *p, int bytes, fv_place place, int
 }
 
 KERNEL(fv_repack_params, p) {
-    await_earlier_kernels();
-    release_later_kernels();
+    follow_earlier_kernels();
     int64_t step = (int64_t)block_count() * V_THREADS;
     for (int64_t index = (int64_t)block_index() * V_THREADS + thread_index(); index < p->count;
          index += step) {
@@ -61,10 +60,9 @@ KERNEL(fv_repack_params, p) {
         int32_t head = p->heads_before_runs ? inner : outer, run = p->heads_before_runs ? outer : inner;
         fv_place place = {(int32_t)rest, run << p->run_shift | (int32_t)(index & ((1 << p->run_shift) - 1))};
         if (place.token >= p->to.shape[TOKEN]) continue;
-        switch (dtype_bytes(p->to.dtype)) {
-        case 4: copy_piece(p, 4, place, head, piece); break;
-        case 2: copy_piece(p, 2, place, head, piece); break;
-        default: copy_piece(p, 1, place, head, piece); break;
-        }
+        int bytes = dtype_bytes(p->to.dtype);
+        if (bytes == 4) copy_piece(p, 4, place, head, piece);
+        if (bytes == 2) copy_piece(p, 2, place, head, piece);
+        if (bytes == 1) copy_piece(p, 1, place, head, piece);
     }
 }

@@ -3,7 +3,6 @@
  * one thread's instructions, so nothing is worked out twice. */
 #include "cuda/kernels/kernel.h"
 
-#include "cuda/shared/params.h"
 #include "cuda/shared/splits.h"
 
 /* What sequences take up of the items, of the rows to be combined, and of the partial results. */
@@ -53,7 +52,10 @@ INLINE step_counts count_steps(const fv_tiled *t, shared_state *s, fv_estimate e
     sync_block();
     if (lane_index() == 0) s->warp_steps[thread_index() / 32] = own;
     sync_block();
-    FOR_UNROLLED (i, WARPS) sum.all += s->warp_steps[i].all, sum.decoding += s->warp_steps[i].decoding;
+    FOR_UNROLLED (i, WARPS) {
+        sum.all += s->warp_steps[i].all;
+        sum.decoding += s->warp_steps[i].decoding;
+    }
     return sum;
 }
 
@@ -127,12 +129,12 @@ INLINE demand accumulate(shared_state *s, demand own, int32_t rank, demand *sum)
 INLINE void write_schedule(const fv_tiled *t, shared_state *s, int32_t first, fv_estimate estimate,
                            fv_load load, demand *sum) {
     int32_t count = min_i32(t->problem.batch - first, V_THREADS);
-    fv_sequence_work work =
-        make_sequence_work(&t->problem, &t->tiling, estimate, first + thread_index(), load);
+    fv_sequence_work work = make_sequence_work(t, estimate, first + thread_index(), load);
     demand own = {work.end_item, (int32_t)work.end_row, (int32_t)work.end_row * work.splits};
     int32_t rank = find_rank(s, own.items ? min_i32(estimate.longest, work.split_blocks) : 0, count);
     demand end = accumulate(s, own, rank, sum);
-    work.first_item = end.items - own.items, work.end_item = end.items;
+    work.first_item = end.items - own.items;
+    work.end_item = end.items;
     work.first_partial = min_i64(end.partials, t->partial_rows) - own.partials;
     work.end_row = end.rows;
     if (rank < count) t->schedule[first + rank] = work;
@@ -141,19 +143,20 @@ INLINE void write_schedule(const fv_tiled *t, shared_state *s, int32_t first, fv
 KERNEL(fv_tiled, t) {
     release_later_kernels(); /* at once, so that the matrix kernel is ready to start when this one ends */
     await_earlier_kernels();
-    fv_claims claims = {0, t->uniform.end_item, t->tiling.workers};
+    fv_claims claims = {0, t->uniform.end_item, t->distribution.workers};
     if (t->schedule) {
         shared_state *s = (shared_state *)shared_memory();
         fv_estimate estimate = estimate_sequence(t, thread_index());
         step_counts steps = count_steps(t, s, estimate, 0);
-        fv_load load = {steps.all, count_steps(t, s, estimate, steps.all / (float)t->tiling.workers).all};
+        fv_load load = {steps.all,
+                        count_steps(t, s, estimate, steps.all / (float)t->distribution.workers).all};
         demand sum = {0, 0, 0};
         NO_UNROLL for (int32_t first = 0; first < t->problem.batch; first += V_THREADS) {
             if (RARELY(first > 0)) estimate = estimate_sequence(t, first + thread_index());
             write_schedule(t, s, first, estimate, load, &sum);
         }
         claims.items = sum.items;
-        claims.front_workers = count_front_workers(t->tiling.workers, steps);
+        claims.front_workers = count_front_workers(t->distribution.workers, steps);
     }
     if (thread_index() == 0) *t->claims = claims;
 }

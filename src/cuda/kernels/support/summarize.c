@@ -19,8 +19,7 @@ INLINE void summarize_blocks(const fv_view *mask, int64_t row, int32_t first_blo
 }
 
 KERNEL(fv_tiled, t) {
-    await_earlier_kernels();
-    release_later_kernels();
+    follow_earlier_kernels();
     const fv_view *summary = &t->mask_summary, *mask = &t->problem.mask;
     const int32_t *shape = summary->shape;
     int64_t rows = (int64_t)shape[BATCH] * shape[TOKEN], warps = (int64_t)block_count() * (V_THREADS / 32);

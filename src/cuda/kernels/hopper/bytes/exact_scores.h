@@ -5,6 +5,7 @@
 #define FOVEA_CUDA_KERNELS_HOPPER_BYTES_EXACT_SCORES_H
 
 #include "cuda/kernels/hopper/pipeline/boxes.h"
+#include "cuda/shared/this_variant.h"
 #include "ptx/convert.h"
 #include "ptx/memory.h"
 #include "ptx/mma.h"

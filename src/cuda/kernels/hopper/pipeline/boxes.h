@@ -10,7 +10,8 @@
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_BOXES_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_BOXES_H
 
-#include "cuda/shared/params.h"
+#include "core/rules/sequence.h"
+#include "cuda/shared/mapping.h"
 #include "ptx/tma.h"
 
 /* The bytes of a tile of 16-bit elements, in whole panels. */

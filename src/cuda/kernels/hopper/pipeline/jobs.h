@@ -82,13 +82,6 @@ INLINE uint32_t take_open_blocks(job_reader *reader) {
     return open;
 }
 
-/* A block as a consumer sees it. */
-typedef struct {
-    int32_t first_key;
-    bool is_edge;
-    visibility visible; /* only of an edge */
-} key_block;
-
 /* Takes the current job's next block, which must exist. */
 INLINE key_block take_block(job_reader *reader, const fv_tiled *t, int32_t warp_row, int keys) {
     const job *current = current_job(reader);

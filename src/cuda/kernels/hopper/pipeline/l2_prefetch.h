@@ -4,7 +4,7 @@
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_L2_PREFETCH_H
 
 #include "core/rules/element.h"
-#include "cuda/shared/params.h"
+#include "cuda/shared/work.h"
 #include "ptx/memory.h"
 
 enum { PREFETCHED_KEYS = 3 * V_KEYS }; /* about as much as L2 keeps for every multiprocessor */

@@ -19,7 +19,9 @@ typedef struct {
 /* One thread calls this. `score_warps` read Q and K, `value_warps` V, and `job_warps` the jobs. */
 INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps,
                           uint32_t value_warps, uint32_t job_warps) {
-    tma_prefetch_map(&p->q.map), tma_prefetch_map(&p->k.boxes.map), tma_prefetch_map(&p->v.boxes.map);
+    tma_prefetch_map(&p->q.map);
+    tma_prefetch_map(&p->k.boxes.map);
+    tma_prefetch_map(&p->v.boxes.map);
     init_ring(&control->q, 1, score_warps);
     init_ring(&control->k, 1, score_warps);
     init_ring(&control->v, 1, value_warps);
@@ -36,11 +38,11 @@ INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q
     fence_async_proxy();
     sync_block();
     int32_t warp = shuffle(thread_index() / 32, 0);
-    if (warp >= 4 && t->tiling.l2_prefetch) {
+    if (warp >= 4 && t->distribution.l2_prefetch) {
         barrier_wait(shared_address(&control->board.first_found), 0);
         prefetch_first_keys(&t->problem, &control->board.first_tile);
     }
-    if (warp > 0) await_earlier_kernels(), release_later_kernels();
+    if (warp > 0) follow_earlier_kernels();
     return warp;
 }
 

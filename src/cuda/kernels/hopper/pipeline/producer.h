@@ -5,6 +5,7 @@
 
 #include "cuda/kernels/hopper/pipeline/boxes.h"
 #include "cuda/kernels/hopper/pipeline/jobs.h"
+#include "cuda/kernels/kernel.h"
 #include "cuda/tile/next_tile.h"
 
 /* `latent` has no panels in a kernel without q_v. */
@@ -29,7 +30,10 @@ INLINE void publish(const fv_attention *a, job_board *board, ring *jobs, const f
     await_empty(jobs);
     if (elect_one()) {
         job *next = &board->jobs[ring_stage(jobs)];
-        if (tile) next->tile = *tile, next->band = find_band(a, tile);
+        if (tile) {
+            next->tile = *tile;
+            next->band = find_band(a, tile);
+        }
         next->blocks = blocks;
         next->ends_tile = ends_tile;
         barrier_arrive(full_barrier(jobs));
@@ -51,14 +55,14 @@ INLINE void run_scheduler(const fv_hopper *p, job_board *board, ring q, panel_la
     ring jobs = job_ring(board);
     const block_set none = {0, 0, 0, 0};
     cursor work = {0, 0, 0};
-    for (int32_t turn = -t->tiling.speculative_first_tile;; turn++) {
-        bool earliest = turn == -t->tiling.speculative_first_tile;
+    for (int32_t turn = -t->distribution.speculative_first_tile;; turn++) {
+        bool earliest = turn == -t->distribution.speculative_first_tile;
         fv_tile tile = {0};
         move_cursor(t, &work, turn);
         bool found = find_tile(t, &work, &tile);
-        if (earliest && t->tiling.l2_prefetch) announce_first(board, &tile, found);
+        if (earliest && t->distribution.l2_prefetch) announce_first(board, &tile, found);
         block_set blocks = found ? first_blocks(t, &tile) : none;
-        if (earliest) await_earlier_kernels(), release_later_kernels();
+        if (earliest) follow_earlier_kernels();
         if (turn < 0) continue;
         if (!found) break;
 
@@ -102,7 +106,7 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
                           int32_t first_key, fv_interval live, uint64_t policy) {
     int32_t keys = source.layout.rows;
     bool cut_twice = live.begin > 0 && live.end < keys && live.begin < live.end;
-    int32_t box = cut_twice ? 1 : p->box_keys;
+    int32_t box = cut_twice ? 1 : p->tiled.tiling.box_keys;
     const fv_map *map = cut_twice ? &source.maps->rows : &source.maps->boxes;
 
     NO_UNROLL for (int32_t done = 0; done < keys; done += 32 * box) {
@@ -128,7 +132,7 @@ INLINE void load_pages(const fv_hopper *p, const fv_tile *tile, ring *to, key_so
     enum { BURST = 4 }; /* boxes that are issued after one round of shuffles */
     const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
     const fv_map *map = &source.maps->boxes;
-    int32_t keys = source.layout.rows, box = p->box_keys;
+    int32_t keys = source.layout.rows, box = p->tiled.tiling.box_keys;
     fv_interval whole = {0, box};
     if (first_key < window->first_key) {
         window->first_key = max_i32(first_key + keys - 32 * box, 0);
@@ -175,7 +179,7 @@ INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_sou
     bool whole = live.begin <= 0 && live.end >= keys;
     if (whole && !source.pages)
         load_whole_block(tile, to, source, first_key, policy);
-    else if (all_lanes(whole) && 32 * p->box_keys >= keys)
+    else if (all_lanes(whole) && 32 * p->tiled.tiling.box_keys >= keys)
         load_pages(p, tile, to, source, window, first_key, policy);
     else
         load_in_boxes(p, tile, to, source, first_key, live, policy);
@@ -186,25 +190,49 @@ INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
     return tile->sequence.q.length <= tiling->queries ? EVICT_FIRST : EVICT_NORMAL;
 }
 
+/* The scheduler warp is asked for the next tile while this many blocks of the current one are still to be
+ * loaded. A longer lead gained nothing on the suite's `prefill` group, on an H100. */
 enum { SCHEDULING_LEAD = 3 };
 
-/* One of the loaders `asks` the scheduler warp for the next tile, when SCHEDULING_LEAD blocks are left. */
+/* A loader's walk over the blocks of a job. */
+typedef struct {
+    const job *job;
+    fv_interval live; /* the keys that may be read */
+    uint64_t policy;
+    int32_t ask_at; /* blocks that are left when this loader asks for the next tile; 0 if it does not */
+} job_loads;
+
+typedef struct {
+    int32_t first_key;
+    fv_interval live; /* counted from first_key */
+} block_load;
+
+/* Exactly one of a kernel's loaders `asks`. */
+INLINE job_loads begin_loads(const fv_tiled *t, const job_reader *reader, bool asks) {
+    const job *current = current_job(reader);
+    fv_sequence s = current->tile.sequence;
+    job_loads loads = {current, band_union(&t->problem, s, 0, s.q.length - 1),
+                       eviction_policy(&t->tiling, &current->tile),
+                       asks && current->ends_tile ? min_i32(count_bits(reader->visit), SCHEDULING_LEAD) : 0};
+    return loads;
+}
+
+INLINE block_load next_load(job_reader *reader, const job_loads *loads) {
+    if (count_bits(reader->visit) == loads->ask_at)
+        barrier_arrive_elected(shared_address(&reader->board->tile_wanted));
+    int32_t first_key = (loads->job->blocks.first + take_last(&reader->visit)) * V_KEYS;
+    block_load block = {first_key, {loads->live.begin - first_key, loads->live.end - first_key}};
+    return block;
+}
+
 INLINE void run_loader(const fv_hopper *p, const job_board *board, ring to, key_source source, bool asks) {
-    const fv_tiled *t = &p->tiled;
     job_reader reader = read_jobs(board);
     for (; open_job(&reader); close_job(&reader)) {
-        const job *current = current_job(&reader);
-        fv_sequence s = current->tile.sequence;
-        fv_interval live = band_union(&t->problem, s, 0, s.q.length - 1);
-        uint64_t policy = eviction_policy(&t->tiling, &current->tile);
-        int32_t ask_at = asks && current->ends_tile ? min_i32(count_bits(reader.visit), SCHEDULING_LEAD) : 0;
+        job_loads loads = begin_loads(&p->tiled, &reader, asks);
         box_window window = no_boxes();
         while (reader.visit) {
-            if (count_bits(reader.visit) == ask_at)
-                barrier_arrive_elected(shared_address(&board->tile_wanted));
-            int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * source.layout.rows;
-            fv_interval here = {live.begin - first_key, live.end - first_key};
-            load_keys(p, &current->tile, &to, source, &window, first_key, here, policy);
+            block_load block = next_load(&reader, &loads);
+            load_keys(p, &loads.job->tile, &to, source, &window, block.first_key, block.live, loads.policy);
         }
     }
 }

@@ -9,10 +9,10 @@
 
 enum { STAGED_PANEL_BYTES = 16 * PANEL_BYTES }; /* a warp's part of one panel */
 
-/* finish_rows, of which little is needed under fv_tiling.simple_epilogue. */
+/* finish_rows, of which little is needed for a simple epilogue. */
 INLINE row_targets finish_tile(const fv_tiled *t, const fv_tile *tile, int32_t warp_row,
                                const softmax_rows *rows, float unit) {
-    if (!t->tiling.simple_epilogue || any_lane(tile->partial >= 0))
+    if (!t->epilogue.simple || any_lane(tile->partial >= 0))
         return finish_rows(t, tile, warp_row, rows, unit, 0);
     row_targets to = {{NULL, NULL}, {0, 0}, {0, 0}, false};
     FOR_UNROLLED (r, 2) {
@@ -56,6 +56,15 @@ INLINE void store_staged(const fv_hopper *p, const fv_tile *tile, int32_t warp_r
                               at.head, at.row, at.offset, at.lap);
         tma_store_commit();
     }
+}
+
+/* Stores a warp's rows: staged where the plan allows it, which is for `out` of `dtype`. */
+INLINE void store_tile(const fv_hopper *p, const fv_tile *tile, int32_t warp_row, const row_targets *to,
+                       const float *out, int dtype, uint32_t buffer, int room) {
+    if (p->tiled.epilogue.staged && !to->partial)
+        store_staged(p, tile, warp_row, to->factor, out, V_DIM_V, dtype, buffer, room);
+    else
+        store_rows(&p->tiled, to, out, V_DIM_V);
 }
 
 #endif

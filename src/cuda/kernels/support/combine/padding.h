@@ -9,7 +9,7 @@
 INLINE void clear_rows(const fv_tiled *t, int32_t entry, fv_interval tokens, int32_t part, int32_t parts) {
     const fv_attention *a = &t->problem;
     int32_t warps = parts * WARPS, lane = lane_index();
-    bool by_words = !t->tiling.via_partials && a->out.layout == FOVEA_STRIDED;
+    bool by_words = !t->epilogue.via_partials && a->out.layout == FOVEA_STRIDED;
     for (int32_t token = tokens.begin + part * WARPS + thread_index() / 32; token < tokens.end;
          token += warps) {
         for (int32_t head = lane; head < a->heads; head += 32) {

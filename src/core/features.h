@@ -1,0 +1,49 @@
+/* A bit for each option that a call uses.
+ *
+ * Validation sets the bits. Every kernel and every fast path lists those that it serves, and never those
+ * that it does not. An option that somebody forgot there reaches a more general path, or is refused. */
+#ifndef FOVEA_CORE_FEATURES_H
+#define FOVEA_CORE_FEATURES_H
+
+#include "core/common.h"
+
+enum {
+    /* Which keys a query sees. */
+    VISIBILITY_FEATURES = 0xff,
+    FEATURE_WINDOW_LEFT = 1 << 0,
+    FEATURE_WINDOW_RIGHT = 1 << 1, /* causality too */
+    FEATURE_CHUNK = 1 << 2,
+    FEATURE_ROW_RANGES = 1 << 3,
+    FEATURE_MASK = 1 << 4,
+    FEATURE_TREE_MASK = 1 << 5, /* instead of FEATURE_MASK */
+
+    /* How a product becomes a weight. */
+    SCORE_FEATURES = 0xff << 8,
+    FEATURE_SOFTCAP = 1 << 8,
+    FEATURE_ALIBI = 1 << 9,
+    FEATURE_BIAS = 1 << 10,
+    FEATURE_ODD_SCALE = 1 << 11,   /* zero, negative or extreme: it fails unit_is_safe */
+    FEATURE_EXTREME_CAP = 1 << 12, /* the softcap, or the scale over it, is near an end of fp32's range */
+
+    /* What happens to a finished row. */
+    RESULT_FEATURES = 0xff << 16,
+    FEATURE_LSE = 1 << 16,
+    FEATURE_ROW_MAX = 1 << 17,
+    FEATURE_SINKS = 1 << 18,
+    FEATURE_OUT_SCALES = 1 << 19, /* out_scale.data */
+
+    /* Where the operands come from. */
+    FEATURE_PAGES = 1 << 24,
+    FEATURE_LATENT = 1 << 25, /* q_v */
+
+    WINDOW_FEATURES = FEATURE_WINDOW_LEFT | FEATURE_WINDOW_RIGHT,
+    /* They follow from positions alone; see band_keys. */
+    BAND_FEATURES = WINDOW_FEATURES | FEATURE_CHUNK
+};
+
+/* Whether a kernel may keep its scores divided by `unit`, and multiply it back in the exponential. */
+INLINE bool unit_is_safe(float unit) {
+    return unit >= 0x1p-60f && unit <= 0x1p60f;
+}
+
+#endif

@@ -1,0 +1,38 @@
+/* The planner's constants. Each says what it was fitted on, on an H100; names in backquotes are those of
+ * the benchmarks. shared/splits.h has the constants that the schedule kernel needs too. */
+#ifndef FOVEA_CUDA_PLAN_TUNING_H
+#define FOVEA_CUDA_PLAN_TUNING_H
+
+enum {
+    /* A step costs as if its tile had this many more rows. From the rates of the 128-row and 192-row Hopper
+     * kernels on `prefill`. */
+    STEP_OVERHEAD_ROWS = 128,
+
+    /* The copy engine takes about 20 ns for a box, so boxes of fewer keys make it the limit. From `decode`
+     * with small pages. */
+    LEAST_BOX_KEYS = 8,
+
+    /* A decode of up to this many steps for each worker is over before the Hopper kernel has made up for its
+     * slower start, unless V is wider than this. From `decode` with one short sequence. */
+    SMALL_DECODE_STEPS = 3,
+    SMALL_DECODE_DIM = 256,
+
+    /* Claims cost a launch of the schedule kernel and an uneven finish, which together take as long as this
+     * many steps. From causal `prefill`. */
+    CLAIMS_COST_STEPS = 5,
+
+    /* Waves of items at the end of a list that are handed out longest first. From causal `prefill`. */
+    SORTED_WAVES = 2,
+
+    /* Stream-K, from `decode`. A tile of more elements of output than this costs too much to cut. */
+    STREAM_K_MAX_TILE = 16 * 512,
+    /* One worker in this many stays unused: a grid that needs every one measured 3% slower. */
+    SPARE_WORKERS = 32,
+    /* With at least this many ranges, few workers are left over when they are divided among the ranges. */
+    LEAST_RANGES = 16,
+
+    /* Thread blocks for each multiprocessor, in the kernels that stride over their work. From `decode`. */
+    BLOCKS_PER_SM = 4
+};
+
+#endif

@@ -1,0 +1,24 @@
+/* All that planning knows of a GPU, and of this build. */
+#ifndef FOVEA_CUDA_SHARED_GPU_H
+#define FOVEA_CUDA_SHARED_GPU_H
+
+#include "cuda/shared/variant.h"
+
+typedef struct {
+    int32_t arch; /* 10 * major + minor */
+    int32_t multiprocessors;
+    int32_t shared_bytes; /* the most that one block can opt in to */
+    int32_t shared_bytes_per_sm;
+    int64_t l2_bytes;
+    bool is_built[KERNEL_COUNT];
+} fv_gpu;
+
+/* Whether the kernel is in this build, is meant for the GPU's architecture and fits its shared memory. */
+static inline bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu) {
+    const fv_variant *variant = &fv_variants[kernel];
+    return gpu->is_built[kernel] && gpu->arch >= variant->min_arch &&
+           (!variant->max_arch || gpu->arch <= variant->max_arch) &&
+           variant->shared_kb * 1024 <= gpu->shared_bytes;
+}
+
+#endif

@@ -1,0 +1,39 @@
+/* Views as Hopper's copy engine (TMA) sees them. kernels/hopper/pipeline/boxes.h explains the axes. */
+#ifndef FOVEA_CUDA_SHARED_MAPPING_H
+#define FOVEA_CUDA_SHARED_MAPPING_H
+
+#include "core/dtypes.h"
+#include "core/problem.h"
+#include "cuda/shared/tensor_map_type.h"
+
+enum {
+    PANEL_BYTES = 128, /* the width of a box of the copy engine, and of its swizzle */
+    ROW_AXIS = 1 << 30,
+    OFFSET_AXIS = 0x7fff0000
+};
+#define STRIDE_LIMIT ((int64_t)1 << 40) /* the driver's, in bytes */
+#define LAP_BYTES ((int64_t)1 << 34)    /* ROW_AXIS of these are 2^64 */
+
+typedef struct {
+    tensor_map map;
+    int32_t entry_step, token_step; /* along its offset axis */
+} fv_map;
+
+/* Whether a planned V has contiguous keys rather than contiguous channels. Only Hopper's 8-bit kernel is
+ * given such a V. */
+INLINE bool is_transposed(const fv_view *v) {
+    return v->stride[CHANNEL] != 1;
+}
+
+/* The stride of the offset axis, in elements: the largest that reaches every token of every entry. */
+INLINE int64_t offset_unit(const fv_view *view) {
+    int64_t unit = view->stride[BATCH], other = view->stride[TOKEN];
+    while (other) {
+        int64_t rest = unit % other;
+        unit = other;
+        other = rest;
+    }
+    return unit;
+}
+
+#endif

@@ -1,0 +1,58 @@
+/* The row of variants.def that a kernel is being compiled for, as the macros V_<FIELD>. */
+#ifndef FOVEA_CUDA_SHARED_THIS_VARIANT_H
+#define FOVEA_CUDA_SHARED_THIS_VARIANT_H
+
+#include "cuda/shared/variant.h"
+
+/* A field that the row omits is 0, as it is in fv_variant. */
+#ifndef V_FAMILY
+#define V_FAMILY 0
+#endif
+#ifndef V_PASS
+#define V_PASS 0
+#endif
+#ifndef V_MIN_ARCH
+#define V_MIN_ARCH 0
+#endif
+#ifndef V_MAX_ARCH
+#define V_MAX_ARCH 0
+#endif
+#ifndef V_SHARED_KB
+#define V_SHARED_KB 0
+#endif
+#ifndef V_RESIDENT
+#define V_RESIDENT 0
+#endif
+#ifndef V_Q_TYPE
+#define V_Q_TYPE 0
+#endif
+#ifndef V_K_TYPE
+#define V_K_TYPE 0
+#endif
+#ifndef V_V_TYPE
+#define V_V_TYPE 0
+#endif
+#ifndef V_DIM
+#define V_DIM 0
+#endif
+#ifndef V_DIM_V
+#define V_DIM_V 0
+#endif
+#ifndef V_ROWS
+#define V_ROWS 0
+#endif
+#ifndef V_KEYS
+#define V_KEYS 0
+#endif
+#ifndef V_SCALE_KEYS
+#define V_SCALE_KEYS 0
+#endif
+#ifndef V_FEATURES
+#define V_FEATURES 0
+#endif
+
+#define V_SERVES(features) ((V_FEATURES & (features)) != 0)
+#define V_SCORED V_SERVES(SCORE_FEATURES)
+#define V_LATENT V_SERVES(FEATURE_LATENT)
+
+#endif
