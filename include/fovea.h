@@ -150,8 +150,9 @@ typedef void (*fovea_parallel_for)(void *pool, void (*task)(void *closure, int64
 typedef struct fovea_executor {
     int32_t device;    /* FOVEA_CPU or FOVEA_CUDA(ordinal) */
     int32_t sm_margin; /* GPU: multiprocessors that attention leaves free for other streams */
-    /* GPU: a CUstream or cudaStream_t. The call uses the stream's context, or with a default stream
-     * the device's primary one, and leaves the thread's current context as it was. */
+    /* GPU: a CUstream or cudaStream_t. The call uses the stream's context, and leaves the thread's
+     * current one as it was. A default stream is that of the current context if that is on `device`, and
+     * otherwise that of the device's primary context. */
     void *stream;
     /* Scratch memory aligned to 16 bytes, with any contents, that no concurrent call uses. If it is
      * null the library allocates: on a GPU, in stream order. */

@@ -141,6 +141,8 @@ static CUresult set_function_attribute(CUfunction function, unsigned attribute, 
 static CUresult launch(const CUlaunchConfig *config, CUfunction function, void **params, void **extra) {
     if (!mock_current || (uintptr_t)function != mock_current->id) return INVALID_HANDLE;
     mock.launches++;
+    mock.launch_context = mock_current->id;
+    mock.busy = true;
     mock.overlapped_launches += (int)config->numAttrs;
     return CUDA_SUCCESS;
 }
@@ -148,7 +150,7 @@ static CUresult launch(const CUlaunchConfig *config, CUfunction function, void *
 static CUresult create_pool(CUmemoryPool *pool, const CUmemPoolProps *properties) {
     *pool = (CUmemoryPool)&mock;
     mock.pools++;
-    return unless_captured(CUDA_SUCCESS);
+    return unless_captured(mock.pool_result);
 }
 
 static CUresult set_pool_attribute(CUmemoryPool pool, unsigned attribute, void *value) {
@@ -163,6 +165,28 @@ static CUresult allocate(CUdeviceptr *memory, size_t bytes, CUmemoryPool pool, C
 
 static CUresult release(CUdeviceptr memory, CUstream stream) {
     return unless_captured(CUDA_SUCCESS);
+}
+
+static CUresult is_capturing(CUstream stream, unsigned *status) {
+    *status = stream && stream->captured;
+    return CUDA_SUCCESS;
+}
+
+static CUresult synchronize(CUstream stream) {
+    mock.busy = false;
+    return unless_captured(CUDA_SUCCESS);
+}
+
+static CUresult allocate_plainly(CUdeviceptr *memory, size_t bytes) {
+    *memory = 256;
+    mock.plain_allocations++;
+    return unless_captured(CUDA_SUCCESS);
+}
+
+/* The real driver may or may not wait for a kernel that is using the memory. */
+static CUresult release_plainly(CUdeviceptr memory) {
+    mock.plain_allocations--;
+    return unless_captured(mock.busy ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS);
 }
 
 fovea_status fv_open_driver(fv_driver *driver) {
@@ -190,6 +214,10 @@ fovea_status fv_open_driver(fv_driver *driver) {
         .cuMemPoolSetAttribute = set_pool_attribute,
         .cuMemAllocFromPoolAsync = allocate,
         .cuMemFreeAsync = release,
+        .cuStreamIsCapturing = is_capturing,
+        .cuStreamSynchronize = synchronize,
+        .cuMemAlloc = allocate_plainly,
+        .cuMemFree = release_plainly,
     };
     return FOVEA_OK;
 }

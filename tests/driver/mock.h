@@ -16,15 +16,19 @@ struct CUctx_st {
 
 struct CUstream_st {
     CUcontext context;
+    bool captured;
 };
 
 typedef struct {
     int version, archs[MOCK_GPUS];
-    CUresult init_result, load_result, allocation_result;
+    CUresult init_result, load_result, pool_result, allocation_result;
     bool capturing; /* in the global mode, on some thread */
     struct CUctx_st primaries[MOCK_GPUS];
 
     atomic_int loads, launches, overlapped_launches, pools;
+    atomic_ullong launch_context; /* the id of the last launch's */
+    atomic_bool busy;             /* a launch has not been waited for */
+    int plain_allocations;        /* that have not been freed */
     uint64_t release_threshold;
 } mock_state;
 

@@ -1,24 +1,13 @@
-/* Starting the driver, choosing contexts and loading kernels, against the mock. The library starts
- * once per process, so each run takes the name of one scenario. */
+/* Starting the driver, choosing contexts and loading kernels, against the mock. */
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "core/backend.h"
 #include "core/status.h"
 #include "cuda/driver/launch.h"
 #include "mock.h"
+#include "scenario.h"
 
 enum { HOPPER = FOVEA_CUDA(0), AMPERE, VOLTA, BLACKWELL };
-
-#define EXPECT(condition) expect(condition, #condition, __LINE__)
-
-static void expect(bool holds, const char *text, int line) {
-    if (holds) return;
-    printf("line %d: expected %s; the last error is \"%s\"\n", line, text, fovea_last_error());
-    exit(EXIT_FAILURE);
-}
 
 static bool failed(fovea_status status, fovea_status expected, const char *words) {
     return status == expected && strstr(fovea_last_error(), words);
@@ -76,6 +65,11 @@ static void unusable_gpus(void) {
     EXPECT(call(HOPPER, NULL) == FOVEA_OK && mock.overlapped_launches == 1);
 }
 
+static void jetson(void) {
+    mock.archs[0] = 87;
+    EXPECT(unusable(FOVEA_CUDA(0), "only for sm_80 sm_90: rebuild with FOVEA_CUDA_ARCHITECTURES=87"));
+}
+
 static void posing(void) {
     setenv("FOVEA_CUDA_ARCH", "89", 1);
     const fv_gpu *gpu = NULL;
@@ -91,11 +85,37 @@ static void contexts(void) {
     EXPECT(call(HOPPER, &stream) == FOVEA_OK && !mock.primaries[0].id);
     mock_current = &own;
     EXPECT(call(HOPPER, &stream) == FOVEA_OK && mock.loads == 1);
+    mock_current = NULL;
     EXPECT(call(HOPPER, NULL) == FOVEA_OK && mock.primaries[0].id && mock.loads == 2);
     EXPECT(call(HOPPER, CU_STREAM_LEGACY) == FOVEA_OK && call(HOPPER, CU_STREAM_PER_THREAD) == FOVEA_OK);
     EXPECT(mock.loads == 2 && mock.pools == 1 && mock.release_threshold > 0);
-    mock_current = NULL;
     EXPECT(failed(call(AMPERE, &stream), FOVEA_INVALID_ARGUMENT, "the stream belongs to GPU 0"));
+}
+
+static void default_streams(void) {
+    struct CUctx_st own;
+    mock_create_context(&own, 0);
+    mock_current = &own;
+    const CUstream defaults[] = {NULL, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD};
+    for (size_t i = 0; i < COUNT_OF(defaults); i++)
+        EXPECT(call(HOPPER, defaults[i]) == FOVEA_OK && mock.launch_context == own.id);
+    EXPECT(!mock.primaries[0].id);
+
+    /* The current context cannot serve another GPU, nor any once it is destroyed. */
+    EXPECT(call(AMPERE, NULL) == FOVEA_OK && mock.launch_context == mock.primaries[1].id);
+    own.id = 0;
+    EXPECT(call(HOPPER, NULL) == FOVEA_OK && mock.launch_context == mock.primaries[0].id);
+}
+
+static void no_pools(void) {
+    mock.pool_result = CUDA_ERROR_NOT_SUPPORTED;
+    mock.capturing = true; /* on some other stream */
+    EXPECT(call(HOPPER, NULL) == FOVEA_OK && call(HOPPER, NULL) == FOVEA_OK);
+    EXPECT(mock.launches == 2 && mock.pools == 1 && mock.plain_allocations == 0);
+
+    struct CUstream_st stream = {&mock.primaries[0], .captured = true};
+    EXPECT(failed(call(HOPPER, &stream), FOVEA_UNSUPPORTED, "gave none: this GPU has no memory pools"));
+    EXPECT(mock.launches == 2 && mock.plain_allocations == 0);
 }
 
 static void destroyed_contexts(void) {
@@ -143,22 +163,12 @@ static void threads(void) {
     EXPECT(mock.loads == 1 && mock.pools == 1 && mock.launches == THREADS * CALLS);
 }
 
-#define SCENARIO(name) \
-    { #name, name }
-
 int main(int argc, char **argv) {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } scenarios[] = {SCENARIO(old_driver), SCENARIO(failed_start), SCENARIO(unusable_gpus),
-                     SCENARIO(posing),     SCENARIO(contexts),     SCENARIO(destroyed_contexts),
-                     SCENARIO(capture),    SCENARIO(failures),     SCENARIO(threads)};
+    static const scenario scenarios[] = {
+        SCENARIO(old_driver),      SCENARIO(failed_start), SCENARIO(unusable_gpus),
+        SCENARIO(jetson),          SCENARIO(posing),       SCENARIO(contexts),
+        SCENARIO(default_streams), SCENARIO(no_pools),     SCENARIO(destroyed_contexts),
+        SCENARIO(capture),         SCENARIO(failures),     SCENARIO(threads)};
     unsetenv("FOVEA_CUDA_ARCH");
-    for (size_t i = 0; argc == 2 && i < COUNT_OF(scenarios); i++) {
-        if (strcmp(argv[1], scenarios[i].name) != 0) continue;
-        scenarios[i].run();
-        return EXIT_SUCCESS;
-    }
-    puts("usage: test_driver <scenario>");
-    return EXIT_FAILURE;
+    return run_scenario(scenarios, COUNT_OF(scenarios), argc, argv);
 }

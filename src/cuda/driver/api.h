@@ -24,6 +24,7 @@
     X(cuCtxGetDevice, "", (CUdevice *device))                                                               \
     X(cuCtxGetId, "", (CUcontext context, unsigned long long *id))                                          \
     X(cuStreamGetCtx, "", (CUstream stream, CUcontext *context))                                            \
+    X(cuStreamIsCapturing, "", (CUstream stream, unsigned *status))                                         \
     X(cuStreamSynchronize, "", (CUstream stream))                                                           \
     X(cuThreadExchangeStreamCaptureMode, "", (unsigned *mode))                                              \
     X(cuModuleLoadData, "", (CUmodule *module, const void *image))                                          \

@@ -42,6 +42,17 @@ static fovea_status read_properties(fv_device *device) {
     return DRIVER_CALL(device->driver, cuDeviceGetName, device->name, sizeof device->name, device->handle);
 }
 
+/* The GPUs of Jetson boards. cmake/kernels.cmake has the same list. */
+static bool is_tegra(int32_t arch) {
+    return arch == 87 || arch == 88 || arch == 101;
+}
+
+/* Machine code also runs on the later minor versions of its architecture, unless either is a Tegra. */
+static bool code_runs_on(int32_t target, int32_t arch) {
+    if (is_tegra(target) || is_tegra(arch)) return target == arch;
+    return target / 10 == arch / 10 && target <= arch;
+}
+
 static fovea_status check_built_for(const fv_device *device) {
     const fv_targets *targets = &fv_image_targets;
     int32_t arch = device->real_arch;
@@ -54,7 +65,7 @@ static fovea_status check_built_for(const fv_device *device) {
 
     char built[COUNT_OF(targets->archs) * sizeof " sm_100"] = "";
     for (const int32_t *target = targets->archs; *target; target++) {
-        if (*target / 10 == arch / 10 && *target <= arch) return FOVEA_OK;
+        if (code_runs_on(*target, arch)) return FOVEA_OK;
         size_t used = strlen(built);
         (void)snprintf(built + used, sizeof built - used, " sm_%d", *target);
     }

@@ -18,7 +18,8 @@ typedef struct {
 
     pthread_mutex_t lock; /* held to create any of the following, or a context's function */
     _Atomic(CUcontext) primary;
-    _Atomic(CUmemoryPool) pool; /* belongs to the device, and outlives its contexts */
+    atomic_bool pool_is_settled; /* publishes `pool` */
+    CUmemoryPool pool;           /* outlives the device's contexts; null if the device has no pools */
     _Atomic(fv_context *) contexts;
 } fv_device;
 

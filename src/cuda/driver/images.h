@@ -8,8 +8,7 @@
 extern const void *const fv_kernel_images[];
 
 typedef struct {
-    /* The architectures that have machine code, up to the first 0. Each also serves the later minor
-     * versions of its major one. A build for the CPU alone has none. */
+    /* The architectures that have machine code, up to the first 0. A build for the CPU alone has none. */
     int32_t archs[24];
     int32_t ptx_arch;      /* this and all later ones can compile the embedded PTX; 0 without it */
     int32_t oldest_driver; /* as cuDriverGetVersion counts */

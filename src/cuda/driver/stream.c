@@ -1,12 +1,8 @@
-/* A call's stream: making its stream's context current, and scratch memory in stream order. */
+/* A call's stream: finding its context, and making that current. */
 #include <stdlib.h>
 
 #include "core/status.h"
 #include "cuda/driver/device_state.h"
-
-/* Freed scratch that the pool keeps. A pool that keeps none, as the driver's own does, has to map
- * memory again after every synchronisation. */
-static const uint64_t kept_scratch_bytes = 256 << 20;
 
 static fovea_status find_primary(fv_device *device, CUcontext *handle, unsigned long long *id) {
     const fv_driver *driver = device->driver;
@@ -23,18 +19,29 @@ static fovea_status find_primary(fv_device *device, CUcontext *handle, unsigned 
     return DRIVER_CALL(driver, cuCtxGetId, *handle, id);
 }
 
-static fovea_status find_context(fv_device *device, CUstream stream, CUcontext *handle,
-                                 unsigned long long *id) {
-    if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
-        return find_primary(device, handle, id);
-    TRY(DRIVER_CALL(device->driver, cuStreamGetCtx, stream, handle));
-    return DRIVER_CALL(device->driver, cuCtxGetId, *handle, id);
-}
-
 static fv_context *known_context(fv_device *device, unsigned long long id) {
     fv_context *context = atomic_load(&device->contexts);
     while (context && context->id != id) context = context->next;
     return context;
+}
+
+/* Whether the current context is alive and on this device. If it is, this gives its id. */
+static bool current_context_serves(fv_device *device, CUcontext current, unsigned long long *id) {
+    CUdevice owner = 0;
+    if (!current || device->driver->cuCtxGetId(current, id) != CUDA_SUCCESS) return false;
+    return known_context(device, *id) ||
+           (device->driver->cuCtxGetDevice(&owner) == CUDA_SUCCESS && owner == device->handle);
+}
+
+/* A default stream is that of the current context, as it is for the application's own launches. */
+static fovea_status find_context(fv_device *device, CUstream stream, CUcontext current, CUcontext *handle,
+                                 unsigned long long *id) {
+    if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
+        *handle = current;
+        return current_context_serves(device, current, id) ? FOVEA_OK : find_primary(device, handle, id);
+    }
+    TRY(DRIVER_CALL(device->driver, cuStreamGetCtx, stream, handle));
+    return DRIVER_CALL(device->driver, cuCtxGetId, *handle, id);
 }
 
 /* Records the current context. */
@@ -68,8 +75,8 @@ fovea_status fv_stream_open(const fovea_executor *on, fv_stream *stream) {
 
     CUcontext wanted = NULL, current = NULL;
     unsigned long long id = 0;
-    TRY(find_context(device, stream->handle, &wanted, &id));
     TRY(DRIVER_CALL(driver, cuCtxGetCurrent, &current));
+    TRY(find_context(device, stream->handle, current, &wanted, &id));
     if (current != wanted) {
         TRY(DRIVER_CALL(driver, cuCtxPushCurrent, wanted));
         stream->pushed = true;
@@ -85,50 +92,4 @@ void fv_stream_close(fv_stream *stream) {
     CUcontext popped = NULL;
     if (stream->pushed) stream->driver->cuCtxPopCurrent(&popped);
     stream->pushed = false;
-}
-
-/* The library has a pool of its own, so that it changes no setting of the application's. */
-static fovea_status create_pool(fv_device *device) {
-    CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                 .location = {CU_MEM_LOCATION_TYPE_DEVICE, device->handle}};
-    CUmemoryPool pool = NULL;
-    uint64_t threshold = kept_scratch_bytes;
-    TRY(DRIVER_CALL(device->driver, cuMemPoolCreate, &pool, &properties));
-    atomic_store(&device->pool, pool);
-    return DRIVER_CALL(device->driver, cuMemPoolSetAttribute, pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-                       &threshold);
-}
-
-static fovea_status allocate_from_pool(fv_stream *stream, uint64_t bytes, CUdeviceptr *address) {
-    fv_device *device = stream->context->device;
-    if (!atomic_load(&device->pool)) {
-        pthread_mutex_lock(&device->lock);
-        fovea_status status = atomic_load(&device->pool) ? FOVEA_OK : create_pool(device);
-        pthread_mutex_unlock(&device->lock);
-        TRY(status);
-    }
-    return DRIVER_CALL(stream->driver, cuMemAllocFromPoolAsync, address, bytes, atomic_load(&device->pool),
-                       stream->handle);
-}
-
-fovea_status fv_stream_allocate(fv_stream *stream, uint64_t bytes, void **memory) {
-    *memory = NULL;
-    if (bytes == 0) return FOVEA_OK;
-    CUdeviceptr address = 0;
-    unsigned mode = relax_capture_mode(stream->driver);
-    fovea_status status = allocate_from_pool(stream, bytes, &address);
-    restore_capture_mode(stream->driver, mode);
-    if (status != FOVEA_OK)
-        return fv_fail(status, "cannot allocate a workspace of %llu bytes, and the call gave none: %s",
-                       (unsigned long long)bytes, fovea_last_error());
-    *memory = (void *)(uintptr_t)address;
-    return FOVEA_OK;
-}
-
-fovea_status fv_stream_free(fv_stream *stream, void *memory) {
-    if (!memory) return FOVEA_OK;
-    unsigned mode = relax_capture_mode(stream->driver);
-    fovea_status status = DRIVER_CALL(stream->driver, cuMemFreeAsync, (uintptr_t)memory, stream->handle);
-    restore_capture_mode(stream->driver, mode);
-    return status;
 }
