@@ -1,7 +1,7 @@
 # Reads src/cuda/shared/variants.def, for nvcc's build and the simulator's.
 #
 #   FOVEA_ALL_VARIANTS                the name of every row, in order
-#   FOVEA_VARIANTS                    those that FOVEA_KERNELS chooses
+#   FOVEA_VARIANTS                    those that FOVEA_KERNELS and FOVEA_OTHER_SOURCES choose
 #   FOVEA_VARIANT_<name>_SOURCE       the path of a row's kernel
 #   FOVEA_VARIANT_<name>_DEFINITIONS  V_NAME=<name>, and V_<FIELD>=<value> for each field it gives
 #   FOVEA_VARIANT_<name>_<FIELD>      that value; MIN_ARCH and MAX_ARCH are 0 when omitted
@@ -16,6 +16,8 @@ function(fovea_read_variants table)
     set(all "")
     set(chosen "")
     set(kinds "")
+    set(sources "")
+    set(matched_sources "")
     foreach(row ${rows})
         if(NOT row MATCHES "^([A-Za-z0-9_]+),([A-Za-z0-9_/]+),(.*)\\)$")
             message(FATAL_ERROR "${table}: expected VARIANT(name, source, fields), not VARIANT(${row}")
@@ -40,6 +42,7 @@ function(fovea_read_variants table)
         set(${prefix}_DEFINITIONS ${definitions} PARENT_SCOPE)
 
         list(APPEND all ${name})
+        list(APPEND sources ${source})
         if(FOVEA_KERNELS STREQUAL "sample")
             # The first row of each kind: these decide which instructions a kernel uses.
             list(FILTER definitions INCLUDE REGEX "^V_(MIN_ARCH|MAX_ARCH|K_TYPE)=")
@@ -49,6 +52,13 @@ function(fovea_read_variants table)
                 list(APPEND chosen ${name})
             endif()
         elseif(FOVEA_KERNELS STREQUAL "" OR name MATCHES "${FOVEA_KERNELS}")
+            list(APPEND chosen ${name})
+            list(APPEND matched_sources ${source})
+        endif()
+    endforeach()
+
+    foreach(name source IN ZIP_LISTS all sources)
+        if(FOVEA_OTHER_SOURCES AND NOT source IN_LIST matched_sources AND NOT name IN_LIST chosen)
             list(APPEND chosen ${name})
         endif()
     endforeach()
