@@ -27,7 +27,7 @@ C_FILES = $(shell find cli examples include python src tests -name target -prune
 CONFIGURE = $(CMAKE) -S . -DFOVEA_TESTS=ON $(CMAKE_FLAGS)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all run test test-build test-c test-python lint lint-format lint-tidy lint-python format clean
+.PHONY: all run test test-build test-c test-python lint lint-includes lint-format lint-tidy lint-python format clean
 
 all: | $(CMAKE)
 	@$(CONFIGURE) -B $(BUILD) $(ONLY_RUNNABLE)
@@ -53,7 +53,10 @@ test-c: test-build
 test-python: test-build
 	PYTHONPATH=$(abspath $(BUILD))/python $(TEST_PYTHON) -m pytest -rs $(PYTEST_FLAGS)
 
-lint: lint-format lint-python lint-tidy
+lint: lint-includes lint-format lint-python lint-tidy
+
+lint-includes:
+	@tests/includes.sh
 
 lint-format:
 	@$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
