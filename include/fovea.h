@@ -310,6 +310,15 @@ typedef struct fovea_attention_args {
     /* An append to run first, on this call's executor; its own `on` must be zero. Both are validated
      * before either writes. Give its `new_lengths` as kv_seqs.lengths, and its `q_out` as `q`. */
     const fovea_append_args *append;
+
+    /* Dropout. After the softmax, each weight becomes 0 with probability `dropout_p`, and is otherwise
+     * divided by 1 - dropout_p; lse is unchanged. Which are dropped depends only on the seed, the
+     * offset, the sequence, the head, i and j, on every device. Give each call another offset. */
+    double dropout_p;
+    uint64_t dropout_seed, dropout_offset;
+    /* [2], optional: added to the seed and to the offset when the call runs, so that each replay of a
+     * graph can drop other weights. */
+    const uint64_t *dropout_state;
 } fovea_attention_args;
 
 #define FOVEA_ATTENTION_ARGS(...) FOVEA_ARGS(fovea_attention_args, __VA_ARGS__)
@@ -320,7 +329,8 @@ enum fovea_operands {
     FOVEA_OPERAND_Q = 1 << 0,
     FOVEA_OPERAND_K = 1 << 1,
     FOVEA_OPERAND_V = 1 << 2,
-    FOVEA_OPERAND_Q_V = 1 << 3
+    FOVEA_OPERAND_Q_V = 1 << 3,
+    FOVEA_OPERAND_D_OUT = 1 << 4
 };
 
 typedef struct fovea_plan {
@@ -341,6 +351,42 @@ FOVEA_API fovea_status fovea_attention_plan(const fovea_attention_args *args, fo
 
 /* Writes the standard ALiBi slopes for `heads` heads to host memory. */
 FOVEA_API fovea_status fovea_alibi_slopes(int64_t heads, float *slopes);
+
+/* ---- Backward: the gradients of attention ----
+ *
+ * With P = exp(x - lse) the weights, and D dropout's factor for each (1 without dropout):
+ *
+ *     delta = d_out . out - d_lse        dx = P * (D * d_out . v - delta)
+ *
+ * Every element of every gradient that is asked for is written: padding, a query that sees nothing and
+ * a key that nobody sees get zeros. Padding rows of any input may hold anything, and so may the rows of
+ * K and V that may do so going forward. The same call gives the same bits.
+ */
+
+typedef struct fovea_backward_args {
+    uint32_t size;
+    uint32_t flags; /* FOVEA_CHECK and FOVEA_PORTABLE, which also count if `forward` has them */
+    fovea_executor on;
+
+    /* The forward call, with the `out` and `lse` that it wrote; an f32 `out` gives a more exact `dq`. Of
+     * its executor only the device counts, which must be this call's. There are no gradients for 8-bit
+     * tensors, `pages`, `slots`, `q_v`, `out_scale` or `append`. */
+    const fovea_attention_args *forward;
+    fovea_tensor d_out; /* of q's type and out's shape */
+    fovea_tensor d_lse; /* f32, of lse's shape; optional */
+
+    /* Each is optional, has the shape of its input, and is summed over whatever shares that input. */
+    fovea_tensor dq, dk, dv; /* of q's type, or f32 */
+    fovea_tensor d_bias;     /* f32, f16 or bf16 */
+    float *d_sinks;          /* [heads] */
+} fovea_backward_args;
+
+#define FOVEA_BACKWARD_ARGS(...) FOVEA_ARGS(fovea_backward_args, __VA_ARGS__)
+
+FOVEA_API fovea_status fovea_attention_backward(const fovea_backward_args *args);
+
+/* As fovea_attention_plan. The workspace grows with the tokens, and not with their square. */
+FOVEA_API fovea_status fovea_attention_backward_plan(const fovea_backward_args *args, fovea_plan *plan);
 
 /* ---- Merge: join results over disjoint sets of keys ----
  *

@@ -18,6 +18,9 @@ typedef struct {
     fovea_status (*plan)(const fv_attention *problem, const fovea_executor *on, fovea_plan *plan);
     /* Refuses a caller's workspace that is too short before it writes anything. */
     fovea_status (*attention)(const fv_attention *problem, const fovea_executor *on);
+    /* The same two for the backward pass, in which at least one gradient has elements. */
+    fovea_status (*plan_backward)(const fv_backward *problem, const fovea_executor *on, fovea_plan *plan);
+    fovea_status (*backward)(const fv_backward *problem, const fovea_executor *on);
     fovea_status (*append)(const fv_append *problem, const fovea_executor *on);
     fovea_status (*merge)(const fv_merge *problem, const fovea_executor *on);
     fovea_status (*quantize)(const fv_quantize *problem, const fovea_executor *on);

@@ -36,6 +36,10 @@ enum {
     FEATURE_PAGES = 1 << 24,
     FEATURE_LATENT = 1 << 25, /* q_v */
 
+    /* Training. */
+    FEATURE_DROPOUT = 1 << 26,
+    FEATURE_D_BIAS = 1 << 27, /* only in a backward problem */
+
     WINDOW_FEATURES = FEATURE_WINDOW_LEFT | FEATURE_WINDOW_RIGHT,
     /* They follow from positions alone; see band_keys. */
     BAND_FEATURES = WINDOW_FEATURES | FEATURE_CHUNK

@@ -43,6 +43,14 @@ typedef struct {
     int32_t longest;               /* the caller's hint, else `capacity`; never above it */
 } fv_sequences;
 
+/* See rules/dropout.h. */
+typedef struct {
+    const uint64_t *state; /* or null */
+    uint64_t seed, offset;
+    uint32_t threshold; /* a weight is dropped if its random number is below this; 0 without dropout */
+    float gain;         /* multiplies the weights that are kept; 1 without dropout */
+} fv_dropout;
+
 typedef struct {
     fv_view q, k, v, q_v, out, lse, row_max;
     fv_view row_starts, row_ends, mask, bias, alibi_slopes;
@@ -61,7 +69,17 @@ typedef struct {
     int32_t key_limit, tree_limit;
     int32_t splits; /* 0 lets the back end choose */
     float scale, softcap;
+    fv_dropout dropout;
 } fv_attention;
+
+typedef struct {
+    /* Q, K and V share a type of 16 or 32 bits, and there are no pages, slots, q_v or scales. `out` and
+     * `lse` are inputs, and have no feature bit. There may be no sequences, queries or keys. */
+    fv_attention forward;
+    fv_view d_out, d_lse;
+    fv_view dq, dk, dv, d_bias; /* each may be absent */
+    float *d_sinks;             /* or null */
+} fv_backward;
 
 typedef struct {
     fv_view k, v, k_cache, v_cache, cos, sin, q, q_out;

@@ -1,4 +1,4 @@
-/* The entries of the four operations: read the struct, validate, check contents, call the back end. */
+/* The entries of the operations: read the struct, validate, check contents, call the back end. */
 #include <string.h>
 
 #include "core/validate/arguments.h"
@@ -22,6 +22,16 @@ static bool checks_contents(const fovea_executor *on, uint32_t flags) {
 static fovea_status do_nothing(const fovea_executor *on) {
     fovea_device_info info = {.size = sizeof info};
     return on->device == FOVEA_CPU ? FOVEA_OK : fovea_device_describe(on->device, &info);
+}
+
+/* Gives the caller as much of `result` as its struct holds. */
+static fovea_status return_plan(fovea_plan result, fovea_plan *plan) {
+    const fovea_plan *given = plan;
+    fovea_plan storage;
+    READ_STRUCT("plan", given, storage);
+    result.size = plan->size;
+    memcpy(plan, &result, plan->size < sizeof result ? plan->size : sizeof result);
+    return FOVEA_OK;
 }
 
 /* ---- Append ---- */
@@ -105,15 +115,55 @@ fovea_status fovea_attention(const fovea_attention_args *args) {
 fovea_status fovea_attention_plan(const fovea_attention_args *args, fovea_plan *plan) {
     fovea_attention_args storage;
     fovea_plan result;
-    const fovea_plan *given = plan;
     chain c;
     READ_STRUCT("args", args, storage);
-    READ_STRUCT("plan", given, result);
     TRY(validate_chain(args, true, &c));
     TRY(plan_attention(&c.attention, &args->on, &result));
-    result.size = plan->size;
-    memcpy(plan, &result, plan->size < sizeof result ? plan->size : sizeof result);
-    return FOVEA_OK;
+    return return_plan(result, plan);
+}
+
+/* ---- Backward ---- */
+
+typedef struct {
+    fv_backward problem;
+    fovea_executor on;
+    uint32_t flags; /* of both passes */
+} backward_call;
+
+static fovea_status validate_backward(const fovea_backward_args *args, bool planning, backward_call *call) {
+    fovea_backward_args storage;
+    fovea_attention_args forward_storage;
+    READ_STRUCT("args", args, storage);
+    const fovea_attention_args *forward = args->forward;
+    READ_STRUCT("forward", forward, forward_storage);
+    call->on = args->on;
+    call->flags = args->flags | forward->flags;
+    return fv_validate_backward(args, forward, planning, &call->problem);
+}
+
+static bool has_no_gradients(const fv_backward *b) {
+    return is_empty(&b->dq) && is_empty(&b->dk) && is_empty(&b->dv) && is_empty(&b->d_bias) &&
+           !(b->d_sinks && b->forward.heads);
+}
+
+fovea_status fovea_attention_backward(const fovea_backward_args *args) {
+    backward_call call;
+    TRY(validate_backward(args, false, &call));
+    const fv_backend *backend = backend_of(call.on.device);
+    if (checks_contents(&call.on, call.flags))
+        TRY(fv_check_attention_contents(backend, &call.on, &call.problem.forward, NULL));
+    return has_no_gradients(&call.problem) ? do_nothing(&call.on)
+                                           : backend->backward(&call.problem, &call.on);
+}
+
+fovea_status fovea_attention_backward_plan(const fovea_backward_args *args, fovea_plan *plan) {
+    backward_call call;
+    fovea_plan result = {.kernel = "none"};
+    TRY(validate_backward(args, true, &call));
+    const fv_backend *backend = backend_of(call.on.device);
+    TRY(has_no_gradients(&call.problem) ? do_nothing(&call.on)
+                                        : backend->plan_backward(&call.problem, &call.on, &result));
+    return return_plan(result, plan);
 }
 
 /* ---- Merge and quantize ---- */

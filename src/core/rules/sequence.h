@@ -97,6 +97,23 @@ INLINE fv_interval band_union(const fv_attention *a, fv_sequence s, int32_t firs
     return keys;
 }
 
+/* The queries whose band_keys meet keys `first` to `last`, inclusive. Both ends lie in [0, queries], in
+ * order. */
+INLINE fv_interval band_queries(const fv_attention *a, fv_sequence s, int32_t first, int32_t last) {
+    fv_interval queries = {0, 0};
+    last = min_i32(last, key_bound(a, s) - 1);
+    if (last < first) return queries;
+    fv_interval positions = {first - a->window_right, last + a->window_left + 1};
+    if (a->chunk) {
+        positions.begin = max_i32(positions.begin, first - first % a->chunk);
+        positions.end = min_i32(positions.end, last - last % a->chunk + a->chunk);
+    }
+    int32_t origin = query_position(a, s, 0);
+    queries.begin = clamp_i32(positions.begin, origin, origin + s.q.length) - origin;
+    queries.end = clamp_i32(positions.end, origin, origin + s.q.length) - origin;
+    return queries;
+}
+
 INLINE bool has_row_ranges(const fv_attention *a) {
     return a->features & FEATURE_ROW_RANGES;
 }

@@ -155,6 +155,17 @@ static fovea_status read_scales(const fovea_attention_args *args, bool planning,
     return FOVEA_OK;
 }
 
+static fovea_status read_dropout(const fovea_attention_args *args, bool planning, fv_attention *a) {
+    double p = args->dropout_p;
+    REQUIRE(p >= 0 && p <= 1, "dropout_p is %g; it must be in [0, 1]", p);
+    a->dropout = (fv_dropout){.state = args->dropout_state,
+                              .seed = args->dropout_seed,
+                              .offset = args->dropout_offset,
+                              .threshold = (uint32_t)(p * UINT32_MAX),
+                              .gain = p < 1 ? (float)(1 / (1 - p)) : 0};
+    return fv_check_aligned("", "dropout_state", args->dropout_state, sizeof(uint64_t), planning);
+}
+
 /* A fast kernel multiplies its products by scale / softcap, which has to be a normal fp32 number. */
 static bool cap_is_extreme(const fv_attention *a) {
     const double least = 0x1p-120, most = 0x1p120;
@@ -183,6 +194,7 @@ static uint32_t find_features(const fv_attention *a) {
 
     if (a->kv_seqs.k_pages) features |= FEATURE_PAGES;
     if (a->q_v.dtype) features |= FEATURE_LATENT;
+    if (a->dropout.threshold) features |= FEATURE_DROPOUT;
     return features;
 }
 
@@ -201,6 +213,7 @@ fovea_status fv_validate_attention(const fovea_attention_args *args, bool planni
     TRY(read_visibility(args, problem));
     TRY(read_scores(args, planning, problem));
     TRY(read_scales(args, planning, problem));
+    TRY(read_dropout(args, planning, problem));
     problem->features = find_features(problem);
     return FOVEA_OK;
 }
