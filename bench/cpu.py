@@ -1,162 +1,131 @@
 """The CPU back end beside PyTorch's scaled_dot_product_attention, with the same tensors and threads.
 
-Prefill at 2k and 8k tokens, grouped-query decode over 16k keys, and peak memory at 64k tokens.
-FOVEA_CPU_ISA chooses Fovea's instruction set.
+The groups are prefill-bf16, prefill-fp16, prefill-fp32, decode, backward-bf16 and backward-fp32. Three more
+have no peer: `memory` gives the peak at 64k tokens, `read` the rate at which these threads read memory, and
+`scaling` Fovea's time on 1, 2, 4... threads. FOVEA_CPU_ISA chooses Fovea's instruction set.
 """
 
 import argparse
-import csv
-import dataclasses
 import functools
 import itertools
+import re
 import resource
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 import fovea
-from bench.harness import Contender, Guard, say
+from bench import training
+from bench.comparison import Result, compare, make_parser, measure_forward, time_calls
+from bench.harness import Guard, say
 from bench.problems import Inputs, Problem
-from bench.reference import PEER_SLACK, Reference
-from bench.timing import race
+from bench.reference import Reference
 
 CPU = torch.device("cpu")
-TARGETS = {"prefill": 1.15, "decode": 2.0}  # PyTorch's time over Fovea's
 MEMORY_TOKENS = 65536
-MEMORY_TARGET_MB = 100
+MEMORY_LIMIT_MB = 100
 MEMORY_PAGES = Path("/proc/self/statm")
-HEADER = f"{'problem':30} {'heads':>6} {'Fovea ms':>9} {'SDPA ms':>9} {'GFLOP/s':>8} {'GB/s':>6} speed-up"
+READ_BYTES = 1 << 29  # well beyond the last-level cache
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
-    name: str
-    heads: int
-    kv_heads: int
-    threads: int
-    kernel: str
-    fovea_ms: float
-    sdpa_ms: float
-    gflop_per_s: float
-    gb_per_s: float
-    speedup: float
-    target: float
-
-    def line(self) -> str:
-        verdict = "" if self.speedup >= self.target else f"  below {self.target}x"
-        return (
-            f"{self.name:30} {f'{self.heads}:{self.kv_heads}':>6} {self.fovea_ms:9.2f} {self.sdpa_ms:9.2f}"
-            f" {self.gflop_per_s:8.1f} {self.gb_per_s:6.1f} {self.speedup:7.2f}x{verdict}"
-        )
+def square(group: str, tokens: int, heads: int, dim: int, causal: bool, batch: int = 1) -> Problem:
+    """Self-attention, in the layout that PyTorch prefers. The group's name ends in the type."""
+    dtype = group.rpartition("-")[2]
+    name = f"{group}-{tokens // 1024}k-d{dim}{'-causal' * causal}"
+    lengths = ((tokens, tokens),) * batch
+    return Problem(group, name, lengths, heads, heads, dim, dim, causal, dtype=dtype, layout="heads_first")
 
 
-def make_problems(threads: int, quick: bool) -> Iterator[Problem]:
-    """Prefill has more heads on more threads, so that a run takes about as long on any machine."""
-    long_heads = max(1, threads // 4) if quick else 2 * threads
-    for dtype, dim in itertools.product(("fp32", "bf16"), (64, 128)):
-        for (tokens, heads), causal in itertools.product(
-            ((2048, 4 * long_heads), (8192, long_heads)), (False, True)
-        ):
-            if quick and (tokens, dim) == (8192, 64):
-                continue
-            name = f"prefill-{tokens // 1024}k{'-causal' * causal}-{dtype}-d{dim}"
-            yield Problem("prefill", name, ((tokens, tokens),), heads, heads, dim, dim, causal, dtype=dtype)
-        yield Problem("decode", f"decode-16k-{dtype}-d{dim}", ((1, 16384),), 32, 8, dim, dim, dtype=dtype)
+def decode(name: str, heads: int, kv_heads: int, dim: int, dtype: str, cache: str = "") -> Problem:
+    """One step of four sequences, whose cache is too large to stay in the processor's."""
+    lengths, dim_v = ((1, 1 << 17 if kv_heads == 1 else 1 << 14),) * 4, min(dim, 512)
+    shape = (lengths, heads, kv_heads, dim, dim_v)
+    return Problem("decode", f"decode-{name}", *shape, dtype=dtype, cache_dtype=cache, layout="heads_first")
 
 
-def compare(problem: Problem, threads: int) -> Result:
-    inputs = Inputs(problem, CPU)
-    reference = Reference(inputs)
+def make_problems(threads: int) -> Iterator[Problem]:
+    """There are more heads on more threads, so that a run takes about as long on any machine."""
+    heads = {1024: 2 * threads, 4096: threads, 16384: max(threads // 8, 1)}
+    for tokens, dim, causal in itertools.product(heads, (64, 72, 128), (False, True)):
+        yield square("prefill-bf16", tokens, heads[tokens], dim, causal)
+    groups = ("prefill-fp16", "prefill-fp32", "backward-bf16", "backward-fp32")
+    for group, (tokens, causal), dim in itertools.product(groups, ((1024, False), (4096, True)), (64, 128)):
+        yield square(group, tokens, heads[tokens], dim, causal)
+    yield decode("bf16", 32, 8, 128, "bf16")
+    yield decode("fp16", 32, 8, 128, "fp16")
+    yield decode("fp32", 32, 8, 64, "fp32")
+    yield decode("e4m3", 32, 8, 128, "bf16", "e4m3")
+    yield decode("group16", 64, 4, 128, "bf16")
 
-    # Both get the layout that PyTorch prefers: heads first.
-    q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in (inputs.q, inputs.k, inputs.v))
-    inputs.q, inputs.k, inputs.v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    contender = Contender([inputs], reference, threads=threads)
-    sdpa = functools.partial(
-        torch.nn.functional.scaled_dot_product_attention,
-        *(q, k, v),
-        is_causal=problem.causal,
-        enable_gqa=problem.heads != problem.kv_heads,
-    )
-    reference.check(sdpa().transpose(1, 2), PEER_SLACK)
 
-    # Like PyTorch, Fovea allocates its output in the timed call.
-    ours = functools.partial(fovea.attention, inputs.q, inputs.k, inputs.v, threads=threads, **inputs.options)
-    us = race({"fovea": [ours], "sdpa": [sdpa]}, CPU)
-    return Result(
-        name=problem.name,
-        heads=problem.heads,
-        kv_heads=problem.kv_heads,
-        threads=threads,
-        kernel=contender.kernel,
-        fovea_ms=round(us["fovea"] / 1e3, 3),
-        sdpa_ms=round(us["sdpa"] / 1e3, 3),
-        gflop_per_s=round(problem.flop / us["fovea"] / 1e3, 1),
-        gb_per_s=round(problem.bytes_moved / us["fovea"] / 1e3, 1),
-        speedup=round(us["sdpa"] / us["fovea"], 3),
-        target=TARGETS[problem.group],
-    )
+def measure(args: argparse.Namespace, problem: Problem, recorded: dict[str, float]) -> Result:
+    one_pass = training.measure if problem.group.startswith("backward") else measure_forward
+    return one_pass(args, problem, recorded)
 
 
 def resident_mb() -> float:
     return int(MEMORY_PAGES.read_text().split()[1]) * resource.getpagesize() / 1e6
 
 
-def peak_resident_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-
-
-def check_memory(threads: int, quick: bool) -> None:
+def check_memory(args: argparse.Namespace) -> None:
     """Runs first, while the process has no earlier peak, and no freed memory that could hide a new one."""
-    if not MEMORY_PAGES.exists():
-        say(f"memory: skipped, for lack of {MEMORY_PAGES}")
-        return
-    heads, dim = (1, 64) if quick else (2, 128)
-    lengths = ((MEMORY_TOKENS, MEMORY_TOKENS),)
-    problem = Problem("memory", "memory", lengths, heads, heads, dim, dim, causal=True, dtype="fp32")
+    problem = square("memory-fp32", MEMORY_TOKENS, 1, 64 if args.quick else 128, causal=True)
     inputs = Inputs(problem, CPU)
     inputs.out.fill_(torch.nan)
     before = resident_mb()
-    fovea.attention(inputs.q, inputs.k, inputs.v, out=inputs.out, threads=threads, **inputs.options)
-    extra = peak_resident_mb() - before
+    fovea.attention(inputs.q, inputs.k, inputs.v, out=inputs.out, **inputs.options)
+    extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6 - before
     Reference(inputs).check(inputs.out)
     say(f"memory at {MEMORY_TOKENS} tokens: {problem.bytes_moved / 1e6:.0f} MB of tensors + {extra:.1f} MB")
-    if extra > MEMORY_TARGET_MB:
-        raise MemoryError(f"more than {MEMORY_TARGET_MB} MB beyond the tensors")
+    if extra > MEMORY_LIMIT_MB:
+        raise MemoryError(f"more than {MEMORY_LIMIT_MB} MB beyond the tensors")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def say_read_rate(args: argparse.Namespace) -> None:
+    us = time_calls(args, {"sum": [torch.ones(READ_BYTES // 4).sum]})["sum"]
+    say(f"read: torch.sum takes in {READ_BYTES / us / 1e3:.0f} GB/s")
+
+
+def say_scaling(args: argparse.Namespace) -> None:
+    counts = [1 << n for n in range(args.threads.bit_length())]
+    for problem in (
+        Problem("scaling", "one long sequence", ((8192, 8192),), 1, 1, 128, 128, causal=True),
+        Problem("scaling", "many short ones", ((128, 128),) * 64, 8, 8, 64, 64),
+        Problem("scaling", "one decode step", ((1, 8192),), 32, 8, 128, 128),
+    ):
+        inputs = Inputs(problem, CPU)
+        attend = functools.partial(
+            fovea.attention, inputs.q, inputs.k, inputs.v, out=inputs.out, **inputs.options
+        )
+        us = [time_calls(args, {"fovea": [functools.partial(attend, threads=n)]})["fovea"] for n in counts]
+        gains = ", ".join(f"{us[0] / each:.1f}x on {n}" for n, each in zip(counts[1:], us[1:], strict=True))
+        say(f"{problem.name}: {us[0]:.0f} us on one thread; {gains}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser(__doc__, ("sdpa",))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for both libraries")
-    parser.add_argument("--quick", action="store_true", help="fewer heads, and 8k tokens only at dim 128")
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the timings here")
-    args = parser.parse_args()
+    parser.set_defaults(device=CPU)
+    args = parser.parse_args(argv)
     if args.threads < 1:
         parser.error(f"--threads is {args.threads}; it must be at least 1")
     torch.set_num_threads(args.threads)
     host = fovea.devices()[0]
-    say(f"{host.name} ({host.architecture}), {args.threads} threads, PyTorch {torch.__version__}")
+    say(f"{host.name} ({host.architecture}), PyTorch {torch.__version__}")
 
-    guard = Guard(CPU, None)
-    with guard.measuring("memory"):
-        check_memory(args.threads, args.quick)
-    say(HEADER)
-    results = []
-    for problem in make_problems(args.threads, args.quick):
-        with guard.measuring(problem.name):
-            results.append(compare(problem, args.threads))
-            say(results[-1].line())
-    say(f"{sum(r.speedup >= r.target for r in results)} of {len(results)} problems meet their target")
-
-    if args.csv:
-        args.csv.parent.mkdir(parents=True, exist_ok=True)
-        with args.csv.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(field.name for field in dataclasses.fields(Result))
-            writer.writerows(dataclasses.astuple(result) for result in results)
+    guard = Guard(CPU, args.timeout)
+    others = {"memory": check_memory, "read": say_read_rate, "scaling": say_scaling}
+    chosen = [name for name in others if re.search(args.only, name)]
+    for name in chosen:
+        with guard.measuring(name):
+            others[name](args)
+    problems = [p for p in make_problems(args.threads) if re.search(args.only, p.name)]
+    if problems or not chosen:
+        guard.failed += compare(args, problems, measure)[1].failed
     return guard.exit_status()
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    sys.exit(main())
