@@ -57,16 +57,6 @@ static fovea_status synchronize(int32_t device, void *stream) {
     return FOVEA_OK;
 }
 
-static fovea_status backward(const fv_backward *problem, const fovea_executor *on) {
-    (void)problem, (void)on;
-    return fv_fail(FOVEA_UNSUPPORTED, "the CPU has no backward pass");
-}
-
-static fovea_status plan_backward(const fv_backward *problem, const fovea_executor *on, fovea_plan *plan) {
-    (void)plan;
-    return backward(problem, on);
-}
-
 const fv_backend fv_cpu_backend = {
     .describe = describe,
     .kernel_name = kernel_name,
@@ -76,8 +66,8 @@ const fv_backend fv_cpu_backend = {
     .synchronize = synchronize,
     .plan = fv_cpu_plan,
     .attention = fv_cpu_attention,
-    .plan_backward = plan_backward,
-    .backward = backward,
+    .plan_backward = fv_cpu_plan_backward,
+    .backward = fv_cpu_backward,
     .append = fv_cpu_append,
     .merge = fv_cpu_merge,
     .quantize = fv_cpu_quantize,

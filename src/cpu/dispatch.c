@@ -2,8 +2,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/backend.h"
 #include "core/status.h"
 #include "cpu/kernel.h"
+
+/* A scale between this and its inverse, or of 0, is ordinary. With any other, the subnormal products that
+ * bf16 units flush to zero could matter. */
+#define ORDINARY_SCALE 0x1p30f
+
+/* Every kernel serves them all, in both passes. */
+enum {
+    CPU_FEATURES = BAND_FEATURES | FEATURE_ROW_RANGES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_SOFTCAP |
+                   FEATURE_ALIBI | FEATURE_BIAS | FEATURE_ODD_SCALE | FEATURE_EXTREME_CAP | FEATURE_LSE |
+                   FEATURE_ROW_MAX | FEATURE_SINKS | FEATURE_OUT_SCALES | FEATURE_PAGES | FEATURE_LATENT |
+                   FEATURE_DROPOUT | FEATURE_D_BIAS
+};
 
 #ifdef __x86_64__
 static bool has_avx512(void) {
@@ -75,6 +88,7 @@ static fovea_status find_named(int32_t *index) {
 /* The last kernel serves everything everywhere, which ends the search. */
 fovea_status fv_choose_cpu_kernel(const fv_attention *a, const fv_cpu_kernel **kernel) {
     int32_t named;
+    if (a) TRY(fv_check_features(a, CPU_FEATURES, "the CPU"));
     TRY(find_named(&named));
     int32_t i = max_i32(named, 0);
     while (!serves(kernels[i].kernel, a) || !kernels[i].runs_here() ||

@@ -16,12 +16,12 @@ enum {
     /* Unless the caller sets `splits`, shorter segments are not worth joining. */
     SHORTEST_SEGMENT = 1024,
     /* Rounding errors grow with the number of blocks that one sum takes in. */
-    LONGEST_SEGMENT = 1 << 16
-};
+    LONGEST_SEGMENT = 1 << 16,
 
-/* A scale between this and its inverse, or of 0, is ordinary. With any other, the subnormal products that
- * bf16 units flush to zero could matter. */
-#define ORDINARY_SCALE 0x1p30f
+    KEY_SUMS_UNIT =
+        32, /* the backward pass has sums for a sequence's keys, rounded up to a multiple of this */
+    REGION_KEYS = 1024
+};
 
 /* The same rows of one or more neighbouring KV heads. */
 typedef struct {
@@ -31,6 +31,13 @@ typedef struct {
     int32_t rows;
     int64_t first_row; /* a multiple of panel_rows */
 } fv_cpu_tile;
+
+/* The scores whose gradients sum to some elements of d_bias, by its four axes. Where d_bias is broadcast,
+ * that is the whole axis. Elsewhere it is one entry, one head, at most panel_rows tokens, and at most
+ * REGION_KEYS keys that start at a multiple of SEGMENT_UNIT. */
+typedef struct {
+    fv_interval entries, tokens, heads, keys;
+} fv_bias_region;
 
 /* Sizes in bytes are multiples of CACHE_LINE. */
 typedef struct {
@@ -51,6 +58,19 @@ typedef struct {
                            void *scratch);
     void (*join_segments)(const fv_attention *a, const fv_cpu_tile *tile, const void *partials, int32_t count,
                           void *scratch);
+
+    /* The backward pass. Its tiles have one KV head. */
+    int32_t (*backward_panels)(const fv_attention *a);
+    int64_t (*backward_scratch_bytes)(const fv_attention *a);
+    /* The tiles of a sequence's KV head share `sums`, which has so many bytes for each key, and is opened
+     * first. */
+    int64_t (*key_sum_bytes)(const fv_attention *a);
+    void (*open_key_sums)(const fv_attention *a, fv_sequence s, void *sums);
+    /* Writes the tile's dq, and dk and dv for the live keys that no earlier rows see. The tile of the next
+     * rows must have started, since this one waits for it. */
+    void (*differentiate)(const fv_backward *b, const fv_cpu_tile *tile, void *sums, void *scratch);
+    void (*differentiate_bias)(const fv_backward *b, const fv_bias_region *region, void *scratch);
+    float (*differentiate_sink)(const fv_backward *b, int32_t head, void *scratch);
 } fv_cpu_kernel;
 
 extern const fv_cpu_kernel fv_kernel_amx, fv_kernel_avx512_bf16, fv_kernel_avx512, fv_kernel_avx2,
@@ -65,6 +85,10 @@ fovea_status fv_choose_cpu_kernel(const fv_attention *a, const fv_cpu_kernel **k
 
 /* Whether the processor has AMX for bf16, and the operating system lets this process use it. */
 bool fv_amx_is_usable(void);
+
+INLINE int64_t row_count(const fv_attention *a, fv_sequence s) {
+    return (int64_t)s.q.length * a->group;
+}
 
 /* The keys that some query of the sequence may see. Any other row of K or V is dead, and may hold NaN. */
 INLINE fv_interval live_keys(const fv_attention *a, fv_sequence s) {

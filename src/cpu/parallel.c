@@ -50,6 +50,12 @@ int32_t fv_thread_count(const fovea_executor *on) {
     return (int32_t)max_i64(min_i64(requested_threads(on), MAX_THREADS), 1);
 }
 
+fovea_executor fv_pin_threads(const fovea_executor *on) {
+    fovea_executor pinned = *on;
+    pinned.threads = fv_thread_count(on);
+    return pinned;
+}
+
 void fv_parallel_for(const fovea_executor *on, int64_t count, fv_task task, const void *closure) {
     task_queue queue = {.task = task, .closure = closure, .count = count};
     int32_t threads = count > 1 ? fv_thread_count(on) : 1, workers = (int32_t)min_i64(threads, count);

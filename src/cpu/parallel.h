@@ -14,6 +14,10 @@ typedef void (*fv_task)(const void *closure, int64_t index, int32_t worker);
 /* How many threads a call may use; at least 1. */
 int32_t fv_thread_count(const fovea_executor *on);
 
+/* The executor with that count filled in, for a call that has scratch memory for no more: the default can
+ * change. */
+fovea_executor fv_pin_threads(const fovea_executor *on);
+
 /* Runs task(closure, i, worker) for each i in [0, count), and waits. Tasks start in order as workers
  * become free, so the longest should come first. Each costs an atomic increment. */
 void fv_parallel_for(const fovea_executor *on, int64_t count, fv_task task, const void *closure);

@@ -7,10 +7,6 @@ enum {
     READ_COST = 8         /* reading a key and its value takes about as long as using them for so many rows */
 };
 
-static int64_t row_count(const fv_attention *a, fv_sequence s) {
-    return (int64_t)s.q.length * a->group;
-}
-
 /* The time that one KV head takes, in arbitrary units. */
 static double cost(int64_t rows, fv_interval keys) {
     return (double)(rows + READ_COST) * max_i32(keys.end - keys.begin, 1);

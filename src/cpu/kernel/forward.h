@@ -3,7 +3,7 @@
 #define FOVEA_CPU_KERNEL_FORWARD_H
 
 #include "cpu/kernel/block.h"
-#include "cpu/kernel/scores.h"
+#include "cpu/kernel/dropout.h"
 #include "cpu/kernel/softmax.h"
 
 static_assert(SEGMENT_UNIT % KEY_BLOCK == 0, "a segment starts on a block");
@@ -62,6 +62,7 @@ static void apply_softmax(workbench *w, const panel *p, const visibility *seen, 
     cap_scores(w, p, seen);
     bias_and_hide_scores(w, p, seen);
     compute_weights(w, p, seen->scored, decay);
+    if (has_dropout(w->a)) apply_dropout(w, p, seen, 1, w->scores); /* the output takes the gain */
 }
 
 static void attend_wide(workbench *w, const panel *p, const visibility *seen,

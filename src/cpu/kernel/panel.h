@@ -11,12 +11,14 @@
 #ifndef FOVEA_CPU_KERNEL_PANEL_H
 #define FOVEA_CPU_KERNEL_PANEL_H
 
+#include "core/rules/dropout.h"
 #include "cpu/kernel.h"
 #include "cpu/products/product.h"
 
 enum {
     /* A tile's queries and results should stay in a core's second-level cache. */
     TILE_BYTES = 640 << 10,
+    BACKWARD_TILE_BYTES = 1 << 20,
     MAX_TILE_PANELS = 1024 / PANEL_ROWS
 };
 
@@ -32,6 +34,7 @@ typedef struct {
     int32_t rows, width;
     int32_t query[PANEL_ROWS], head[PANEL_ROWS]; /* by row */
     fv_interval visible[PANEL_ROWS];             /* by row */
+    fv_dropout_row dropout[PANEL_ROWS];          /* by row, if there is dropout */
     fv_interval any_row, every_row;              /* their hull and their intersection */
     float *queries;                              /* q_v follows q; packets if the panel is wide */
     softmax_state *total, *segment;
@@ -128,9 +131,8 @@ static scale_factors split_scale(const fv_attention *a) {
     float queries = fabsf(a->scale) < 1 ? a->scale : copysignf(1, a->scale);
     if (PACK > 1) queries = bits_to_float(float_to_bits(queries) & 0xff800000); /* a power of two */
     float rest = queries != 0 ? a->scale / queries : 1;
-    bool modified = a->softcap > 0 || a->alibi_slopes.dtype || a->bias.dtype;
-    return modified || rest > ORDINARY_SCALE ? (scale_factors){queries, rest, 1}
-                                             : (scale_factors){queries, 1, rest};
+    bool modified = a->features & SCORE_FEATURES;
+    return modified ? (scale_factors){queries, rest, 1} : (scale_factors){queries, 1, rest};
 }
 
 /* ---- Memory ---- */
@@ -201,6 +203,10 @@ static void place_panel(const workbench *w, panel *p, int32_t first, int32_t fir
             query++;
         }
     }
+    if (!has_dropout(w->a)) return;
+    uint64_t stream = dropout_stream(&w->a->dropout);
+    for (int32_t r = 0; r < p->rows; r++)
+        p->dropout[r] = dropout_row(stream, w->tile.sequence, p->head[r], p->query[r]);
 }
 
 #endif

@@ -68,7 +68,7 @@ static void store_outputs(const workbench *w, const panel *p, int32_t row, const
     for (int32_t lane = row; lane < step_lanes(p); lane += p->width) sum += p->total->sum[lane];
     if (a->row_max.dtype) store_statistic(w, p, row, &a->row_max, isnan(sum) ? NAN : max);
 
-    float factor = scale_at(&a->out_scale, w->tile.sequence, p->query[row], p->head[row]);
+    float factor = a->dropout.gain * scale_at(&a->out_scale, w->tile.sequence, p->query[row], p->head[row]);
     float sink = a->sinks ? a->sinks[p->head[row]] : -INFINITY;
     if (sink > max) {
         float shrink = expf(max - sink);
