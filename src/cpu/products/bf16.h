@@ -1,14 +1,13 @@
 /* Packets of two bf16, the earlier in the low half. Tensors are bf16 already, so only weights and their
- * gradients are rounded, as they are on a GPU. */
+ * gradients are rounded, as they are on a GPU.
+ *
+ * The file that includes this one defines round_to_packets(a, b): the lanes of `a`, then of `b`, as bf16. */
 #ifndef FOVEA_CPU_PRODUCTS_BF16_H
 #define FOVEA_CPU_PRODUCTS_BF16_H
 
 #include "cpu/products/product.h"
 
 static_assert(PACK == 2 && GRANULE == 2 * LANES, "a granule is a vector of packets");
-
-/* The lanes of `a`, then of `b`, as bf16. A primitive, like those of vector.h. */
-FORCE_INLINE vec round_to_packets(vec a, vec b);
 
 /* Lane by lane, a packet made of the high halves of `a` and `b`. */
 FORCE_INLINE vec high_halves(uvec a, uvec b) {
