@@ -57,6 +57,7 @@ typedef struct {
     bool accumulate, transpose_b;
 } sim_wgmma_form;
 
+/* F32 stands for TF32. */
 void sim_mma(int dtype, float *d, const uint32_t *a, uint32_t b0, uint32_t b1);
 /* A is `a_words`, or where that is null, the descriptor `a`. */
 void sim_wgmma(sim_wgmma_form form, void *d, const uint32_t *a_words, uint64_t a, uint64_t b);

@@ -115,13 +115,33 @@ static void multiply_fp8(int n) {
     }
 }
 
+static void decode_16_bit_operands(int lane, const mma_operands *m) {
+    const float *values = values_of(m->dtype);
+    decode_a_fragment(lane, m->a, values, true);
+    for (int i = 0; i < 2; i++)
+        decode(&b_tile[lane % 4 * 2 + 8 * i][lane / 4], MAX_N, &m->b[i], 4, values, true);
+}
+
+/* A word takes the place of a 16-bit pair, and its low 13 bits are ignored. */
+static void decode_tf32_operands(int lane, const mma_operands *m) {
+    for (int i = 0; i < 4; i++) {
+        float *pair = &a_tile[lane / 4 + i % 2 * 8][lane % 4 * 2 + i / 2 * 8];
+        pair[0] = bits_to_float(m->a[i] & ~0x1fffu);
+        pair[1] = 0;
+    }
+    for (int i = 0; i < 2; i++) {
+        b_tile[lane % 4 * 2 + 8 * i][lane / 4] = bits_to_float(m->b[i] & ~0x1fffu);
+        b_tile[lane % 4 * 2 + 8 * i + 1][lane / 4] = 0;
+    }
+}
+
 static void execute_mma(void *const *lanes) {
-    const float *values = values_of(((const mma_operands *)lanes[0])->dtype);
     for (int lane = 0; lane < WARP; lane++) {
         const mma_operands *m = lanes[lane];
-        decode_a_fragment(lane, m->a, values, true);
-        for (int i = 0; i < 2; i++)
-            decode(&b_tile[lane % 4 * 2 + 8 * i][lane / 4], MAX_N, &m->b[i], 4, values, true);
+        if (m->dtype == FOVEA_F32)
+            decode_tf32_operands(lane, m);
+        else
+            decode_16_bit_operands(lane, m);
         move_d_fragment(lane, (uint32_t *)m->d, 8, true);
     }
     multiply_wide(8);
@@ -130,7 +150,7 @@ static void execute_mma(void *const *lanes) {
 }
 
 void sim_mma(int dtype, float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
-    if (!is_wide(dtype) || (dtype == FOVEA_BF16 && sim_running->arch < 80))
+    if (!type_is_in(dtype, TYPES_WIDE) || (dtype != FOVEA_F16 && sim_running->arch < 80))
         sim_fault("sm_%d has no mma.sync for type %d", sim_running->arch, dtype);
     sim_rendezvous("mma.sync", &(mma_operands){dtype, d, a, {b0, b1}}, execute_mma);
 }

@@ -37,6 +37,20 @@ INLINE float unpack_pair(int dtype, uint32_t pair, int half) {
     return x;
 }
 
+/* Replaces an infinity or NaN in a pair of BF16 with a value of the largest magnitude, from sm_80. */
+INLINE uint32_t finite_bf16_pair(uint32_t pair) {
+#if PTX_ARCH >= 860
+    __asm__("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x7f7f7f7fu));
+#elif PTX_ARCH >= 800
+    __asm__("min.bf16x2 %0, %0, %1; max.bf16x2 %0, %0, %2;"
+            : "+r"(pair)
+            : "r"(0x7f7f7f7fu), "r"(0xff7fff7fu));
+#else
+    __trap();
+#endif
+    return pair;
+}
+
 /* To E4M3, E5M2 or I8, saturating. */
 INLINE uint16_t pack_bytes(int dtype, float low, float high) {
     uint16_t pair;

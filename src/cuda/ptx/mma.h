@@ -6,10 +6,10 @@
 #include "fovea.h"
 #include "ptx/target.h"
 
-#define MMA_K16(types)                                                                                \
-    __asm__("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}," \
-            " {%8, %9}, {%0, %1, %2, %3};"                                                            \
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
+#define MMA(depth, types)                                                                                   \
+    __asm__("mma.sync.aligned.m16n8" depth ".row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}," \
+            " {%8, %9}, {%0, %1, %2, %3};"                                                                  \
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                \
             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 /* D (16x8) += A (16x16) B (16x8), in F16 or, from sm_80, BF16. With g = lane / 4 and c = 2 (lane % 4):
@@ -18,9 +18,9 @@
 INLINE void mma_16x8x16(int dtype, float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
 #if PTX_ARCH >= 800
     if (dtype == FOVEA_F16)
-        MMA_K16("f16.f16");
+        MMA("k16", "f16.f16");
     else
-        MMA_K16("bf16.bf16");
+        MMA("k16", "bf16.bf16");
 #else
     if (dtype != FOVEA_F16) __trap();
     FOR_UNROLLED (i, 2)
@@ -28,6 +28,15 @@ INLINE void mma_16x8x16(int dtype, float *d, const uint32_t *a, uint32_t b0, uin
                 " {%0, %1, %2, %3};"
                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
                 : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+#endif
+}
+
+/* D (16x8) += A (16x8) B (8x8) in TF32, from sm_80. A word is one element, where mma_16x8x16 has a pair. */
+INLINE void mma_16x8x8_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+#if PTX_ARCH >= 800
+    MMA("k8", "tf32.tf32");
+#else
+    __trap();
 #endif
 }
 

@@ -15,6 +15,11 @@ INLINE float unpack_pair(int dtype, uint32_t pair, int half) {
     return dtype == FOVEA_BF16 ? bf16_to_float(code) : f16_to_float(code);
 }
 
+INLINE uint32_t finite_bf16_pair(uint32_t pair) {
+    uint32_t low = pair & 0x7fffu, high = pair & 0x7fff0000u;
+    return (pair & 0x80008000u) | (low < 0x7f7fu ? low : 0x7f7fu) | (high < 0x7f7f0000u ? high : 0x7f7f0000u);
+}
+
 INLINE uint8_t float_to_byte(int dtype, float x) {
     if (dtype == FOVEA_I8) return (uint8_t)float_to_i8(x);
     return dtype == FOVEA_E4M3 ? float_to_e4m3(x) : float_to_e5m2(x);
