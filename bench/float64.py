@@ -3,8 +3,11 @@
 It shares nothing with the package. It runs on its tensors' device, and autograd gives its gradients.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -45,6 +48,25 @@ def weigh(
         weights = weights * dropout
     out = torch.einsum("...hgij,...jhd->...ihgd", weights.unflatten(-3, (v.shape[-2], -1)), v.double())
     return out.flatten(-3, -2), lse.squeeze(-1).transpose(-1, -2)
+
+
+def _splitmix64(state: npt.NDArray[np.uint64], index: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    x = state + (index + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+def dropout_factors(p: float, seed: int, offset: int, *indices: Sequence[int]) -> Tensor:
+    """`weigh`'s dropout, [sequences, heads, queries, keys], for the given indices along each axis."""
+    sequence, head, query, key = np.ix_(*[np.array(axis, np.uint64) for axis in indices])
+    seeds, offsets, zero = np.array([[seed % 2**64], [offset % 2**64], [0]], np.uint64)
+    stream = _splitmix64(_splitmix64(seeds, zero), offsets)
+    row = _splitmix64(_splitmix64(stream, sequence << np.uint64(32) | head), query)
+    flip, factor = row.astype(np.uint32), (row >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
+    step = key.astype(np.uint32) * np.uint32(0x9E3779B9)
+    is_kept = ((step * step + step) ^ flip) * factor >= int(p * (2**32 - 1))
+    return torch.from_numpy(is_kept / (1 - p))
 
 
 class Errors(NamedTuple):

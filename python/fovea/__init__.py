@@ -5,6 +5,7 @@ import sys
 from fovea import _native
 from fovea._append import append
 from fovea._attention import Plan, attention, plan
+from fovea._backward import Gradients, attention_backward
 from fovea._info import Device, devices, kernels
 from fovea._masks import alibi_slopes, pack_mask
 from fovea._merge import merge
@@ -22,6 +23,7 @@ __all__ = [
     "AttentionOptions",
     "Device",
     "DeviceError",
+    "Gradients",
     "Plan",
     "Quantized",
     "Scale",
@@ -29,6 +31,7 @@ __all__ = [
     "alibi_slopes",
     "append",
     "attention",
+    "attention_backward",
     "devices",
     "kernels",
     "merge",

@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fovea import _native
 from fovea._arrays import library_of, widen
-from fovea._options import AttentionOptions
+from fovea._options import AttentionOptions, require_options
 from fovea._quantize import quantize_operands
 from fovea._results import allocate, require_output
 from fovea._types import Arguments, Array, DType, Library, Results, Wanted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_OPTIONS = frozenset(AttentionOptions.__annotations__)
 
 
 class Plan(NamedTuple):
@@ -86,6 +84,8 @@ def plan(
 ) -> Plan:
     """Tells what attention() would do with these arguments, or raises what it would. Reads no array."""
     library = library_of(q, "q")
+    if options.get("dropout_seed") is None:
+        options["dropout_seed"] = 0  # drawing one would advance the library's generator
     arguments = _gather(library, q, k, v, out, out_dtype, options)
     allocate(library, "attention", arguments, (True, return_lse, return_max), out_dtype)
     if quantize is not None:
@@ -106,9 +106,7 @@ def _gather(
 ) -> Arguments:
     """The extension's arguments, but for the results that are still to be allocated."""
     arguments = {"q": q, "k": k, "v": v, **options}
-    for name in options:
-        if name not in _OPTIONS:
-            raise TypeError(f"attention() got an unexpected keyword argument '{name}'")
+    require_options("attention", options)
     if out is not None:
         require_output(library, "out", out, out_dtype, "out_dtype")
         arguments["out"] = out

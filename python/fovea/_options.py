@@ -1,5 +1,6 @@
-"""The options that attention() and plan() share."""
+"""The options that attention(), plan() and attention_backward() share."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, TypedDict
 
 from fovea._types import Array
@@ -51,6 +52,12 @@ class AttentionOptions(TypedDict, total=False):
     sinks: Array | None
     """[heads]: the score of an extra key whose value is zero."""
 
+    # Dropout.
+    dropout_p: float | None
+    """The probability that a weight is dropped after the softmax. The others are divided by 1 - p."""
+    dropout_seed: int | Array | None
+    """An integer, or int64 [2], a seed and an offset. For tensors the default is from PyTorch's generator."""
+
     # Where sequences lie. The arrays are int32.
     q_offsets: Array | None
     """[batch + 1]: q is packed, [tokens, heads, dim], and so is all that has a row for each query."""
@@ -96,3 +103,13 @@ class AttentionOptions(TypedDict, total=False):
     """GPU: multiprocessors to leave free."""
     threads: int | None
     """CPU: how many threads to use; by default all."""
+
+
+_NAMES = frozenset(AttentionOptions.__annotations__)
+
+
+def require_options(function: str, names: Iterable[str]) -> None:
+    """The extension takes more names than these, which are not for callers."""
+    for name in names:
+        if name not in _NAMES:
+            raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")

@@ -2,6 +2,9 @@
 
 from fovea._types import Arguments, Array, Arrays, DType, Results, Wanted
 
+GRADIENTS = {"q": "dq", "k": "dk", "v": "dv", "bias": "d_bias", "sinks": "d_sinks"}
+"""The inputs of attention that have a gradient, and its name."""
+
 
 def allocate(arrays: Arrays, operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
     """Adds to `arguments` the wanted results that the caller did not give, and returns all of them."""
@@ -30,12 +33,13 @@ def _channels(v: Array, packed: bool) -> int:
     return channels
 
 
-def _like_query(arrays: Arrays, q: Array, channels: int) -> Array:
-    """[batch, heads, queries, channels], ordered in memory as the tensor `q` is, as in PyTorch's SDPA."""
-    if channels == q.shape[3] and q.stride(3) == 1:
-        return arrays.xp.empty_like(q)
-    order = sorted(range(3), key=lambda axis: -q.stride(axis))
-    return arrays.xp.empty_permuted((*q.shape[:3], channels), (*order, 3), dtype=q.dtype, device=q.device)
+def _in_order_of(arrays: Arrays, like: Array, channels: int) -> Array:
+    """A tensor [batch, heads, tokens, channels] ordered in memory as `like` is, as in PyTorch's SDPA."""
+    if channels == like.shape[3] and like.stride(3) == 1:
+        return arrays.xp.empty_like(like)
+    order = sorted(range(3), key=lambda axis: -like.stride(axis))
+    shape = *like.shape[:3], channels
+    return arrays.xp.empty_permuted(shape, (*order, 3), dtype=like.dtype, device=like.device)
 
 
 def _attention(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
@@ -44,7 +48,7 @@ def _attention(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DTyp
     rows = tuple(q.shape)[: 3 if arguments.get("q_offsets") is None else 2]
     if arguments.get("heads_first"):
         rows = rows[0], rows[2], rows[1]
-        out = arguments["out"] = _like_query(arrays, q, channels)
+        out = arguments["out"] = _in_order_of(arrays, q, channels)
         arguments["out_heads_first"] = True
     elif out is None:
         if dtype is None:
@@ -53,6 +57,20 @@ def _attention(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DTyp
     lse = arguments["lse"] = arrays.empty(q, rows, "float32") if wanted[1] else None
     row_max = arguments["row_max"] = arrays.empty(q, rows, "float32") if wanted[2] else None
     return out, lse, row_max
+
+
+def _attention_backward(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    heads_first = arguments["out_heads_first"] = arguments.get("heads_first")
+    for (name, gradient), is_wanted in zip(GRADIENTS.items(), wanted, strict=True):
+        if not is_wanted or gradient in arguments:
+            continue
+        like = arguments[name]
+        if heads_first and name in ("q", "k", "v"):
+            arguments[gradient] = _in_order_of(arrays, like, like.shape[3])
+        else:
+            is_own_type = dtype is None or name == "sinks"
+            arguments[gradient] = arrays.empty(like, like.shape, like.dtype if is_own_type else dtype)
+    return tuple(map(arguments.get, GRADIENTS.values()))
 
 
 def _merge(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
@@ -65,6 +83,6 @@ def _merge(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DType) -
     return arguments["out"], arguments["lse"]
 
 
-_ALLOCATORS = {"attention": _attention, "merge": _merge}
+_ALLOCATORS = {"attention": _attention, "attention_backward": _attention_backward, "merge": _merge}
 COMPUTED = tuple(_ALLOCATORS)
 """The operations whose results `allocate` knows."""

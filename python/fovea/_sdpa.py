@@ -6,7 +6,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from fovea._arrays import library_of
-from fovea._native import UnsupportedError
 from fovea._types import is_causal_bias
 
 if TYPE_CHECKING:
@@ -23,13 +22,11 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Stands in for torch.nn.functional.scaled_dot_product_attention, without dropout or gradients.
+    """Stands in for torch.nn.functional.scaled_dot_product_attention.
 
     Tensors are [..., heads, tokens, dim], with leading axes that broadcast. `is_causal` is aligned to
     the top left. `attn_mask` is boolean, where true is visible, or is added to the scores.
     """
-    if dropout_p != 0:
-        raise UnsupportedError(f"dropout_p is {dropout_p}, but Fovea has no dropout")
     if not query.is_floating_point() or query.element_size() == 1:
         raise TypeError(f"query has dtype {query.dtype}; 8-bit inputs and their scales go to fovea.attention")
     if min(query.ndim, key.ndim, value.ndim) < 2:
@@ -54,6 +51,8 @@ def scaled_dot_product_attention(
 
     library = library_of(query, "query")
     arguments = {"q": query, "k": key, "v": value, "heads_first": True, "scale": scale}
+    if dropout_p:
+        arguments["dropout_p"] = dropout_p
     if is_causal:
         arguments.update(causal=True, top_left=top_left)
     if attn_mask is not None:

@@ -51,7 +51,7 @@ class Library(Arrays, Protocol):
     """The same, and how a call on such arrays reaches the extension."""
 
     def prepare(self, arguments: Arguments) -> None:
-        """Applies the library's modes, such as mixed precision, to attention's arguments."""
+        """Applies the library's state to attention's arguments: mixed precision, and a random generator."""
 
     def run(self, operation: str, arguments: Arguments) -> None:
         """Runs an operation whose outputs are all among its arguments."""

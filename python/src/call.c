@@ -97,10 +97,10 @@ int64_t fv_take_integer(fv_call *call, const char *name) {
     return fv_as_integer(call, name, fv_take(call, name));
 }
 
-float fv_as_float(fv_call *call, const char *name, PyObject *value) {
+double fv_as_double(fv_call *call, const char *name, PyObject *value) {
     if (!value || call->failed) return 0;
     double number = PyFloat_AsDouble(value);
-    if (number != -1 || !PyErr_Occurred()) return (float)number;
+    if (number != -1 || !PyErr_Occurred()) return number;
     fv_refuse(call, PyExc_TypeError, "%s must be a number, not %R", name, Py_TYPE(value));
     return 0;
 }

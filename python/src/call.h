@@ -61,12 +61,22 @@ PyObject *fv_take(fv_call *call, const char *name);
 uint32_t fv_take_flag(fv_call *call, const char *name, uint32_t flag);
 int64_t fv_take_integer(fv_call *call, const char *name);
 int64_t fv_as_integer(fv_call *call, const char *name, PyObject *value);
-float fv_as_float(fv_call *call, const char *name, PyObject *value);
+double fv_as_double(fv_call *call, const char *name, PyObject *value);
 /* A tuple or list of two as a tuple, borrowed; null for anything else, which does not fail the call. */
 PyObject *fv_as_pair(fv_call *call, PyObject *value);
 
 /* Comes last: refuses any argument that nothing took. */
 fovea_executor fv_take_executor(fv_call *call);
+
+/* Runs an operation of the library without the GIL, unless the call has failed. */
+#define RUN(call, operation)                         \
+    do {                                             \
+        if ((call)->failed) break;                   \
+        PyThreadState *thread = PyEval_SaveThread(); \
+        fovea_status status = (operation);           \
+        PyEval_RestoreThread(thread);                \
+        (call)->failed = !fv_succeeded(status);      \
+    } while (0)
 
 /* ---- array.c ---- */
 
@@ -108,10 +118,35 @@ void *fv_take_vector(fv_call *call, const char *name, int32_t dtype, int64_t cou
 const int32_t *fv_take_offsets(fv_call *call, const char *name, int64_t *batch);
 fovea_page_table fv_take_page_table(fv_call *call);
 
-/* ---- operations.c ---- */
+/* A packed array lacks the batch axis, which `axes` names first. */
+static inline const char *axes_of(bool packed, const char *axes) {
+    return packed ? axes + 1 : axes;
+}
+
+static inline int32_t *take_per_sequence(fv_call *call, const char *name, int64_t batch) {
+    return fv_take_vector(call, name, FOVEA_I32, batch, READ);
+}
+
+/* ---- planning.c ---- */
+
+/* A call of either pass of attention. */
+typedef struct {
+    fovea_attention_args forward;
+    fovea_backward_args backward; /* its size is 0 in a forward call */
+} fv_passes;
+
+fovea_plan fv_plan(fv_call *call, fv_passes *passes);
+/* Gives a GPU call a workspace from its arrays' library, and warns if the call will be slow. */
+void fv_prepare(fv_call *call, fv_passes *passes, fovea_executor *on);
+
+/* ---- attention.c ---- */
 
 PyObject *fv_py_attention(PyObject *module, PyObject *args);
+PyObject *fv_py_attention_backward(PyObject *module, PyObject *args);
 PyObject *fv_py_plan(PyObject *module, PyObject *args);
+
+/* ---- operations.c ---- */
+
 PyObject *fv_py_append(PyObject *module, PyObject *args);
 PyObject *fv_py_merge(PyObject *module, PyObject *args);
 PyObject *fv_py_quantize(PyObject *module, PyObject *args);

@@ -67,6 +67,7 @@ static PyObject *objects_in(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"attention", fv_py_attention, METH_VARARGS, NULL},
+    {"attention_backward", fv_py_attention_backward, METH_VARARGS, NULL},
     {"plan", fv_py_plan, METH_VARARGS, NULL},
     {"append", fv_py_append, METH_VARARGS, NULL},
     {"merge", fv_py_merge, METH_VARARGS, NULL},

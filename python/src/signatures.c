@@ -1,4 +1,4 @@
-/* The name and kind of every argument that operations.c reads. PyTorch's operator schemas are made from
+/* The name and kind of every argument that the operations read. PyTorch's operator schemas are made from
  * these tables, in their order, and saved programs pass arguments by position: add rows only at the end.
  * fovea/_torch/schemas.py says what each kind means. */
 #include "call.h"
@@ -19,6 +19,15 @@ static const row attention[] = {
     {"float", "scale softcap"},
     {"bool", "causal top_left batch_invariant keep_padding portable check heads_first"},
     {"bool", "out_heads_first"},
+    {"float", "dropout_p"},
+    {"seed", "dropout_seed"},
+    {NULL, NULL},
+};
+
+/* The options of `attention` follow these. */
+static const row attention_backward[] = {
+    {"input", "q k v out lse d_out d_lse"},
+    {"result", "dq dk dv d_bias d_sinks"},
     {NULL, NULL},
 };
 
@@ -60,6 +69,7 @@ static PyObject *as_list(const row *rows) {
 }
 
 PyObject *fv_py_signatures(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return Py_BuildValue("{sNsNsNsN}", "attention", as_list(attention), "append", as_list(append), "merge",
-                         as_list(merge), "quantize", as_list(quantize));
+    return Py_BuildValue("{sNsNsNsNsN}", "attention", as_list(attention), "attention_backward",
+                         as_list(attention_backward), "append", as_list(append), "merge", as_list(merge),
+                         "quantize", as_list(quantize));
 }

@@ -91,7 +91,7 @@ fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_acc
         object = PyTuple_GetItem(pair, 0);
         axes = "bth";
     } else if (PyFloat_Check(object) || !PyObject_HasAttrString(object, "__dlpack__")) {
-        scale.value = fv_as_float(call, name, object);
+        scale.value = (float)fv_as_double(call, name, object);
         /* The library would read zero as the default, which is 1. */
         if (scale.value == 0) fv_refuse(call, PyExc_ValueError, "%s must be positive, not %R", name, object);
         return scale;

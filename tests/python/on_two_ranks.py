@@ -29,13 +29,23 @@ def merged(q, k, v, bias, sinks):
 
 def check(mesh, call, placement, kv_heads, expected_placement):
     shapes = (2, 6, 6, 8), (2, 10, kv_heads, 8), (2, 10, kv_heads, 8), (6, 6, 10), (6,)
-    whole = [torch.randn(shape) for shape in shapes]
+    whole = [torch.randn(shape, requires_grad=True) for shape in shapes]
     # K and V are sharded as Q is, if they can be, and the bias and the sinks never are.
     placements = [placement] + [placement if kv_heads > 1 else Replicate()] * 2 + [Replicate()] * 2
-    parts = [distribute_tensor(x, mesh, [where]) for x, where in zip(whole, placements, strict=True)]
+    parts = [
+        distribute_tensor(x.detach(), mesh, [where]).requires_grad_()
+        for x, where in zip(whole, placements, strict=True)
+    ]
     out, expected = call(*parts), call(*whole)
     assert out.placements == (expected_placement,)
     torch.testing.assert_close(out.full_tensor(), expected)
+
+    d_out = torch.randn_like(expected)
+    out.full_tensor().backward(d_out)
+    expected.backward(d_out)
+    torch.testing.assert_close(
+        [None if x.grad is None else x.grad.full_tensor() for x in parts], [x.grad for x in whole]
+    )
 
 
 def main(rank, store):
@@ -51,6 +61,8 @@ def main(rank, store):
     check(mesh, torch.compile(attention, backend="aot_eager", fullgraph=True), HEADS, 2, HEADS)
 
     x = distribute_tensor(torch.ones(2, 4, 2, 8), mesh, [HEADS])
+    first_head, second_head = fovea.attention(x, x, x, dropout_p=0.5).full_tensor().unbind(2)
+    assert not torch.equal(first_head, second_head)
     with pytest.raises(fovea.UnsupportedError, match="to_local"):
         fovea.quantize(x)
     dist.destroy_process_group()

@@ -3,7 +3,7 @@
 import torch
 
 from bench import float64
-from bench.float64 import BOUNDS, LSE_BOUND
+from bench.float64 import BOUNDS, GRADIENT_BOUNDS, LSE_BOUND
 
 BOUND_8_BIT = BOUNDS[torch.float8_e4m3fn]
 
@@ -98,3 +98,29 @@ def assert_matches(result, expected):
     """Both are (out, lse)."""
     assert_close(result[0], expected[0])
     assert_lse_close(result[1], expected[1])
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def gradients(call, inputs, d_results):
+    """Of each of `inputs`, where `d_results` are those of what `call` returns."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    results = as_tuple(call(*leaves))
+    return torch.autograd.grad(results, leaves, [d.to(x) for d, x in zip(d_results, results, strict=True)])
+
+
+def assert_gradients_close(found, expected, dtype=None):
+    """`dtype` is that of q, which by default the first gradient has."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, GRADIENT_BOUNDS[dtype or found[0].dtype], typical_row=True)
+
+
+def check_gradients(call, reference, inputs, d_results=None):
+    """Compares the gradients of `call` with those of `reference` in float64, and returns them."""
+    if d_results is None:
+        d_results = [torch.randn_like(x, dtype=inputs[0].dtype) for x in as_tuple(call(*inputs))]
+    found = gradients(call, inputs, d_results)
+    assert_gradients_close(found, gradients(reference, map(exact, inputs), d_results))
+    return found

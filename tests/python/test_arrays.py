@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from reference import assert_close, assert_matches, attend, operands
+from reference import assert_close, assert_gradients_close, assert_matches, attend, gradients, operands
 
 import fovea
 
@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def exercise(convert, convert_back):
-    """Masks, lengths, sinks and a merge, on arrays of the library that `convert` makes."""
+    """Masks, lengths, sinks, a merge and gradients, on arrays of the library that `convert` makes."""
     tensors = operands("cpu", dtype=torch.float16)
     visible, sinks = torch.rand(37, 70) < 0.5, torch.randn(4).half()
     q, k, v, mask = (convert(tensor.numpy()) for tensor in (*tensors, visible))
@@ -36,6 +36,12 @@ def exercise(convert, convert_back):
     result = fovea.merge(*zip(*parts, strict=True), sinks=convert(sinks.numpy()), out_dtype=q.dtype)
     assert type(result[0]) is type(q)
     assert_matches([torch.tensor(convert_back(x)) for x in result], attend(*tensors, visible, sinks=sinks))
+
+    dropout = {"dropout_p": 0.25, "dropout_seed": 7}
+    out, lse = fovea.attention(q, k, v, return_lse=True, **dropout)
+    found = fovea.attention_backward(q, q, k, v, out, lse, **dropout)[:3]
+    expected = gradients(lambda *x: fovea.attention(*x, **dropout), tensors, tensors[:1])
+    assert_gradients_close([torch.tensor(convert_back(x)) for x in found], expected)
 
 
 def test_numpy():
@@ -65,6 +71,8 @@ def test_numpy_mistakes():
         fovea.attention(x, x, x, out=np.broadcast_to(x.copy(), x.shape))
     with pytest.raises(ValueError, match=r"k must be .* byte order"):
         fovea.attention(x, x.astype(x.dtype.newbyteorder()), x)
+    with pytest.raises(ValueError, match="needs a dropout_seed"):
+        fovea.attention(x, x, x, dropout_p=0.5)
     with pytest.raises(TypeError, match="q has dtype float64"):
         fovea.attention(x.astype(float), x, x)
 

@@ -34,8 +34,6 @@ def test_same_meaning(device, case):
 
 def test_refusals():
     q, k = randn(1, 4, 5, 8), randn(1, 2, 5, 8)
-    with pytest.raises(fovea.UnsupportedError, match="dropout_p"):
-        fovea.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
     with pytest.raises(ValueError, match="enable_gqa"):
         fovea.scaled_dot_product_attention(q, k, k)
     with pytest.raises(ValueError, match="6 columns for 5 keys"):

@@ -1,4 +1,4 @@
-"""Fovea inside PyTorch: autograd, autocast, the operators, the compiler and export."""
+"""Fovea inside PyTorch: autocast, the operators, the compiler and export."""
 
 import io
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 import torch
 from reference import assert_close, assert_same, attend, ints, operands, randn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import fovea
 from fovea import _native
@@ -32,27 +33,6 @@ def decode_inputs(device, batch=2, tokens=3, capacity=40):
     torch.manual_seed(batch)
     caches = operands(device, batch, keys=capacity)[1:]
     return *operands(device, batch, tokens, tokens), *caches, ints([9] * batch, device)
-
-
-CALLS = {
-    "attention": lambda q, k, v: fovea.attention(q, k, v),
-    "lse": lambda q, k, v: fovea.attention(q, k, v, return_lse=True)[1],
-    "out": lambda q, k, v: fovea.attention(q, k, v, out=torch.empty_like(q)),
-    "quantize": lambda q, k, v: fovea.attention(q, k, v, quantize="int8"),
-    "merge": lambda q, k, v: fovea.merge([k], [k.new_zeros(k.shape[:3], dtype=torch.float32)])[0],
-    "fa3": fa3.flash_attn_func,
-}
-
-
-@pytest.mark.parametrize("call", CALLS)
-def test_forward_works_and_backward_raises(device, call):
-    q, k, v = operands(device)
-    expected = CALLS[call](q, k, v)
-    assert not expected.requires_grad
-    result = CALLS[call](q, torch.nn.Parameter(k), v)
-    assert torch.equal(result, expected)
-    with pytest.raises(fovea.UnsupportedError, match="no backward pass"):
-        result.sum().backward()
 
 
 def test_autocast(device):
@@ -125,12 +105,15 @@ def test_opcheck(device):
     q, k, v, k_cache, v_cache, lengths = decode_inputs(device)
     with Recorder() as recorder:
         fovea.append(k, v, k_cache, v_cache, lengths=lengths)
+        fovea.quantize(k=k, smooth_k=True)
         for out in (None, torch.empty_like(q)):
             part, lse = fovea.attention(q, k, v, out=out, causal=True, return_lse=True)
+            fovea.attention_backward(q, q, k, v, part.clone(), lse, dq=out, causal=True)
             fovea.merge([part.clone()], [lse], out=out)
-        fovea.quantize(k=k, smooth_k=True)
-    assert len(recorder.calls) == 6
-    for operator, args, kwargs in recorder.calls.values():
+    assert len(recorder.calls) == 8
+    for name, (operator, args, kwargs) in recorder.calls.items():
+        if name.startswith(("attention_functional", "merge_functional")):
+            args = tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(), args)
         torch.library.opcheck(operator, args, kwargs)
 
 
@@ -159,18 +142,16 @@ def test_inductor(device):
 
 
 @pytest.mark.compiler
-def test_compiled_wrappers_autocast_and_backward():
+def test_compiled_wrappers_and_autocast():
     def layers(q, k, v):
         with torch.autocast("cpu", torch.bfloat16):
             q = fovea.scaled_dot_product_attention(q, q, q, is_causal=True)
         q = fa2.flash_attn_func(q, k, v, window_size=(4, -1))
         return fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=9)
 
-    inputs = randn(2, 5, 4, 64, dtype=torch.float32).requires_grad_(), *operands("cpu")[1:]
+    inputs = randn(2, 5, 4, 64, dtype=torch.float32), *operands("cpu")[1:]
     out = torch.compile(layers, backend="aot_eager", fullgraph=True)(*inputs)
     assert_same(out, layers(*inputs))
-    with pytest.raises(fovea.UnsupportedError, match="no backward pass"):
-        out.sum().backward()
 
 
 @pytest.mark.compiler

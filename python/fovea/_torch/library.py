@@ -44,6 +44,9 @@ _SHORTCUT_OPTIONS = frozenset(
 def prepare(arguments: Arguments) -> None:
     if is_compiling() or _is_any_autocast_enabled():
         _autocast(arguments)
+    if arguments.get("dropout_p") and arguments.get("dropout_seed") is None:
+        # An ordinary random operator, so checkpointing, the compiler and CUDA graphs all know what to do.
+        arguments["dropout_seed"] = torch.randint(2**63 - 1, (2,), device=arguments["q"].device)
 
 
 def _autocast(arguments: Arguments) -> None:
@@ -76,6 +79,8 @@ def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) 
     tensors = plain_tensors(arguments)
     if tensors is None:
         mesh = splitting.find_mesh(arguments)
+        if mesh is not None and operation == "attention_backward":
+            raise _native.UnsupportedError("attention_backward takes no DTensor: use autograd, or to_local()")
         if mesh is not None:
             return splitting.compute_on_shards(compute, mesh, operation, arguments, wanted, dtype)
         return BY_OPERATOR.compute(operation, arguments, wanted, dtype)

@@ -27,6 +27,7 @@ _PLACES = {
     "result": {"": _WRITTEN},
     "scale": {"": _READ, "_value": _FLOAT, "_block": "int? {0}=None"},
     "result scale": {"": _WRITTEN, "_value": _FLOAT, "_block": "int? {0}=None"},
+    "seed": {"": _READ, "_value": _INTEGER},
     "window": {"_left": _INTEGER, "_right": _INTEGER},
     "int": {"": _INTEGER},
     "hint": {"": _INTEGER},  # may be left out without changing the result
@@ -38,6 +39,7 @@ KINDS = {
     operation: {name: kind for kind, names in rows for name in names.split()}
     for operation, rows in _native.signatures().items()
 }
+KINDS["attention_backward"] |= {name: kind for name, kind in KINDS["attention"].items() if kind != "result"}
 
 
 def _names(*kinds: str) -> dict[str, tuple[str, ...]]:
@@ -113,6 +115,10 @@ def flatten(operation: str, arguments: Arguments) -> dict[str, Any]:
             flat[name + "_left"], flat[name + "_right"] = [_integer(side) for side in _pair(name, value)]
         elif kind in ("int", "hint"):
             flat[name] = _integer(value)
+        elif kind == "seed" and not (isinstance(value, Tensor) and value.ndim):
+            flat[name + "_value"] = (
+                _integer(value) + 2**63
+            ) % 2**64 - 2**63  # a schema's integers are signed
         elif kind == "float":
             flat[name] = _number(name, value)
         elif kind == "bool":

@@ -1,6 +1,5 @@
 """vmap and DTensor. Both rest on sequences, and groups of heads, being independent of each other."""
 
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -86,8 +85,7 @@ def _join(tensor: Tensor, rank: int, is_mapped: bool, size: int, batch: int) -> 
     """[size * batch, ...] of `rank` axes, from a tensor that broadcasts to [size, batch, ...]."""
     tensor = tensor if is_mapped else tensor[None]
     tensor = tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
-    joined = tensor.expand(size, batch, *tensor.shape[2:]).flatten(0, 1)
-    return joined.contiguous() if rank == 1 else joined
+    return tensor.expand(size, batch, *tensor.shape[2:]).flatten(0, 1)
 
 
 def map_functional(
@@ -103,7 +101,9 @@ def map_functional(
         batch = arguments["q"].shape[-4]
         for name, tensor in list(named_tensors(arguments)):
             if (axis := _BATCH_AXES[name]) is not None:
-                arguments[name] = _join(tensor, -axis, name in mapped, size, batch)
+                tensor = _join(tensor, -axis, name in mapped, size, batch)
+                # The library takes neither lengths nor the forward pass's results with a stride of 0.
+                arguments[name] = tensor.contiguous() if name in (*_LENGTHS, "out", "lse") else tensor
         joined = BY_OPERATOR.compute(signature.operation, arguments, request["wanted"], request.get("dtype"))
         results = [None if result is None else result.unflatten(0, (size, batch)) for result in joined]
     else:
@@ -127,10 +127,9 @@ def map_writing(signature: Signature, operator: Any, info: Any, dims: Any, *valu
 
 def find_mesh(arguments: Arguments) -> Any:
     """The device mesh of a call's first DTensor, or None."""
-    if "torch.distributed.tensor" in sys.modules:
-        for _, tensor in named_tensors(arguments):
-            if isinstance(tensor, sys.modules["torch.distributed.tensor"].DTensor):
-                return tensor.device_mesh
+    for _, tensor in named_tensors(arguments):
+        if hasattr(tensor, "device_mesh"):  # importing the class takes long
+            return tensor.device_mesh
     return None
 
 
@@ -195,5 +194,9 @@ def compute_on_shards(
         return DTensor.from_local(result, mesh, placements, run_check=False)
 
     local = {name: to_local(name, value) for name, value in arguments.items()}
+    if local.get("dropout_p"):  # ranks with the same seed must not drop the same weights in different shards
+        for dim, axes in enumerate(cuts):
+            if axes is not None:
+                local["dropout_seed"] = local["dropout_seed"] + (mesh.get_local_rank(dim) << 16 * dim)
     results = zip(RESULTS[operation], compute(operation, local, wanted, dtype), strict=True)
     return tuple(None if result is None else from_local(name, result) for name, result in results)
