@@ -15,6 +15,7 @@ from fovea import distributed
 TOKENS, HEADS = 152, 4  # eight pieces of 19
 # Both sides are within the accuracy rule of the exact result.
 BOUNDS = {torch.float32: 2 * 1e-5, torch.bfloat16: 2 * 3e-3}
+GRADIENT_BOUNDS = {torch.float32: 2 * 2e-5, torch.bfloat16: 2 * 6e-3}
 
 
 def problem(dtype, device):
@@ -42,6 +43,46 @@ def check_ring(group, dtype, device):
         expected = fovea.attention(q, k, v, causal=causal, return_lse=True, **options)
         assert_matches([distributed.unshard(part, group) for part in parts], expected)
     assert torch.equal(distributed.unshard(shards[1], group), k)  # the ring left the caller's keys alone
+
+
+def leaves(dtype, device):
+    """q, k, v and sinks, which require gradients; the other options; and gradients of out and lse."""
+    q, k, v, options = problem(dtype, device)
+    inputs = [tensor.requires_grad_() for tensor in (q, k, v, options.pop("sinks"))]
+    d_out, d_lse = (
+        torch.randn(2, TOKENS, HEADS, 64).to(device, dtype),
+        torch.randn(2, TOKENS, HEADS).to(device),
+    )
+    return inputs, options, (d_out, d_lse)
+
+
+def assert_gradients_match(gradients, expected):
+    for gradient, wanted in zip(gradients, expected, strict=True):
+        assert (gradient.double() - wanted).norm() <= GRADIENT_BOUNDS[
+            expected[0].dtype
+        ] * wanted.double().norm()
+
+
+def check_training(group, dtype, device):
+    """Each rank's loss is a part of the whole one, so the ranks' gradients add up to the whole one's."""
+    inputs, options, d_results = leaves(dtype, device)
+    (q, k, v, sinks), ranks = inputs, dist.get_world_size(group)
+
+    def differentiate(causal, gathered):
+        shards = [distributed.shard(tensor, group) for tensor in (q, k, v)]
+        results = distributed.ring_attention(*shards, group=group, causal=causal, sinks=sinks, **options)
+        if gathered:
+            wholes = [distributed.unshard(result, group) for result in results]
+            return torch.autograd.grad(wholes, inputs, [d / ranks for d in d_results])
+        return torch.autograd.grad(results, inputs, [distributed.shard(d, group) for d in d_results])
+
+    for causal, gathered in [(False, False), (True, False), (True, True)]:
+        gradients = differentiate(causal, gathered)
+        assert all(map(torch.equal, gradients, differentiate(causal, gathered)))
+        for gradient in gradients:
+            dist.all_reduce(gradient, group=group)
+        whole = fovea.attention(q, k, v, causal=causal, sinks=sinks, return_lse=True, **options)
+        assert_gradients_match(gradients, torch.autograd.grad(whole, inputs, d_results))
 
 
 def check_decode(group, dtype, device):
@@ -77,6 +118,7 @@ def run_rank(backend, store, rank, ranks):
         for group in groups:
             for dtype in BOUNDS:
                 check_ring(group, dtype, device)
+                check_training(group, dtype, device)
                 check_decode(group, dtype, device)
     finally:
         dist.destroy_process_group()
@@ -115,6 +157,30 @@ def test_each_ranks_arithmetic_on_one_device(device):
         blocks = [(source, distributed._shard_of(torch.cat((k, v), -1), source, 4)) for source in sources]
         result = distributed._attend_in_turn(distributed._shard_of(q, rank, 4), blocks, True, **options)
         assert_matches(result, [distributed._shard_of(tensor, rank, 4) for tensor in expected])
+
+
+def test_each_ranks_gradients_on_one_device(device):
+    inputs, options, d_results = leaves(torch.bfloat16, device)
+    results = fovea.attention(*inputs[:3], causal=True, sinks=inputs[3], return_lse=True, **options)
+    dq, dk, dv, d_sinks = torch.autograd.grad(results, inputs, d_results)
+    q, k, v, sinks, out, lse = (tensor.detach() for tensor in (*inputs, *results))
+
+    def shards(tensor):
+        return [distributed._shard_of(tensor, rank, 4) for rank in range(4)]
+
+    blocks, total_sinks = shards(torch.cat((k, v), -1)), torch.zeros_like(sinks)
+    totals_q, totals_kv = shards(torch.zeros_like(q).float()), [0] * 4
+    for rank, per_query in enumerate(zip(*map(shards, (q, out, lse, *d_results)), strict=True)):
+        sources = [(rank - step) % 4 for step in range(4)]
+        turns = [(source, blocks[source]) for source in sources]
+        d_blocks = distributed._differentiate_in_turn(
+            per_query, turns, totals_q[rank], total_sinks, True, sinks, **options
+        )
+        for source, d_block in zip(sources, d_blocks, strict=True):
+            totals_kv[source] += d_block
+    assert_gradients_match(
+        [*totals_q, *totals_kv, total_sinks], [*shards(dq), *shards(torch.cat((dk, dv), -1)), d_sinks]
+    )
 
 
 def test_causal_shards_are_balanced():

@@ -1,7 +1,7 @@
-"""FlashAttention-2's functions for inference, with its arguments, defaults and return values.
+"""FlashAttention-2's functions, with its arguments, defaults, return values and gradients.
 
 They take CPU tensors too. With `return_attn_probs` they return (out, lse, S_dmask), where the last is
-empty, as it is in FlashAttention-2 without dropout. `deterministic` concerns only a backward pass.
+empty. `deterministic` is accepted because Fovea's gradients always are.
 """
 
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fovea
 from fovea.compat._cache import NewTokens, attend_to_cache
 from fovea.compat._shared import Window, attend, translate, unpack
 
@@ -23,11 +22,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-
-
-def _refuse_dropout(dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise fovea.UnsupportedError(f"dropout_p is {dropout_p}, but Fovea has no dropout")
 
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:
@@ -49,7 +43,6 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns out [batch, queries, heads, dim]; lse is [batch, heads, queries]."""
-    _refuse_dropout(dropout_p)
     options = translate(
         k,
         window_size,
@@ -57,6 +50,7 @@ def flash_attn_func(
         causal=causal,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
     )
     out, lse = attend(q, k, v, return_attn_probs, options)
     return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))
@@ -138,7 +132,6 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Returns out [tokens, heads, dim]; lse is [heads, tokens]. With `block_table`, k and v are paged."""
-    _refuse_dropout(dropout_p)
     options = translate(
         k,
         window_size,
@@ -152,6 +145,7 @@ def flash_attn_varlen_func(
         causal=causal,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
     )
     out, lse = attend(q, k, v, return_attn_probs, options)
     return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))

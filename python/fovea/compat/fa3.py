@@ -1,8 +1,7 @@
-"""FlashAttention-3's functions for inference, with its arguments, defaults and return values.
+"""FlashAttention-3's functions, with its arguments, defaults, return values and gradients.
 
-They take CPU tensors too. `pack_gqa`, `deterministic` and `scheduler_metadata` never change a result in
-FlashAttention-3's forward pass, and are accepted: Fovea packs heads where that is faster, always gives
-the same bits, and schedules on the device.
+They take CPU tensors too. `pack_gqa`, `deterministic` and `scheduler_metadata` are accepted and not needed: Fovea
+packs heads where that is faster, always gives the same bits, and schedules on the device.
 """
 
 from typing import Any

@@ -88,8 +88,6 @@ def attend(
     head, and `sinks` one for each query, [batch, heads, queries, 1].
     """
     check_keywords(module, extras)
-    if dropout and module.training:
-        raise fovea.UnsupportedError(f"dropout is {dropout}, and Fovea has none: call model.eval()")
     batch, queries, keys = max(query.shape[0], key.shape[0]), query.shape[2], key.shape[2]
 
     if attention_mask is None:
@@ -109,6 +107,8 @@ def attend(
         _keep_listed_keys(options, indices, keys)
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
+    if dropout and module.training:
+        options["dropout_p"] = dropout
     if softcap is not None:
         options["softcap"] = softcap
     if s_aux is not None:
