@@ -1,9 +1,6 @@
-"""fovea.compat: FlashAttention's signatures, conventions and import names."""
+"""fovea.compat: FlashAttention's signatures, conventions and gradients."""
 
-import importlib
 import inspect
-import sys
-import types
 
 import numpy as np
 import pytest
@@ -23,7 +20,6 @@ from reference import (
     rotate,
 )
 
-import fovea.compat
 from fovea.compat import fa2, fa3
 
 DESCALES = "q_descale=None k_descale=None v_descale=None"
@@ -301,35 +297,16 @@ def test_refusals():
         fa2.flash_attn_with_kvcache(q, k, v, rotary_cos=torch.ones(9, 8), rotary_sin=torch.ones(9, 8))
 
 
-@pytest.fixture
-def without_flash_attn():
-    def remove():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flash_attn")}
-
-    before = remove()
-    yield
-    remove()
-    sys.modules.update(before)
-
-
-def test_import_names_resolve_once_asked_for(without_flash_attn):
-    found = importlib.util.find_spec("flash_attn")
-    assert found is None or "fovea" not in found.origin
-    fovea.compat.install()
-    fovea.compat.install()
-    import flash_attn.flash_attn_interface
-    import flash_attn_interface
-    from flash_attn_3 import flash_attn_interface as inner
-
-    assert (
-        flash_attn.flash_attn_func is flash_attn.flash_attn_interface.flash_attn_func is fa2.flash_attn_func
+def test_the_engines_keywords(device):
+    q, k, v = operands(device, queries=3, keys=32)
+    sinks = torch.randn(4).to(device) + 3
+    expected = attend(q, k, v, sinks=sinks)[0]
+    (k_pool, table), (v_pool, _) = paged(k, 16), paged(v, 16)
+    engine = {"sinks": sinks, "block_table": table}
+    assert_close(fa3.flash_attn_func(q, k, v, sinks=sinks), expected)
+    assert_close(fa3.flash_attn_with_kvcache(q, k_pool, v_pool, **engine), expected)
+    sizes = ints([0, 3, 6], device), None, 3, 32
+    out = fa3.flash_attn_varlen_func(
+        q.flatten(0, 1), k_pool, v_pool, *sizes, seqused_k=ints([32, 32], device), **engine
     )
-    assert flash_attn_interface.flash_attn_func is inner.flash_attn_func is fa3.flash_attn_func
-    assert importlib.util.find_spec("flash_attn") is not None
-
-
-def test_an_imported_flash_attn_is_not_replaced(without_flash_attn):
-    sys.modules["flash_attn_interface"] = types.ModuleType("flash_attn_interface")
-    with pytest.raises(RuntimeError, match="flash_attn_interface is imported already"):
-        fovea.compat.install()
-    assert "flash_attn" not in sys.modules
+    assert_close(out, expected.flatten(0, 1))

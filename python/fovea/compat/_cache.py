@@ -84,7 +84,8 @@ def attend_to_cache(
 ) -> tuple[Tensor, Tensor | None]:
     q_offsets = options.get("q_offsets")
     batch = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
-    if options["kv_slots"] is None and options["page_table"] is None and k_cache.shape[0] > batch:
+    by_entry = k_cache.ndim == 4 and options["kv_slots"] is None and options["page_table"] is None
+    if by_entry and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     options["kv_lengths"] = None if lengths is None else _each_length(lengths, batch, q.device)
     if new.k is not None or new.v is not None:

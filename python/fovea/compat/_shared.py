@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import fovea
@@ -34,6 +35,27 @@ def translate(k: Tensor, window_size: Window, **options: Any) -> dict[str, Any]:
     return options
 
 
+def locate_sequences(
+    q_offsets: Tensor | None,
+    kv_offsets: Tensor | None,
+    max_q_length: int | None,
+    max_kv_length: int | None,
+    kv_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+) -> dict[str, Any]:
+    """The options of a varlen call. Beside a page table, the keys' offsets tell only their lengths."""
+    if page_table is not None and kv_offsets is not None:
+        kv_offsets, kv_lengths = None, kv_offsets.diff() if kv_lengths is None else kv_lengths
+    return {
+        "q_offsets": q_offsets,
+        "kv_offsets": kv_offsets,
+        "max_q_length": max_q_length,
+        "max_kv_length": max_kv_length,
+        "kv_lengths": kv_lengths,
+        "page_table": page_table,
+    }
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, with_lse: bool, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
@@ -42,6 +64,19 @@ def attend(
         return fovea.attention(q, k, v, **options), None
     out, lse = fovea.attention(q, k, v, return_lse=True, **options)
     return out, lse.transpose(-1, -2).contiguous()
+
+
+def differentiate(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """Fills the dq, dk and dv of `options`. Returns an empty tensor where FlashAttention returns its scratch."""
+    fovea.attention_backward(d_out, q, k, v, out, lse.transpose(-1, -2), **options)
+    return lse.new_empty(0)
+
+
+def mark_empty_rows(lse: Tensor) -> Tensor:
+    """FlashAttention-2 gives a row without keys the lse +inf."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
 def unpack(packed: Tensor, name: str, parts: int, rank: int) -> tuple[Tensor, ...]:

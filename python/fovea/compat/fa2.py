@@ -6,11 +6,10 @@ empty. `deterministic` is accepted because Fovea's gradients always are.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fovea.compat._cache import NewTokens, attend_to_cache
-from fovea.compat._shared import Window, attend, translate, unpack
+from fovea.compat._shared import Window, attend, locate_sequences, mark_empty_rows, translate, unpack
 
 __version__ = "2.8.4"  # of the interface
 __all__ = [
@@ -22,11 +21,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-
-
-def _mark_empty_rows(lse: Tensor) -> Tensor:
-    """FlashAttention-2 gives a row without keys the lse +inf."""
-    return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
 def flash_attn_func(
@@ -53,7 +47,7 @@ def flash_attn_func(
         dropout_p=dropout_p,
     )
     out, lse = attend(q, k, v, return_attn_probs, options)
-    return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))
+    return out if lse is None else (out, mark_empty_rows(lse), out.new_empty(0))
 
 
 def flash_attn_qkvpacked_func(
@@ -135,12 +129,7 @@ def flash_attn_varlen_func(
     options = translate(
         k,
         window_size,
-        q_offsets=cu_seqlens_q,
-        kv_offsets=cu_seqlens_k if block_table is None else None,
-        kv_lengths=None if block_table is None else cu_seqlens_k.diff(),
-        page_table=block_table,
-        max_q_length=max_seqlen_q,
-        max_kv_length=max_seqlen_k,
+        **locate_sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, page_table=block_table),
         scale=softmax_scale,
         causal=causal,
         softcap=softcap,
@@ -148,7 +137,7 @@ def flash_attn_varlen_func(
         dropout_p=dropout_p,
     )
     out, lse = attend(q, k, v, return_attn_probs, options)
-    return out if lse is None else (out, _mark_empty_rows(lse), out.new_empty(0))
+    return out if lse is None else (out, mark_empty_rows(lse), out.new_empty(0))
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -258,4 +247,4 @@ def flash_attn_with_kvcache(
     )
     new = NewTokens(k, v, None, rotary_cos, rotary_sin, rotary_interleaved, None)
     out, lse = attend_to_cache(q, k_cache, v_cache, cache_seqlens, new, return_softmax_lse, options)
-    return out if lse is None else (out, _mark_empty_rows(lse))
+    return out if lse is None else (out, mark_empty_rows(lse))

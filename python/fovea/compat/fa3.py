@@ -2,16 +2,20 @@
 
 They take CPU tensors too. `pack_gqa`, `deterministic` and `scheduler_metadata` are accepted and not needed: Fovea
 packs heads where that is faster, always gives the same bits, and schedules on the device.
+
+`sinks` and `block_table` are keywords of the forks that serving engines use.
 """
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 import fovea
 from fovea.compat._cache import NewTokens, attend_to_cache
-from fovea.compat._shared import Window, attend, translate, unpack
+from fovea.compat._shared import Window, attend, locate_sequences, translate, unpack
 
 __version__ = "3.0.0"  # of the interface
 __all__ = [
@@ -24,6 +28,18 @@ __all__ = [
 ]
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _shows_the_original_signature(function: _Function) -> _Function:
+    """Libraries tell FlashAttention-3 from its forks by their signatures, so the forks' keywords are left out."""
+    signature = inspect.signature(function)
+    original = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
+    vars(function)["__signature__"] = signature.replace(parameters=original)
+    return function
+
+
+@_shows_the_original_signature
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -42,6 +58,8 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Returns out [batch, queries, heads, dim_v], or (out, lse [batch, heads, queries])."""
     options = translate(
@@ -55,6 +73,7 @@ def flash_attn_func(
         v_scale=v_descale,
         chunk=attention_chunk,
         softcap=softcap,
+        sinks=sinks,
         splits=num_splits,
         sm_margin=sm_margin,
     )
@@ -62,6 +81,7 @@ def flash_attn_func(
     return out if lse is None else (out, lse)
 
 
+@_shows_the_original_signature
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -86,17 +106,16 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
 ) -> Any:
     """Returns out [tokens, heads, dim_v], or (out, lse [heads, tokens])."""
     options = translate(
         k,
         window_size,
-        q_offsets=cu_seqlens_q,
-        kv_offsets=cu_seqlens_k,
+        **locate_sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k, block_table),
         q_lengths=seqused_q,
-        kv_lengths=seqused_k,
-        max_q_length=max_seqlen_q,
-        max_kv_length=max_seqlen_k,
         scale=softmax_scale,
         causal=causal,
         q_v=qv,
@@ -105,6 +124,7 @@ def flash_attn_varlen_func(
         v_scale=v_descale,
         chunk=attention_chunk,
         softcap=softcap,
+        sinks=sinks,
         splits=num_splits,
         sm_margin=sm_margin,
     )
@@ -152,6 +172,7 @@ def flash_attn_qkvpacked_func(
     )
 
 
+@_shows_the_original_signature
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -183,11 +204,16 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
 ) -> Any:
     """Appends k and v to the caches, in place, then attends. `cache_seqlens` is not updated.
 
     Returns out, or (out, lse, out_accum, lse_accum). The last two, FlashAttention-3's scratch, are empty.
     """
+    if page_table is not None and block_table is not None:
+        raise ValueError("page_table and block_table are two names for one table")
     options = translate(
         k_cache,
         window_size,
@@ -195,7 +221,7 @@ def flash_attn_with_kvcache(
         max_q_length=max_seqlen_q,
         kv_slots=cache_batch_idx,
         kv_starts=cache_leftpad,
-        page_table=page_table,
+        page_table=block_table if page_table is None else page_table,
         scale=softmax_scale,
         causal=causal,
         q_v=qv,
@@ -204,6 +230,7 @@ def flash_attn_with_kvcache(
         v_scale=v_descale,
         chunk=attention_chunk,
         softcap=softcap,
+        sinks=sinks,
         splits=num_splits,
         sm_margin=sm_margin,
     )
