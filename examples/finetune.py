@@ -83,9 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{step:4} {their_loss:9.5f} {our_loss:9.5f}")
     follows = all(abs(a - b) <= TOLERANCE * theirs.losses[0] for a, b in pairs)
     print(f"the losses differ by {max(abs(a - b) for a, b in pairs):.1e} at most")
-    print(
-        f"Fovea's two runs end with {'the same' if ours == again else 'different'} bits: {ours.digest}, {again.digest}"
-    )
+    print(f"digests of the weights after Fovea's two runs: {ours.digest} and {again.digest}")
     return 0 if follows and ours == again else 1
 
 

@@ -104,7 +104,7 @@ def _circulate(
 
 
 def _send_home(d_blocks: Iterator[torch.Tensor], group: dist.ProcessGroup | None) -> torch.Tensor:
-    """Takes this rank's gradient of each block that `_circulate` yields, and returns all ranks' sum for its own.
+    """Takes this rank's gradient of each block that `_circulate` yields, and returns its own block's sum.
 
     Each block's sum follows the block round the ring, and is in transit while the next gradient is computed.
     """

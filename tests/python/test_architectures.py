@@ -44,7 +44,17 @@ def generate(model, inputs, **options):
     return logits if isinstance(logits, tuple) else None  # CTC models have a `generate` of another kind
 
 
+def differentiate(model, inputs):
+    """The gradients of all weights, as one vector: some are zero but for rounding."""
+    with torch.enable_grad():
+        loss = sum((result * torch.randn(result.shape)).sum() for result in forward(model, inputs))
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+    return [torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])]
+
+
 SCENARIOS = {
+    "training": lambda model: differentiate(model, make_inputs(model, RIGHT)),
     "images": lambda model: generate(model, insert_images(model, make_inputs(model, LEFT))),
     "static cache": lambda model: generate(model, make_inputs(model, LEFT), cache_implementation="static"),
     "padded generation": lambda model: generate(model, make_inputs(model, LEFT)),

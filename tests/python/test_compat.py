@@ -1,6 +1,7 @@
 """fovea.compat: FlashAttention's signatures, conventions and gradients."""
 
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from reference import (
     rotate,
 )
 
+from bench.float64 import GRADIENT_BOUNDS
 from fovea.compat import fa2, fa3
 
 DESCALES = "q_descale=None k_descale=None v_descale=None"
@@ -112,6 +114,47 @@ def test_fused_tensors(device):
         assert_close(out.view(expected.shape), expected)
     with pytest.raises(ValueError, match="num_heads_q"):
         fa3.flash_attn_qkvpacked_func(qkv.flatten(2, 3))
+
+
+# Each takes qkv [2, 30, 3, 4, 64], the same with its two sequences packed, and their offsets.
+FORMS = {
+    "fa2": lambda qkv, flat, at: partial(fa2.flash_attn_func, *qkv.unbind(2)),
+    "fa2-qkv": lambda qkv, flat, at: partial(fa2.flash_attn_qkvpacked_func, qkv),
+    "fa2-kv": lambda qkv, flat, at: partial(fa2.flash_attn_kvpacked_func, qkv[:, :, 0], qkv[:, :, 1:]),
+    "fa2-varlen-qkv": lambda qkv, flat, at: partial(fa2.flash_attn_varlen_qkvpacked_func, flat, at, 30),
+    "fa2-varlen-kv": lambda qkv, flat, at: partial(
+        fa2.flash_attn_varlen_kvpacked_func, flat[:, 0], flat[:, 1:], at, at, 30, 30
+    ),
+    "fa3": lambda qkv, flat, at: partial(fa3.flash_attn_func, *qkv.unbind(2)),
+    "fa3-qkv": lambda qkv, flat, at: partial(fa3.flash_attn_qkvpacked_func, qkv.flatten(2, 3), num_heads_q=4),
+    "fa3-varlen": lambda qkv, flat, at: partial(fa3.flash_attn_varlen_func, *flat.unbind(1), at, at, 30, 30),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "dropout"), [(form, p) for form in FORMS for p in ([0, 0.25] if "fa2" in form else [0])]
+)
+def test_gradients(device, form, dropout):
+    def call(qkv):
+        torch.manual_seed(1)
+        options = {"causal": True, "window_size": (9, -1)} | ({"dropout_p": dropout} if dropout else {})
+        return FORMS[form](qkv, qkv.flatten(0, 1), ints([0, 30, 60], device))(**options).view(2, 30, 4, 64)
+
+    qkv, d_out = randn(2, 30, 3, 4, 64, device=device).requires_grad_(), randn(2, 30, 4, 64, device=device)
+    # With equal scores and a channel for each key, an output row shows which weights were kept.
+    probe = torch.zeros_like(qkv)
+    probe[:, :, 2] = torch.eye(30, 64)[:, None]
+    kept, (p, j) = call(probe)[..., :30].transpose(1, 2).cpu() > 0, grid(30, 30)
+    visible = (j <= p) & (j >= p - 9)
+    assert kept[:, :, visible].float().mean().item() == pytest.approx(1 - dropout, abs=0.05)
+
+    out, exact_qkv = call(qkv), exact(qkv).requires_grad_()
+    expected, _ = attend(*exact_qkv.unbind(2), visible, dropout=kept.double() / (1 - dropout))
+    assert_close(out, expected)
+    (gradient,) = torch.autograd.grad(out, qkv, d_out)
+    (wanted,) = torch.autograd.grad(expected, exact_qkv, exact(d_out))
+    for part in range(3):
+        assert_close(gradient[:, :, part], wanted[:, :, part], GRADIENT_BOUNDS[qkv.dtype], typical_row=True)
 
 
 def test_varlen(device):
@@ -289,8 +332,6 @@ def test_combine(device):
 
 def test_refusals():
     q, k, v = operands("cpu")
-    with pytest.raises(fovea.UnsupportedError, match="dropout_p"):
-        fa2.flash_attn_func(q, k, v, 0.1)
     with pytest.raises(ValueError, match="cache_seqlens"):
         fa3.flash_attn_with_kvcache(q, k, v, k, v)
     with pytest.raises(ValueError, match="need new k and v"):

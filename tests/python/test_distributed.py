@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 import fovea
+from bench import float64
 from fovea import distributed
 
 TOKENS, HEADS = 152, 4  # eight pieces of 19
 # Both sides are within the accuracy rule of the exact result.
-BOUNDS = {torch.float32: 2 * 1e-5, torch.bfloat16: 2 * 3e-3}
-GRADIENT_BOUNDS = {torch.float32: 2 * 2e-5, torch.bfloat16: 2 * 6e-3}
+BOUNDS = {dtype: 2 * float64.BOUNDS[dtype] for dtype in (torch.float32, torch.bfloat16)}
+GRADIENT_BOUNDS = {dtype: 2 * float64.GRADIENT_BOUNDS[dtype] for dtype in BOUNDS}
 
 
 def problem(dtype, device):
@@ -126,6 +127,7 @@ def run_rank(backend, store, rank, ranks):
 
 def run_ranks(backend, store, ranks):
     environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

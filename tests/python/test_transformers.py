@@ -8,7 +8,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 import fovea.transformers  # noqa: E402
-from examples import real_model  # noqa: E402
+from examples import finetune, real_model  # noqa: E402
 
 TOKENS, WINDOW = 24, 7
 # Weights large enough that attention is far from uniform, and that the softcap and the sinks matter.
@@ -40,8 +40,8 @@ def without_gradients():
         yield
 
 
-def small_model(kind, device):
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **CONFIGS[kind])
+def small_model(kind, device, **settings):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **CONFIGS[kind], **settings)
     family = transformers.AutoModelForCausalLM if kind in DECODERS else transformers.AutoModel
     return (
         family.from_config(config, attn_implementation="fovea", experts_implementation="eager")
@@ -127,6 +127,61 @@ def test_packed_documents_do_not_see_each_other(kind, marked_by, device):
     packed = model(ids, **options).logits
     model.set_attn_implementation("eager")
     assert_close(packed, torch.cat([model(part).logits for part in ids.split(lengths, dim=1)], dim=1))
+
+
+def gradients(model, ids, used=None, **inputs):
+    """Of every weight, from the same random numbers each time."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    with torch.enable_grad():
+        logits = model(ids, use_cache=False, **inputs).logits
+        (logits if used is None else logits[used]).logsumexp(-1).sum().backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def assert_gradients_close(ours, theirs):
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).norm() <= 1e-4 * gradient.norm(), name
+
+
+@pytest.mark.parametrize("batch", ["none", "left", "right", "gap", "packed"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_gradients_match_eager(kind, batch, device):
+    model, ids = small_model(kind, device).train(), tokens(device)
+    if batch == "packed":
+        inputs = {"position_ids": torch.cat([torch.arange(n) for n in (9, 1, 14)]).expand(3, -1).to(device)}
+    else:
+        mask = padding(batch, device)
+        inputs = {"attention_mask": mask, "used": mask.bool()}
+    assert_gradients_close(*both(model, lambda: gradients(model, ids, **inputs)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_acts_in_training_and_survives_checkpointing(reentrant, device):
+    model, ids, mask = (
+        small_model("llama", device, attention_dropout=0.3),
+        tokens(device),
+        padding("right", device),
+    )
+    run = lambda: gradients(model, ids, attention_mask=mask)  # noqa: E731
+    without, eager = both(model, run)
+    assert_gradients_close(without, eager)
+    model.train().set_attn_implementation("fovea")
+    dropped = run()
+    assert not torch.allclose(dropped["lm_head.weight"], without["lm_head.weight"], atol=0.01)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    masks = record_masks(model)
+    assert_gradients_close(run(), dropped)
+    assert masks[0].dense is None
+
+
+@pytest.mark.compiler
+def test_a_compiled_model_trains_under_checkpointing():
+    model, ids = small_model("llama", "cpu", attention_dropout=0.3).train(), tokens("cpu")
+    expected = gradients(model, ids)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.compile(fullgraph=True, backend="aot_eager")
+    assert_gradients_close(gradients(model, ids), expected)
 
 
 def test_a_callers_own_mask(device):
@@ -251,7 +306,6 @@ def test_the_mask_takes_its_cheapest_form(monkeypatch):
 @pytest.mark.parametrize(
     "option",
     [
-        {"dropout": 0.1},
         {"output_attentions": True},
         {"cu_seq_lens_q": torch.tensor([0, 3, 6])},
         {"block_indices": torch.zeros(1)},
@@ -286,6 +340,15 @@ def test_pretrained_generation_matches_sdpa(pretrained):
     )
     ours, theirs = both(model, lambda: model.generate(**batch, max_new_tokens=12, do_sample=False), "sdpa")
     assert ours.tolist() == theirs.tolist()
+
+
+def test_finetuning_example(pretrained, device, tmp_path, capsys):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained)
+    tokenizer.save_pretrained(tmp_path)
+    transformers.LlamaConfig(**SMALL | GROUPED | {"vocab_size": len(tokenizer)}).save_pretrained(tmp_path)
+    options = ["--random-weights", "--steps=3", "--tokens=20", "--learning-rate=1e-3"]
+    assert finetune.main([f"--model={tmp_path}", f"--device={device}", *options]) == 0
+    assert "the losses differ by" in capsys.readouterr().out
 
 
 def test_real_model_example(pretrained, device, tmp_path, capsys):

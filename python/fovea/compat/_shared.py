@@ -69,7 +69,7 @@ def attend(
 def differentiate(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    """Fills the dq, dk and dv of `options`. Returns an empty tensor where FlashAttention returns its scratch."""
+    """Fills the dq, dk and dv of `options`. Returns an empty tensor, for FlashAttention's scratch."""
     fovea.attention_backward(d_out, q, k, v, out, lse.transpose(-1, -2), **options)
     return lse.new_empty(0)
 

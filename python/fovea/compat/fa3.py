@@ -1,6 +1,6 @@
 """FlashAttention-3's functions, with its arguments, defaults, return values and gradients.
 
-They take CPU tensors too. `pack_gqa`, `deterministic` and `scheduler_metadata` are accepted and not needed: Fovea
+They take CPU tensors too. `pack_gqa`, `deterministic` and `scheduler_metadata` are not needed: Fovea
 packs heads where that is faster, always gives the same bits, and schedules on the device.
 
 `sinks` and `block_table` are keywords of the forks that serving engines use.
@@ -32,7 +32,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _shows_the_original_signature(function: _Function) -> _Function:
-    """Libraries tell FlashAttention-3 from its forks by their signatures, so the forks' keywords are left out."""
+    """Leaves out the forks' keywords, since libraries tell FlashAttention's versions apart by signature."""
     signature = inspect.signature(function)
     original = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
     vars(function)["__signature__"] = signature.replace(parameters=original)
