@@ -176,7 +176,9 @@ def test_dropout_acts_in_training_and_survives_checkpointing(reentrant, device):
 
 
 @pytest.mark.compiler
-def test_a_compiled_model_trains_under_checkpointing():
+def test_a_compiled_model_trains_under_checkpointing(monkeypatch):
+    # The `kernels` package wraps each layer in code with a side effect.
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     model, ids = small_model("llama", "cpu", attention_dropout=0.3).train(), tokens("cpu")
     expected = gradients(model, ids)
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -347,7 +349,8 @@ def test_finetuning_example(pretrained, device, tmp_path, capsys):
     tokenizer.save_pretrained(tmp_path)
     transformers.LlamaConfig(**SMALL | GROUPED | {"vocab_size": len(tokenizer)}).save_pretrained(tmp_path)
     options = ["--random-weights", "--steps=3", "--tokens=20", "--learning-rate=1e-3"]
-    assert finetune.main([f"--model={tmp_path}", f"--device={device}", *options]) == 0
+    with torch.enable_grad():
+        assert finetune.main([f"--model={tmp_path}", f"--device={device}", *options]) == 0
     assert "the losses differ by" in capsys.readouterr().out
 
 
