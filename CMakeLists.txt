@@ -63,9 +63,10 @@ fovea_add_library(fovea_static STATIC $<TARGET_OBJECTS:fovea_hardware>)
 add_library(fovea::fovea ALIAS fovea)
 add_library(fovea::fovea_static ALIAS fovea_static)
 
+add_subdirectory(reference)
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(fovea_cli ${cli_sources})
-target_link_libraries(fovea_cli PRIVATE fovea fovea_options)
+target_link_libraries(fovea_cli PRIVATE fovea fovea_reference fovea_options)
 target_link_options(fovea_cli PRIVATE LINKER:--enable-new-dtags) # LD_LIBRARY_PATH can substitute the simulator
 set_target_properties(fovea_cli PROPERTIES OUTPUT_NAME fovea)
 

@@ -4,15 +4,14 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "numbers.h"
-#include "verify.h"
+#include "problem.h"
 
 enum {
-    CHECKED_ROWS = 64,
     ROUNDS = 5,
     MOST_CALLS = 200 /* in a round: few enough that a GPU's launch queue never blocks the host */
 };
 static const double round_seconds = 0.02;
+static const double check_budget = 3e8; /* multiplications of the reference */
 
 typedef struct {
     double call; /* seconds per call, until the device has finished */
@@ -31,7 +30,7 @@ static double now(void) {
 
 static timing time_round(const problem *p, int calls) {
     double start = now();
-    for (int i = 0; i < calls; i++) require(fovea_attention(&p->args));
+    for (int i = 0; i < calls; i++) run_problem(p);
     double returned = now();
     require(fovea_synchronize(p->options.device, NULL));
     return (timing){(now() - start) / calls, (returned - start) / calls};
@@ -50,7 +49,34 @@ static timing median_round(const problem *p) {
     return rounds[ROUNDS / 2];
 }
 
-/* The least that any kernel must do: two products per visible pair, and each needed byte moved once. */
+typedef struct {
+    int64_t begin, end; /* end >= begin */
+} key_range;
+
+static int64_t smaller(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static int64_t larger(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+static key_range visible_keys(const options *o, int64_t sequence, int64_t query) {
+    int64_t position = query + key_count(o, sequence) - o->queries;
+    int64_t begin = 0, end = key_count(o, sequence);
+    if (o->causal) end = smaller(end, position + 1);
+    if (o->window_left != UNSET) begin = larger(begin, position - o->window_left);
+    if (o->window_right != UNSET) end = smaller(end, position + o->window_right + 1);
+    if (o->chunk) {
+        int64_t first = position / o->chunk * o->chunk;
+        begin = larger(begin, first);
+        end = position < 0 ? 0 : smaller(end, first + o->chunk);
+    }
+    return (key_range){begin, larger(begin, end)};
+}
+
+/* The least that any kernel must do: two products per visible pair, or five going backward, and each needed
+ * byte moved once. The backward pass moves each tensor and its gradient. */
 static work count_work(const options *o) {
     double pairs = 0, keys_read = 0;
     for (int32_t sequence = 0; sequence < o->batch; sequence++) {
@@ -59,15 +85,15 @@ static work count_work(const options *o) {
             key_range keys = visible_keys(o, sequence, query);
             if (keys.begin == keys.end) continue;
             pairs += (double)(keys.end - keys.begin);
-            keys_read += (double)(keys.end - (keys.begin > read_up_to ? keys.begin : read_up_to));
+            keys_read += (double)(keys.end - larger(keys.begin, read_up_to));
             read_up_to = keys.end;
         }
     }
-    size_t query_bytes = o->dim * element_bytes(o->dtype) + o->dim_v * element_bytes(o->out_dtype);
-    size_t key_bytes = (o->dim + (o->latent ? 0 : o->dim_v)) * element_bytes(o->kv_dtype);
-    return (work){2 * pairs * o->heads * (o->dim + o->dim_v),
-                  (double)query_bytes * o->batch * o->queries * o->heads +
-                      (double)key_bytes * keys_read * o->kv_heads};
+    double query_bits = (double)o->dim * type_bits(o->dtype) + (double)o->dim_v * type_bits(o->out_dtype);
+    double key_bits = (double)(o->dim + (o->latent ? 0 : o->dim_v)) * type_bits(o->kv_dtype);
+    double bytes = (query_bits * o->batch * o->queries * o->heads + key_bits * keys_read * o->kv_heads) / 8;
+    double channels = o->backward ? 3 * o->dim + 2 * o->dim_v : o->dim + o->dim_v;
+    return (work){2 * pairs * o->heads * channels, o->backward ? 2 * bytes : bytes};
 }
 
 static void print_timing(const problem *p) {
@@ -87,15 +113,18 @@ int run_bench(int count, char **words) {
     require(create_problem(&p, &o));
 
     print_device(o.device);
-    printf("problem  %d x %d queries x %d keys, %d heads on %d, dim %d/%d, %s\n", o.batch, o.queries, o.keys,
-           o.heads, o.kv_heads, o.dim, o.dim_v, fovea_dtype_name(o.dtype));
+    printf("problem  %d x %d queries x %d keys, %d heads on %d, dim %d/%d, %s%s\n", o.batch, o.queries,
+           o.keys, o.heads, o.kv_heads, o.dim, o.dim_v, fovea_dtype_name(o.dtype),
+           o.backward ? ", backward" : "");
     printf("kernel   %s, %llu bytes of workspace%s\n", p.plan.kernel,
            (unsigned long long)p.plan.workspace_bytes, p.plan.repacked ? ", repacked" : "");
-    verdict v = run_and_verify(&p, CHECKED_ROWS);
-    printf("check    %s: error %.1e of %.0e, over %lld rows\n", v.passed ? "ok" : "FAIL", v.error, v.bound,
+    verdict v = run_and_judge(&p, check_budget);
+    bool passed = !v.fault[0];
+    printf("check    %s: error %.1e of %.0e, over %lld rows\n", passed ? "ok" : "FAIL", v.error, v.bound,
            (long long)v.rows);
+    if (!passed) printf("         %s\n", v.fault);
     (void)fflush(stdout);
-    if (v.passed) print_timing(&p);
+    if (passed) print_timing(&p);
     destroy_problem(&p);
-    return v.passed ? EXIT_SUCCESS : EXIT_FAILURE;
+    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,9 +1,10 @@
 /* `fovea check`: a self-test on this machine. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "verify.h"
+#include "problem.h"
 
 /* Each case is the flags of `fovea bench`, after these. The lengths leave partial tiles. */
 static const char common_flags[] = "--batch 2 --keys 300 --heads 4";
@@ -51,13 +52,14 @@ static void check_case(int32_t device, const char *name, const char *flags, tall
     }
     require(status);
 
-    verdict v = run_and_verify(&p, INT64_MAX);
-    printf("  %-4s  %-22s error %.1e of %.0e  %s\n", v.passed ? "ok" : "FAIL", name, v.error, v.bound,
+    verdict v = run_and_judge(&p, INFINITY);
+    bool passed = !v.fault[0];
+    printf("  %-4s  %-22s error %.1e of %.0e  %s\n", passed ? "ok" : "FAIL", name, v.error, v.bound,
            p.plan.kernel);
-    if (v.passed) {
+    if (passed) {
         counts->passed++;
     } else {
-        printf("        the same problem: fovea bench %s %s\n", common_flags, flags);
+        printf("        %s\n        the same problem: fovea bench %s %s\n", v.fault, common_flags, flags);
         counts->failed++;
     }
     (void)fflush(stdout);

@@ -38,6 +38,8 @@ static const flag flags[] = {
     {"--softcap", REAL, AT(softcap), "cap the scores at X"},
     {"--alibi", SWITCH, AT(alibi), "apply the standard ALiBi slopes"},
     {"--sinks", SWITCH, AT(sinks), "give each head a sink"},
+    {"--dropout", REAL, AT(dropout), "drop each weight with probability X"},
+    {"--backward", SWITCH, AT(backward), "the backward pass instead of the forward one"},
     {"--ragged", SWITCH, AT(ragged), "key lengths fall evenly from --keys towards 0 over the batch"},
     {"--page", POSITIVE, AT(page), "keep K and V in shuffled pages of N tokens"},
     {"--latent", SWITCH, AT(latent), "V is the first --dim-v channels of K, as in MLA"},

@@ -12,8 +12,8 @@ typedef struct {
     int32_t dtype, kv_dtype, out_dtype;
     int32_t window_left, window_right; /* UNSET when unbounded */
     int32_t chunk, page, splits, threads;
-    float softcap;
-    bool causal, alibi, sinks, ragged, latent, invariant, portable;
+    float softcap, dropout;
+    bool backward, causal, alibi, sinks, ragged, latent, invariant, portable;
 } options;
 
 /* Fills in the defaults too. Exits on a mistake. */

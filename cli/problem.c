@@ -1,99 +1,62 @@
 /* Turns options into a call's arguments, and fills its tensors. */
 #include "problem.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "numbers.h"
+#include "reference/random.h"
 
 enum { LONGEST_PERIOD = 1048573 }; /* a prime, so that no two nearby rows are the same */
-
-static int64_t smaller(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-
-static int64_t larger(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
+#define I8_SCALE (1.0f / 32)       /* what one step of an i8 stands for */
 
 int64_t key_count(const options *o, int64_t sequence) {
     return o->ragged ? o->keys - o->keys * sequence / o->batch : o->keys;
 }
 
-int64_t query_position(const options *o, int64_t sequence, int64_t query) {
-    return query + key_count(o, sequence) - o->queries;
+/* ---- Memory ---- */
+
+static void *new_block(problem *p, uint64_t bytes) {
+    block *b = &p->blocks[p->block_count++];
+    b->bytes = bytes;
+    require(fovea_allocate(FOVEA_CPU, bytes, &b->host));
+    b->device = b->host;
+    if (p->options.device != FOVEA_CPU) require(fovea_allocate(p->options.device, bytes, &b->device));
+    return b->host;
 }
 
-key_range visible_keys(const options *o, int64_t sequence, int64_t query) {
-    int64_t position = query_position(o, sequence, query);
-    int64_t begin = 0, end = key_count(o, sequence);
-    if (o->causal) end = smaller(end, position + 1);
-    if (o->window_left != UNSET) begin = larger(begin, position - o->window_left);
-    if (o->window_right != UNSET) end = smaller(end, position + o->window_right + 1);
-    if (o->chunk) {
-        int64_t first = position / o->chunk * o->chunk;
-        begin = larger(begin, first);
-        end = position < 0 ? 0 : smaller(end, first + o->chunk);
+/* Copies the block that starts at `host`, if that is not null, to the device or back. Returns the device's
+ * copy. */
+static void *transfer(const problem *p, const void *host, bool to_device) {
+    for (const block *b = p->blocks; b < p->blocks + p->block_count; b++) {
+        if (b->host != host) continue;
+        require(fovea_copy(p->options.device, to_device ? b->device : b->host,
+                           to_device ? b->host : b->device, b->bytes));
+        return b->device;
     }
-    return (key_range){begin, larger(begin, end)};
+    return NULL;
 }
 
-void *allocate_host(int64_t count, size_t bytes_each) {
-    void *memory = calloc((size_t)count, bytes_each);
-    if (!memory) quit(EXIT_FAILURE, "out of host memory for %lld elements", (long long)count);
-    return memory;
+static int64_t tensor_bytes(const fovea_tensor *t) {
+    return row_count(t) * t->shape[3] * type_bits(t->dtype) / 8;
 }
 
-static void *own_on_host(problem *p, int64_t count, size_t bytes_each) {
-    return p->host_blocks[p->host_block_count++] = allocate_host(count, bytes_each);
-}
-
-static void *own_on_device(problem *p, uint64_t bytes) {
-    void **block = &p->device_blocks[p->device_block_count++];
-    require(fovea_allocate(p->options.device, bytes, block));
-    return *block;
-}
-
-static void *upload(problem *p, const void *data, uint64_t bytes) {
-    void *copy = own_on_device(p, bytes);
-    require(fovea_copy(p->options.device, copy, data, bytes));
-    return copy;
-}
-
-static int64_t element_count(const fovea_tensor *t) {
-    return t->shape[0] * t->shape[1] * t->shape[2] * t->shape[3];
-}
-
-/* Gives a tensor memory that holds `period` elements over and over. */
-static void fill(problem *p, fovea_tensor *t, const void *elements, int64_t period) {
-    int64_t count = element_count(t);
-    size_t width = element_bytes(t->dtype);
-    t->data = own_on_device(p, count * width);
-    for (int64_t done = 0; done < count; done += period)
-        require(fovea_copy(p->options.device, (char *)t->data + done * width, elements,
-                           smaller(period, count - done) * width));
-}
-
-static pattern fill_randomly(problem *p, fovea_tensor *t, uint64_t *seed) {
-    int64_t period = smaller(element_count(t), LONGEST_PERIOD);
-    pattern made = {own_on_host(p, period, sizeof(float)), period};
-    void *elements = allocate_host(period, element_bytes(t->dtype));
-    for (int64_t i = 0; i < period; i++) {
-        encode(elements, t->dtype, i, random_normal(seed));
-        made.values[i] = (float)decode(elements, t->dtype, i);
-    }
-    fill(p, t, elements, period);
-    free(elements);
-    return made;
+/* A large tensor repeats its values, so that it is quick to fill. */
+static void fill_randomly(problem *p, fovea_tensor *t) {
+    int64_t bytes = tensor_bytes(t), width = type_bits(t->dtype) / 8, period = LONGEST_PERIOD * width;
+    char *data = t->data = new_block(p, bytes);
+    uint64_t key = mix(0, p->block_count);
+    double scale = scale_factor(&t->scale, 1, 0, 0, 0);
+    for (int64_t i = 0; i < LONGEST_PERIOD && i < bytes / width; i++)
+        store(data, t->dtype, i, normal(mix(key, i)) / scale);
+    for (int64_t done = period; done < bytes; done += period)
+        memcpy(data + done, data, bytes - done < period ? bytes - done : period);
 }
 
 /* A row that the call fails to write then fails the check. */
 static void fill_with_nan(problem *p, fovea_tensor *t) {
-    void *elements = allocate_host(LONGEST_PERIOD, element_bytes(t->dtype));
-    memset(elements, 0xff, LONGEST_PERIOD * element_bytes(t->dtype));
-    fill(p, t, elements, LONGEST_PERIOD);
-    free(elements);
+    if (t->dtype) t->data = memset(new_block(p, tensor_bytes(t)), 0xff, tensor_bytes(t));
 }
+
+/* ---- Arguments ---- */
 
 static fovea_tensor shaped(int32_t dtype, int64_t batch, int64_t tokens, int64_t heads, int64_t channels) {
     fovea_tensor t = fovea_contiguous(NULL, dtype, batch, tokens, heads, channels);
@@ -121,11 +84,12 @@ static fovea_attention_args outline(const options *o) {
                              .v = shaped(o->kv_dtype, entries, rows, o->kv_heads,
                                          o->latent ? o->dim : o->dim_v),
                              .out = shaped(o->out_dtype, o->batch, o->queries, o->heads, o->dim_v),
-                             .window_left = larger(o->window_left, 0),
-                             .window_right = larger(o->window_right, 0), .chunk = o->chunk,
-                             .softcap = o->softcap, .sinks = o->sinks ? some_floats : NULL,
-                             .splits = o->splits);
+                             .window_left = o->window_left == UNSET ? 0 : o->window_left,
+                             .window_right = o->window_right == UNSET ? 0 : o->window_right,
+                             .chunk = o->chunk, .softcap = o->softcap, .sinks = o->sinks ? some_floats : NULL,
+                             .splits = o->splits, .dropout_p = o->dropout);
     args.v.shape[3] = o->dim_v;
+    if (o->backward) args.lse = shaped(FOVEA_F32, o->batch, o->queries, o->heads, 1);
     if (o->alibi) args.alibi_slopes = shaped(FOVEA_F32, 1, 1, o->heads, 1);
     if (o->ragged || o->page) args.kv_seqs.lengths = some_integers;
     if (o->page)
@@ -133,63 +97,126 @@ static fovea_attention_args outline(const options *o) {
     return args;
 }
 
-static void lay_out_sequences(problem *p, uint64_t *seed) {
+static fovea_backward_args outline_backward(const options *o, const fovea_attention_args *a) {
+    if (!o->backward) return (fovea_backward_args){0};
+    return FOVEA_BACKWARD_ARGS(.on = a->on, .forward = a,
+                               .d_out = shaped(o->dtype, o->batch, o->queries, o->heads, o->dim_v),
+                               .dq = a->q, .dk = a->k,
+                               .dv = shaped(o->dtype, o->batch, o->keys, o->kv_heads, o->dim_v));
+}
+
+static void lay_out_sequences(problem *p) {
     const options *o = &p->options;
-    fovea_sequences *seqs = &p->args.kv_seqs;
+    fovea_sequences *seqs = &p->host.forward.kv_seqs;
     if (seqs->lengths) {
-        int32_t *lengths = own_on_host(p, o->batch, sizeof *lengths);
+        int32_t *lengths = new_block(p, o->batch * sizeof *lengths);
         for (int32_t b = 0; b < o->batch; b++) lengths[b] = (int32_t)key_count(o, b);
-        seqs->lengths = upload(p, lengths, o->batch * sizeof *lengths);
+        seqs->lengths = lengths;
     }
     if (o->page) {
-        int64_t count = p->args.k.shape[0];
-        p->pages = own_on_host(p, count, sizeof *p->pages);
+        int64_t count = p->host.forward.k.shape[0];
+        int32_t *pages = new_block(p, count * sizeof *pages);
         for (int32_t i = 0; i < count; i++) {
-            uint64_t other = random_bits(seed) % (uint64_t)(i + 1);
-            p->pages[i] = p->pages[other];
-            p->pages[other] = i;
+            uint64_t other = mix(0, i) % (uint64_t)(i + 1);
+            pages[i] = pages[other];
+            pages[other] = i;
         }
-        seqs->pages.k = upload(p, p->pages, count * sizeof *p->pages);
+        seqs->pages.k = pages;
     }
 }
 
-static void fill_head_options(problem *p, uint64_t *seed) {
+static void fill_head_options(problem *p) {
+    fovea_attention_args *a = &p->host.forward;
     int32_t heads = p->options.heads;
     if (p->options.alibi) {
-        p->slopes = own_on_host(p, heads, sizeof(float));
-        require(fovea_alibi_slopes(heads, p->slopes));
-        p->args.alibi_slopes.data = upload(p, p->slopes, heads * sizeof(float));
+        a->alibi_slopes.data = new_block(p, heads * sizeof(float));
+        require(fovea_alibi_slopes(heads, a->alibi_slopes.data));
     }
     if (p->options.sinks) {
-        p->sinks = own_on_host(p, heads, sizeof(float));
-        for (int32_t h = 0; h < heads; h++) p->sinks[h] = (float)(3 + random_normal(seed));
-        p->args.sinks = upload(p, p->sinks, heads * sizeof(float));
+        float *sinks = new_block(p, heads * sizeof(float));
+        for (int32_t h = 0; h < heads; h++) sinks[h] = (float)(3 + normal(mix(0, h)));
+        a->sinks = sinks;
+        if (p->options.backward)
+            p->host.backward.d_sinks =
+                memset(new_block(p, heads * sizeof(float)), 0xff, heads * sizeof(float));
     }
+}
+
+static void fill_tensors(problem *p) {
+    fovea_attention_args *a = &p->host.forward;
+    fovea_backward_args *b = &p->host.backward;
+    fill_randomly(p, &a->q);
+    fill_randomly(p, &a->k);
+    if (p->options.latent)
+        a->v.data = a->k.data;
+    else
+        fill_randomly(p, &a->v);
+    if (p->options.backward) fill_randomly(p, &b->d_out);
+    fovea_tensor *outputs[] = {&a->out, &a->lse, &b->dq, &b->dk, &b->dv};
+    for (size_t i = 0; i < COUNT_OF(outputs); i++) fill_with_nan(p, outputs[i]);
+}
+
+static void upload(problem *p) {
+    p->device = p->host;
+    fovea_attention_args *a = &p->device.forward;
+    fovea_backward_args *b = &p->device.backward;
+    b->forward = a;
+    fovea_tensor *tensors[] = {&a->q,     &a->k,  &a->v,  &a->out, &a->lse, &a->alibi_slopes,
+                               &b->d_out, &b->dq, &b->dk, &b->dv};
+    for (size_t i = 0; i < COUNT_OF(tensors); i++) tensors[i]->data = transfer(p, tensors[i]->data, true);
+    a->kv_seqs.lengths = transfer(p, a->kv_seqs.lengths, true);
+    a->kv_seqs.pages.k = transfer(p, a->kv_seqs.pages.k, true);
+    a->sinks = transfer(p, a->sinks, true);
+    b->d_sinks = transfer(p, b->d_sinks, true);
+}
+
+static fovea_status plan(problem *p, const calls *c) {
+    return p->options.backward ? fovea_attention_backward_plan(&c->backward, &p->plan)
+                               : fovea_attention_plan(&c->forward, &p->plan);
+}
+
+static fovea_executor *executor(problem *p) {
+    return p->options.backward ? &p->device.backward.on : &p->device.forward.on;
 }
 
 fovea_status create_problem(problem *p, const options *o) {
-    *p = (problem){.options = *o, .args = outline(o), .plan = {.size = sizeof(fovea_plan)}};
-    fovea_attention_args *args = &p->args;
-    fovea_status status = fovea_attention_plan(args, &p->plan);
+    *p = (problem){.options = *o, .host = {outline(o)}, .plan = {.size = sizeof(fovea_plan)}};
+    p->host.backward = outline_backward(o, &p->host.forward);
+    fovea_status status = plan(p, &p->host);
     if (status != FOVEA_OK) return status;
 
-    uint64_t seed = 1;
-    p->q = fill_randomly(p, &args->q, &seed);
-    p->k = fill_randomly(p, &args->k, &seed);
-    p->v = o->latent ? p->k : fill_randomly(p, &args->v, &seed);
-    if (o->latent) args->v.data = args->k.data;
-    fill_with_nan(p, &args->out);
-    lay_out_sequences(p, &seed);
-    fill_head_options(p, &seed);
-
-    require(fovea_attention_plan(args, &p->plan)); /* it now sees whether V is a view of K */
-    args->on.workspace_bytes = p->plan.workspace_bytes;
-    if (p->plan.workspace_bytes) args->on.workspace = own_on_device(p, p->plan.workspace_bytes);
+    fill_tensors(p);
+    lay_out_sequences(p);
+    fill_head_options(p);
+    upload(p);
+    require(plan(p, &p->device)); /* it now sees whether V is a view of K */
+    executor(p)->workspace_bytes = p->plan.workspace_bytes;
+    require(fovea_allocate(o->device, p->plan.workspace_bytes, &executor(p)->workspace));
     return FOVEA_OK;
 }
 
 void destroy_problem(problem *p) {
-    while (p->device_block_count)
-        require(fovea_free(p->options.device, p->device_blocks[--p->device_block_count]));
-    while (p->host_block_count) free(p->host_blocks[--p->host_block_count]);
+    require(fovea_free(p->options.device, executor(p)->workspace));
+    for (const block *b = p->blocks; b < p->blocks + p->block_count; b++) {
+        if (b->device != b->host) require(fovea_free(p->options.device, b->device));
+        require(fovea_free(FOVEA_CPU, b->host));
+    }
+}
+
+/* ---- Running ---- */
+
+void run_problem(const problem *p) {
+    require(p->options.backward ? fovea_attention_backward(&p->device.backward)
+                                : fovea_attention(&p->device.forward));
+}
+
+verdict run_and_judge(const problem *p, double budget) {
+    const fovea_attention_args *a = &p->host.forward;
+    const fovea_backward_args *b = &p->host.backward;
+    if (p->options.backward) require(fovea_attention(&p->device.forward));
+    run_problem(p);
+    const void *outputs[] = {a->out.data, a->lse.data, b->dq.data, b->dk.data, b->dv.data, b->d_sinks};
+    for (size_t i = 0; i < COUNT_OF(outputs); i++) transfer(p, outputs[i], false);
+    verdict v = judge_attention(a, (sampling){budget});
+    return p->options.backward && !v.fault[0] ? judge_gradients(b, (sampling){budget}) : v;
 }

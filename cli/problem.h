@@ -3,41 +3,39 @@
 #define FOVEA_CLI_PROBLEM_H
 
 #include "options.h"
+#include "reference/accuracy.h"
 
-/* What a tensor holds: element i is values[i % period]. A large one repeats, so that it is quick to
- * fill and needs no copy on the host. */
+/* A call of each pass. `backward.forward` points at `forward`. */
 typedef struct {
-    float *values;
-    int64_t period;
-} pattern;
+    fovea_attention_args forward;
+    fovea_backward_args backward;
+} calls;
+
+/* An array on the host, and its copy on the device. On the CPU they are one. */
+typedef struct {
+    void *host, *device;
+    uint64_t bytes;
+} block;
 
 typedef struct {
     options options;
-    fovea_attention_args args;
-    fovea_plan plan;
-
-    /* The host's record of the inputs. Each array is null when its option is off. */
-    pattern q, k, v;
-    int32_t *pages;
-    float *slopes, *sinks;
-
-    void *device_blocks[12], *host_blocks[12];
-    int device_block_count, host_block_count;
+    calls host, device; /* the same, with the pointers of either side */
+    fovea_plan plan;    /* of the pass that the options name */
+    block blocks[20];
+    int block_count;
 } problem;
-
-typedef struct {
-    int64_t begin, end; /* end >= begin */
-} key_range;
 
 /* Returns the library's refusal, before anything is allocated. Exits on any other failure. */
 fovea_status create_problem(problem *p, const options *o);
 void destroy_problem(problem *p);
 
-int64_t key_count(const options *o, int64_t sequence);
-int64_t query_position(const options *o, int64_t sequence, int64_t query);
-key_range visible_keys(const options *o, int64_t sequence, int64_t query);
+/* Starts the pass that the options name. */
+void run_problem(const problem *p);
 
-/* Zeroed host memory. Exits if there is none. */
-void *allocate_host(int64_t count, size_t bytes_each);
+/* Runs it, after the forward pass if it needs that, and compares as many rows with the reference as take
+ * about `budget` multiplications. */
+verdict run_and_judge(const problem *p, double budget);
+
+int64_t key_count(const options *o, int64_t sequence);
 
 #endif

@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS harness/*.c cases/*.c)
 list(FILTER sources EXCLUDE REGEX "/runner\\.c$")
 
 add_library(fovea_test_options INTERFACE)
-target_include_directories(fovea_test_options INTERFACE .)
+target_include_directories(fovea_test_options INTERFACE . ${PROJECT_SOURCE_DIR})
 target_compile_definitions(fovea_test_options INTERFACE _GNU_SOURCE)
 target_compile_options(fovea_test_options INTERFACE -fno-math-errno)
 target_link_libraries(fovea_test_options INTERFACE fovea_options)
@@ -15,7 +15,7 @@ else()
 endif()
 
 add_library(fovea_test_cases OBJECT ${sources})
-target_link_libraries(fovea_test_cases PRIVATE fovea_test_options)
+target_link_libraries(fovea_test_cases PRIVATE fovea_reference fovea_test_options)
 
 function(add_test_program target library default_device)
     add_executable(${target} harness/runner.c $<TARGET_OBJECTS:fovea_test_cases>)

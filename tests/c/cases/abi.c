@@ -37,6 +37,15 @@ static void other_operations(void) {
     download_arrays();
 }
 
+/* The forward call is read by its own size. */
+static void backward_of_other_sizes(void) {
+    fovea_backward_args b = sample_backward();
+    b.forward = resized(b.forward, sizeof *b.forward, offsetof(fovea_attention_args, dropout_p));
+    EXPECT_OK(fovea_attention_backward(resized(&b, sizeof b, offsetof(fovea_backward_args, d_bias))));
+    EXPECT_OK(fovea_attention_backward(resized(&b, sizeof b, sizeof b + 64)));
+    download_arrays();
+}
+
 /* The library writes no further than the size it is given. */
 static void shorter_results(void) {
     fovea_attention_args a = sample_attention();
@@ -77,6 +86,7 @@ void abi_cases(void) {
         expect_nothing_written();
     }
     CASE ("abi/other-operations") other_operations();
+    CASE ("abi/backward") backward_of_other_sizes();
     CASE ("abi/shorter-results") shorter_results();
     CASE ("abi/helpers") helpers();
 }

@@ -1,4 +1,4 @@
-/* basic/: the first things to get right in a new kernel, one step at a time. */
+/* basic/ and backward/basic/: the first things to get right in a new kernel, one step at a time. */
 #include "cases/cases.h"
 
 static void steps(int dtype, int dim) {
@@ -20,6 +20,8 @@ static void steps(int dtype, int dim) {
           .queries = {.lengths = LENGTHS(140, 1, 77), .form = PACKED},
           .keys = {.lengths = LENGTHS(140, 300, 90), .form = PACKED},
           .flags = FOVEA_CAUSAL}},
+        {"unflagged",
+         {.queries = {100}, .keys = {200}, .window_left = 70, .window_right = 9, .scale = 0.05f}},
         {"decode", {.batch = 2, .heads = 8, .kv_heads = 2, .queries = {1}, .keys = {700}}},
     };
     for (int i = 0; i < COUNT_OF(steps); i++) {
@@ -27,6 +29,9 @@ static void steps(int dtype, int dim) {
         p.q.dtype = dtype;
         p.dim = dim;
         CASE ("basic/%s/%d/%s", fovea_dtype_name(dtype), dim, steps[i].name) check_problem(&p);
+        if (!is_8_bit(dtype))
+            CASE ("backward/basic/%s/%d/%s", fovea_dtype_name(dtype), dim, steps[i].name)
+                check_backward_problem(&p);
     }
 }
 

@@ -2,6 +2,7 @@
 #include "cases/cases.h"
 
 void all_cases(void) {
+    reference_cases();
     basic_cases();
     edge_cases();
     kernel_cases();
@@ -9,6 +10,9 @@ void all_cases(void) {
     hard_cases();
     scale_cases();
     promise_cases();
+    dropout_cases();
+    backward_hard_cases();
+    backward_promise_cases();
     append_cases();
     merge_cases();
     quantize_cases();

@@ -3,7 +3,7 @@
 #define TESTS_CASES_H
 
 #include "harness/append.h"
-#include "harness/check.h"
+#include "harness/backward.h"
 #include "harness/draw.h"
 
 void basic_cases(void);
@@ -23,5 +23,9 @@ void plan_cases(void);
 void stream_k_cases(void);
 void abi_cases(void);
 void fuzz_cases(void);
+void reference_cases(void);
+void dropout_cases(void);
+void backward_hard_cases(void);
+void backward_promise_cases(void);
 
 #endif

@@ -1,8 +1,14 @@
-/* edges/: lengths at, below and above the edge of every tile. */
+/* edges/ and backward/edges/: lengths at, below and above the edge of every tile. */
 #include "cases/cases.h"
 
 static const int row_edges[] = {16, 32, 64, 128, 192, 256};
 static const int key_edges[] = {16, 32, 64, 80, 96, 112, 128, 160, 176, 192, 256};
+
+static void both_passes(const problem *p, const char *shape, const char *edge, int length) {
+    CASE ("edges/%s/%s/%03d", shape, edge, length) check_problem(p);
+    if (!is_8_bit(p->q.dtype))
+        CASE ("backward/edges/%s/%s/%03d", shape, edge, length) check_backward_problem(p);
+}
 
 /* Lengths that the host knows. */
 static void static_edges(problem p, const char *name) {
@@ -11,13 +17,13 @@ static void static_edges(problem p, const char *name) {
             p.queries.length = row_edges[i] + offset;
             p.keys.length = i % 2 ? p.queries.length : 100;
             p.flags = i % 2 ? FOVEA_CAUSAL : 0;
-            CASE ("edges/%s/rows/%03d", name, p.queries.length) check_problem(&p);
+            both_passes(&p, name, "rows", p.queries.length);
         }
         for (int i = 0; i < COUNT_OF(key_edges); i++) {
             p.queries.length = offset ? 70 : 3;
             p.keys.length = key_edges[i] + offset;
             p.flags = 0;
-            CASE ("edges/%s/keys/%03d", name, p.keys.length) check_problem(&p);
+            both_passes(&p, name, "keys", p.keys.length);
         }
     }
 }
@@ -30,14 +36,14 @@ static void device_edges(problem p, const char *name) {
         p.queries = (side){.lengths = LENGTHS(rows + 1, rows, rows - 1), .form = i % 2 ? PACKED : PADDED};
         p.keys = (side){.lengths = LENGTHS(keys - 1, keys + 1, keys), .spare = 40};
         p.flags = i % 3 ? 0 : FOVEA_CAUSAL;
-        CASE ("edges/%s/ragged/%03d", name, keys) check_problem(&p);
+        both_passes(&p, name, "ragged", keys);
     }
     for (int window = 63; window <= 129; window += window == 65 ? 62 : 1) {
         p.queries = (side){.lengths = LENGTHS(1, 2, 130), .form = PACKED};
         p.keys = (side){.lengths = LENGTHS(256, 257, 258)};
         p.flags = FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT;
         p.window_left = window;
-        CASE ("edges/%s/window/%03d", name, window) check_problem(&p);
+        both_passes(&p, name, "window", window);
         p.window_left = 0;
     }
 }

@@ -1,5 +1,5 @@
-/* random/: seeded combinations of options. Each sub-group adds one kind of option to the core ones, so
- * that a failure points at a feature; random/all draws from every kind at once. */
+/* random/ and backward/random/: seeded combinations of options. Each sub-group adds one kind of option to the
+ * core ones, so that a failure points at a feature; random/all draws from every kind at once. */
 #include "cases/cases.h"
 
 /* ---- Shapes ---- */
@@ -261,20 +261,72 @@ static void draw_everything(problem *p) {
     if (one_in(2)) draw_scores(p);
     if (one_in(2)) draw_layouts(p);
     if (one_in(4)) p->splits = draw(1, 5);
+    if (one_in(8) && !is_8_bit(p->q.dtype)) p->dropout = 0.2;
+}
+
+/* ---- Training ---- */
+
+static void draw_dropout(problem *p) {
+    p->dropout = ONE_OF(1, 10, 10, 50, 90) / 100.0;
+    if (one_in(4)) draw_masks(p);
+    if (one_in(4)) draw_scores(p);
+}
+
+static void draw_gradients(problem *p) {
+    draw_layouts(p);
+    p->gradients = (gradient_options){.order = draw_layout(one_in(2))};
+    p->gradients.d_out_order = draw_layout(one_in(2));
+    p->gradients.f32 = one_in(3);
+    p->gradients.only = one_in(3) ? draw(1, WANT_D_SINKS * 2 - 1) : 0;
+}
+
+static void draw_all_training(problem *p) {
+    if (one_in(3)) draw_dims(p);
+    if (one_in(8)) p->q.dtype = FOVEA_F32;
+    if (one_in(2)) draw_masks(p);
+    if (one_in(2)) draw_scores(p);
+    if (one_in(2)) draw_gradients(p);
+    if (one_in(3)) p->dropout = 0.2;
+    bool shares_keys = p->stored && p->stored != INTERLEAVED_KV;
+    if (!shares_keys && p->keys.form == PADDED) p->keys.left_padding = one_in(2);
+    if (p->mask.dtype && one_in(4)) p->flags |= FOVEA_TREE_MASK;
+}
+
+typedef struct {
+    const char *name;
+    void (*draw)(problem *);
+    int count; /* in the simulator */
+} random_group;
+
+static void backward_cases(void) {
+    static const random_group groups[] = {
+        {"core", draw_nothing, 24},    {"masks", draw_masks, 24},       {"scores", draw_scores, 24},
+        {"dropout", draw_dropout, 10}, {"layouts", draw_gradients, 16}, {"dims", draw_dims, 16},
+        {"f32", draw_f32, 6},          {"all", draw_all_training, 30},
+    };
+    for (int g = 0; g < COUNT_OF(groups); g++) {
+        for (int i = 0; i < groups[g].count * by_size(1, 2, 4); i++) {
+            CASE ("backward/random/%s/%03d", groups[g].name, i) {
+                problem p = draw_core();
+                groups[g].draw(&p);
+                p.no_lse = false;
+                p.out.scale = NO_SCALE;
+                p.gradients.d_lse = one_in(3);
+                check_backward_problem(&p);
+            }
+        }
+    }
 }
 
 void random_cases(void) {
-    static const struct {
-        const char *name;
-        void (*draw)(problem *);
-        int count; /* in the simulator */
-    } groups[] = {
+    static const random_group groups[] = {
         {"core", draw_nothing, 40},
         {"masks", draw_masks, 36},
         {"scores", draw_scores, 36},
         {"layouts", draw_layouts, 24},
         {"dims", draw_dims, 30},
         {"f32", draw_f32, 6},
+        {"dropout", draw_dropout, 12},
         {"serving", draw_serving, 48},
         {"mla", draw_latent, 12},
         {"8bit/fp8", draw_fp8, 20},
@@ -295,4 +347,5 @@ void random_cases(void) {
             }
         }
     }
+    backward_cases();
 }

@@ -54,6 +54,10 @@ static void option_refusals(void) {
     REFUSED(attention, "nan-scale", "scale is", a.scale = NAN);
     REFUSED(attention, "negative-softcap", "softcap is -1", a.softcap = -1);
     REFUSED(attention, "negative-out-scale", "out_scale.value", a.out_scale.value = -1);
+    REFUSED(attention, "large-dropout", "dropout_p is 1.5", a.dropout_p = 1.5);
+    REFUSED(attention, "nan-dropout", "dropout_p is", a.dropout_p = NAN);
+    REFUSED(attention, "odd-dropout-state", "dropout_state",
+            a.dropout_state = (uint64_t *)(a.kv_seqs.lengths + 1));
     REFUSED(attention, "many-splits", "splits is 257", a.splits = 257);
     REFUSED(attention, "tree-without-mask", "FOVEA_TREE_MASK", a.flags |= FOVEA_TREE_MASK);
     REFUSED(attention, "float-mask", "mask.dtype", a.mask = tensor_at(&a.k, FOVEA_BF16, 5, 1, 40));
@@ -148,6 +152,46 @@ static void other_refusals(void) {
     REFUSED(quantize, "slots", "kv_seqs.slots", a.kv_seqs.slots = a.q.data);
 }
 
+/* Applies the statements to `b`, a valid backward call, and to `a`, its forward call. */
+#define BACKWARD_REFUSED(status, name, words, ...)                           \
+    CASE ("refusals/backward/" name) {                                       \
+        fovea_backward_args b = sample_backward();                           \
+        fovea_attention_args a = *b.forward;                                 \
+        b.forward = &a;                                                      \
+        __VA_ARGS__;                                                         \
+        expect_refusal(fovea_attention_backward(&b), FOVEA_##status, words); \
+        expect_nothing_written();                                            \
+    }
+
+static void backward_refusals(void) {
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "no-forward", "forward is null", b.forward = NULL);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "wrong-forward", "forward: chunk is -8", a.chunk = -8);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "forward-flag", "FOVEA_CAUSAL", b.flags = FOVEA_CAUSAL);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "other-device", "forward->on.device", a.on.device++);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "no-lse", "lse is absent", a.lse = (fovea_tensor){0});
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "no-d-out", "d_out is required", b.d_out = (fovea_tensor){0});
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "d-out-type", "d_out.dtype is f16", b.d_out.dtype = FOVEA_F16);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "dq-type", "dq.dtype is f16", b.dq.dtype = FOVEA_F16);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "short-dk", "dk.shape[1] is 39", b.dk.shape[1] = 39);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "broadcast-dv", "dv.stride[0]", b.dv.stride[0] = 0);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "dq-is-q", "dq overlaps q", b.dq = a.q);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "dk-is-dv", "dk overlaps dv", b.dk = b.dv);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "d-bias-alone", "no bias", b.d_bias = b.dq, b.dq = (fovea_tensor){0});
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "d-sinks-alone", "no sinks", b.d_sinks = b.dq.data);
+    BACKWARD_REFUSED(INVALID_ARGUMENT, "short-workspace", "workspace", b.on.workspace = b.dq.data,
+                     b.on.workspace_bytes = 1);
+    BACKWARD_REFUSED(UNSUPPORTED, "8-bit-q", "8-bit q", a.q.dtype = a.k.dtype = a.v.dtype = FOVEA_E4M3);
+    BACKWARD_REFUSED(UNSUPPORTED, "8-bit-cache", "8-bit k", a.k.dtype = a.v.dtype = FOVEA_E4M3);
+    BACKWARD_REFUSED(UNSUPPORTED, "8-bit-out", "8-bit out", a.out.dtype = FOVEA_I8);
+    BACKWARD_REFUSED(UNSUPPORTED, "pages", "pages",
+                     a.kv_seqs.pages = (fovea_page_table){.k = a.kv_seqs.lengths, .rows = 2, .columns = 1});
+    BACKWARD_REFUSED(UNSUPPORTED, "slots", "slots", a.kv_seqs.slots = a.kv_seqs.lengths);
+    BACKWARD_REFUSED(UNSUPPORTED, "q-v", "q_v", a.q_v = a.q);
+    BACKWARD_REFUSED(UNSUPPORTED, "out-scale", "out_scale", a.out_scale.value = 2);
+    BACKWARD_REFUSED(UNSUPPORTED, "append", "append", fovea_append_args append = sample_append();
+                     a.append = &append);
+}
+
 void refusal_cases(void) {
     /* Or the others could be refused for a reason that they share. */
     CASE ("refusals/samples-are-valid") {
@@ -165,4 +209,5 @@ void refusal_cases(void) {
     option_refusals();
     executor_refusals();
     other_refusals();
+    backward_refusals();
 }

@@ -4,8 +4,8 @@
 
 #include "harness/problem.h"
 #include "harness/random.h"
-#include "harness/reference.h"
 #include "harness/runner.h"
+#include "reference/accuracy.h"
 
 /* With device pointers, the device under test, and the command line's flags. */
 fovea_attention_args attention_on_device(const fovea_attention_args *args);
@@ -25,6 +25,17 @@ void expect_refusal(fovea_status status, fovea_status expected, const char *word
 
 /* Downloads, and fails if anything has changed since the upload. */
 void expect_nothing_written(void);
+
+/* ---- Parts, which the backward pass shares ---- */
+
+/* Leaves out a case whose kernel the command line does not select. False if the case is decided. */
+bool is_selected(const fovea_plan *plan);
+
+/* Notes a call's plan, gives most calls a workspace, and uploads. False if the case is decided. */
+bool follow_plan(const fovea_plan *plan, fovea_executor *on, void **workspace);
+
+sampling case_sample(void);
+void expect_verdict(verdict v);
 
 #define CHECK_PROBLEM(...) check_problem(&(problem){__VA_ARGS__})
 

@@ -57,16 +57,17 @@ void note_problem(const problem *p) {
 
     note_if(p->flags & FOVEA_CAUSAL, "causal");
     note_if(p->flags & FOVEA_TOP_LEFT, "top-left");
-    if (p->flags & FOVEA_HAS_WINDOW_LEFT) note("left=%lld", (long long)p->window_left);
-    if (p->flags & FOVEA_HAS_WINDOW_RIGHT) note("right=%lld", (long long)p->window_right);
+    if (p->flags & FOVEA_HAS_WINDOW_LEFT || p->window_left) note("left=%lld", (long long)p->window_left);
+    if (p->flags & FOVEA_HAS_WINDOW_RIGHT || p->window_right) note("right=%lld", (long long)p->window_right);
     if (p->chunk) note("chunk=%lld", (long long)p->chunk);
     note_if(p->ranges, ranges[p->ranges]);
     note_pattern(p->flags & FOVEA_TREE_MASK ? "tree" : "mask", &p->mask);
     note_pattern("bias", &p->bias);
-    if (p->flags & FOVEA_HAS_SCALE) note("scale=%g", p->scale);
+    if (p->flags & FOVEA_HAS_SCALE || p->scale != 0) note("scale=%g", p->scale);
     if (p->softcap != 0) note("softcap=%g", p->softcap);
     note_if(p->alibi, "alibi");
     note_if(p->sinks, "sinks");
+    if (p->dropout != 0) note("dropout=%g", p->dropout);
 
     note_if(p->no_lse, "no-lse");
     note_if(p->row_max, "row-max");

@@ -1,4 +1,4 @@
-/* Building the row ranges, mask, bias, slopes and sinks of a problem. */
+/* Building the row ranges, mask, bias, slopes, sinks and dropout of a problem. */
 #include <math.h>
 
 #include "harness/problem.h"
@@ -72,6 +72,18 @@ static fovea_tensor new_slopes(const problem *p, int64_t distance) {
     return t;
 }
 
+/* The seed and the offset use all their bits, and some lie partly in the device's memory. */
+static void add_dropout(fovea_attention_args *a, double p) {
+    a->dropout_p = p;
+    a->dropout_seed = draw_key();
+    a->dropout_offset = draw_key();
+    if (one_in(2)) return;
+    uint64_t *state = new_array(2 * sizeof *state, INPUT);
+    state[0] = draw_key();
+    state[1] = draw_key();
+    a->dropout_state = state;
+}
+
 void add_masks_and_scores(fovea_attention_args *a, const problem *p, int64_t most_queries,
                           int64_t most_keys) {
     a->window_left = p->window_left;
@@ -86,6 +98,7 @@ void add_masks_and_scores(fovea_attention_args *a, const problem *p, int64_t mos
             new_pattern(&a->q, &p->mask, tree ? &a->q_seqs : &a->kv_seqs, tree ? most_queries : most_keys);
     if (p->bias.dtype) a->bias = new_pattern(&a->q, &p->bias, &a->kv_seqs, most_keys);
     if (p->alibi) a->alibi_slopes = new_slopes(p, most_queries > most_keys ? most_queries : most_keys);
+    if (p->dropout != 0) add_dropout(a, p->dropout);
     if (p->sinks) {
         float *sinks = new_array(p->heads * 4, INPUT);
         for (int h = 0; h < p->heads; h++) sinks[h] = (float)(2 + 2 * normal(mix(case_seed(), -1 - h)));

@@ -60,6 +60,16 @@ typedef struct {
     int tile;         /* if not 0, squares this wide are all hidden, all visible, or mixed */
 } pattern;
 
+enum { WANT_DQ = 1, WANT_DK = 2, WANT_DV = 4, WANT_D_BIAS = 8, WANT_D_SINKS = 16 };
+
+/* What only the backward pass reads. */
+typedef struct {
+    int only; /* WANT_ bits; 0 asks for every gradient that there is */
+    layout order, d_out_order;
+    bool f32; /* instead of their inputs' types */
+    bool d_lse;
+} gradient_options;
+
 typedef struct {
     int batch, heads, kv_heads, dim, dim_v; /* 1, 1, `heads`, 64 and `dim` */
     side queries, keys;
@@ -75,10 +85,13 @@ typedef struct {
     pattern mask, bias;
     float scale, softcap;
     bool alibi, sinks;
+    double dropout;
 
     bool no_lse, row_max;
     int splits, sm_margin;
     int first_sequence; /* sequence b holds the values of sequence b + this in any other batch */
+
+    gradient_options gradients;
 } problem;
 
 /* With host pointers. Notes the problem for a failure's message. */

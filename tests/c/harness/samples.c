@@ -2,7 +2,7 @@
 #include "harness/samples.h"
 
 #include "harness/append.h"
-#include "harness/check.h"
+#include "harness/backward.h"
 
 static const problem small = {
     .batch = 2, .heads = 4, .kv_heads = 2, .queries = {5}, .keys = {40, .form = PADDED}};
@@ -12,6 +12,14 @@ fovea_attention_args sample_attention(void) {
     clear_notes();
     upload_arrays();
     return attention_on_device(&a);
+}
+
+fovea_backward_args sample_backward(void) {
+    fovea_backward_args b = make_backward(&small);
+    clear_notes();
+    write_attention(b.forward);
+    upload_arrays();
+    return backward_on_device(&b);
 }
 
 fovea_append_args sample_append(void) {

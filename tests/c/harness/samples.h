@@ -7,6 +7,9 @@
 /* Two sequences of 5 queries and 40 keys, with 4 heads on 2 of 64 channels, in bf16. */
 fovea_attention_args sample_attention(void);
 
+/* Its backward pass, with all gradients of Q, K and V. */
+fovea_backward_args sample_backward(void);
+
 /* Five tokens for each of those sequences. */
 fovea_append_args sample_append(void);
 

@@ -1,5 +1,5 @@
 /* One encoder and one decoder for every binary floating-point format. */
-#include "harness/numbers.h"
+#include "reference/numbers.h"
 
 #include <float.h>
 #include <math.h>
@@ -10,14 +10,14 @@
 static const struct {
     int bits, fraction_bits, min_exponent;
     uint32_t largest_code;
-    double largest, bound;
+    double largest;
 } formats[] = {
-    [FOVEA_F32] = {32, 23, -126, 0x7f7fffff, FLT_MAX, 1e-5},
-    [FOVEA_F16] = {16, 10, -14, 0x7bff, 65504, 4e-4},
-    [FOVEA_BF16] = {16, 7, -126, 0x7f7f, 0x1.fep127, 3e-3},
-    [FOVEA_E4M3] = {8, 3, -6, 0x7e, 448, 4e-2},
-    [FOVEA_E5M2] = {8, 2, -14, 0x7b, 57344, 8e-2},
-    [FOVEA_I8] = {.bits = 8, .largest = 127, .bound = 4e-2},
+    [FOVEA_F32] = {32, 23, -126, 0x7f7fffff, FLT_MAX},
+    [FOVEA_F16] = {16, 10, -14, 0x7bff, 65504},
+    [FOVEA_BF16] = {16, 7, -126, 0x7f7f, 0x1.fep127},
+    [FOVEA_E4M3] = {8, 3, -6, 0x7e, 448},
+    [FOVEA_E5M2] = {8, 2, -14, 0x7b, 57344},
+    [FOVEA_I8] = {.bits = 8, .largest = 127},
     [FOVEA_I32] = {.bits = 32},
     [FOVEA_BOOL] = {.bits = 8},
     [FOVEA_BIT] = {.bits = 1},
@@ -33,10 +33,6 @@ bool is_8_bit(int dtype) {
 
 double largest_finite(int dtype) {
     return formats[dtype].largest;
-}
-
-double accuracy_bound(int dtype) {
-    return formats[dtype].bound;
 }
 
 /* ldexp and ilogb would take most of the tests' time. */

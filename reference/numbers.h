@@ -1,6 +1,6 @@
 /* Element types, converted from their definitions and not as the library converts them. */
-#ifndef TESTS_NUMBERS_H
-#define TESTS_NUMBERS_H
+#ifndef REFERENCE_NUMBERS_H
+#define REFERENCE_NUMBERS_H
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -20,8 +20,5 @@ bool is_rounding_of(int dtype, double found, double expected, double slack);
 /* For every type. */
 double load(const void *data, int dtype, int64_t index);
 void store(void *data, int dtype, int64_t index, double value);
-
-/* The relative error that the accuracy rule allows to inputs of this type. */
-double accuracy_bound(int dtype);
 
 #endif
