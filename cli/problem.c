@@ -170,7 +170,7 @@ static void upload(problem *p) {
     b->d_sinks = transfer(p, b->d_sinks, true);
 }
 
-static fovea_status plan(problem *p, const calls *c) {
+static fovea_status plan(problem *p, const passes *c) {
     return p->options.backward ? fovea_attention_backward_plan(&c->backward, &p->plan)
                                : fovea_attention_plan(&c->forward, &p->plan);
 }

@@ -9,7 +9,7 @@
 typedef struct {
     fovea_attention_args forward;
     fovea_backward_args backward;
-} calls;
+} passes;
 
 /* An array on the host, and its copy on the device. On the CPU they are one. */
 typedef struct {
@@ -19,8 +19,8 @@ typedef struct {
 
 typedef struct {
     options options;
-    calls host, device; /* the same, with the pointers of either side */
-    fovea_plan plan;    /* of the pass that the options name */
+    passes host, device; /* the same, with the pointers of either side */
+    fovea_plan plan;     /* of the pass that the options name */
     block blocks[20];
     int block_count;
 } problem;
