@@ -45,7 +45,7 @@ class _AllGather(torch.autograd.Function):
 
 def _gather(tensor: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
     """Every rank's `tensor`, stacked in rank order."""
-    stacked: torch.Tensor = _AllGather.apply(tensor, group)
+    stacked: torch.Tensor = _AllGather.apply(tensor, group)  # type: ignore[no-untyped-call]
     return stacked
 
 
@@ -175,7 +175,7 @@ def _differentiate_in_turn(
         q, out, lse, d_out, d_lse = [tensor[:, rows] for tensor in per_query]
         k, v = block[:, keys, :, :dim], block[:, keys, :, dim:]
         d_block = torch.zeros_like(block, dtype=torch.float32)
-        results = {
+        results: dict[str, Any] = {
             "dk": d_block[:, keys, :, :dim],
             "dv": d_block[:, keys, :, dim:],
             "grad_dtype": torch.float32,
@@ -246,8 +246,8 @@ def ring_attention(
     if torch.is_autocast_enabled(q.device.type):  # here, so that both passes see the same numbers
         q, k, v = [tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v)]
     options = {"causal": causal, "scale": scale, "softcap": softcap, "sm_margin": sm_margin}
-    results: tuple[torch.Tensor, torch.Tensor] = _Ring.apply(q, k, v, sinks, group, options)
-    return results
+    out, lse = _Ring.apply(q, k, v, sinks, group, options)  # type: ignore[no-untyped-call]
+    return out, lse
 
 
 def sharded_decode(

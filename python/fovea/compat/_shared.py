@@ -45,7 +45,9 @@ def locate_sequences(
 ) -> dict[str, Any]:
     """The options of a varlen call. Beside a page table, the keys' offsets tell only their lengths."""
     if page_table is not None and kv_offsets is not None:
-        kv_offsets, kv_lengths = None, kv_offsets.diff() if kv_lengths is None else kv_lengths
+        if kv_lengths is None:
+            kv_lengths = kv_offsets.diff()
+        kv_offsets = None
     return {
         "q_offsets": q_offsets,
         "kv_offsets": kv_offsets,

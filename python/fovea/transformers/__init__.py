@@ -33,7 +33,7 @@ _LISTS_POSITIONS = "q_length" not in inspect.signature(masking_utils.sdpa_mask).
 
 def _may_read(device: torch.device) -> bool:
     """Whether the host may branch on a tensor's contents, which a graph could not record."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or device.type == "meta":
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or device.type == "meta":
         return False
     return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 

@@ -28,7 +28,7 @@ def learn_inputs(model: type) -> None:
             _model_inputs.update(inspect.signature(method).parameters)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _only_passes_through(layer: type[torch.nn.Module], keyword: str) -> bool:
     """Whether a keyword is an input of a model, which neither a layer nor its eager attention mentions."""
     if keyword not in _model_inputs:

@@ -55,4 +55,4 @@ def watch_loading(name: str) -> None:
             _prepare(type(model), name)
         return chosen
 
-    PreTrainedModel.get_correct_attn_implementation = check_and_prepare  # type: ignore[method-assign]
+    PreTrainedModel.get_correct_attn_implementation = check_and_prepare  # type: ignore[assignment, method-assign]
