@@ -63,16 +63,6 @@ static fovea_status synchronize(int32_t device, void *stream) {
     return copy(device, stream, NULL, NULL, 0);
 }
 
-static fovea_status backward(const fv_backward *problem, const fovea_executor *on) {
-    (void)problem, (void)on;
-    return fv_fail(FOVEA_UNSUPPORTED, "the GPU has no backward pass");
-}
-
-static fovea_status plan_backward(const fv_backward *problem, const fovea_executor *on, fovea_plan *plan) {
-    (void)plan;
-    return backward(problem, on);
-}
-
 const fv_backend fv_cuda_backend = {
     .describe = describe,
     .kernel_name = kernel_name,
@@ -82,8 +72,8 @@ const fv_backend fv_cuda_backend = {
     .synchronize = synchronize,
     .plan = fv_cuda_plan,
     .attention = fv_cuda_attention,
-    .plan_backward = plan_backward,
-    .backward = backward,
+    .plan_backward = fv_cuda_plan_backward,
+    .backward = fv_cuda_backward,
     .append = fv_cuda_append,
     .merge = fv_cuda_merge,
     .quantize = fv_cuda_quantize,

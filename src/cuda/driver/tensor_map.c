@@ -31,6 +31,12 @@ fovea_status fv_map_view(const fv_driver *driver, fv_map *map, const fv_view *vi
     return encode(driver, &map->map, (uint64_t)bytes, view->data, shape, strides, box);
 }
 
+fovea_status fv_map_keys(const fv_driver *driver, fv_key_maps *maps, const fv_view *view, int32_t keys,
+                         bool single_rows) {
+    if (single_rows) TRY(fv_map_view(driver, &maps->rows, view, 1, 1));
+    return fv_map_view(driver, &maps->boxes, view, 1, keys);
+}
+
 fovea_status fv_map_transposed(const fv_driver *driver, tensor_map *map, const fv_view *view) {
     uint64_t shape[5] = {(uint64_t)view->shape[TOKEN], (uint64_t)view->shape[CHANNEL], extent(view, HEAD),
                          extent(view, BATCH), 1};

@@ -39,7 +39,6 @@ static fovea_status repack_operands(fv_stream *stream, fv_attention original, fv
         if (!(plan->repacked >> i & 1)) continue;
         fv_view *from = operand_of(&original, i), *to = operand_of(&plan->tiled.problem, i);
         to->data = within(workspace, plan->workspace.operands[i]);
-        for (int axis = BATCH; axis <= HEAD; axis++) from->shape[axis] = to->shape[axis]; /* broadcast axes */
         TRY(fv_repack(stream, from, to));
     }
     return FOVEA_OK;
@@ -48,8 +47,7 @@ static fovea_status repack_operands(fv_stream *stream, fv_attention original, fv
 static fovea_status map_keys(const fv_driver *driver, const fv_attention_plan *plan, fv_key_maps *maps,
                              const fv_view *view) {
     if (is_transposed(view)) return fv_map_transposed(driver, &maps->boxes.map, view);
-    if (plan->maps_single_rows) TRY(fv_map_view(driver, &maps->rows, view, 1, 1));
-    return fv_map_view(driver, &maps->boxes, view, 1, plan->tiled.tiling.box_keys);
+    return fv_map_keys(driver, maps, view, plan->tiled.tiling.box_keys, plan->maps_single_rows);
 }
 
 static fovea_status map_operands(const fv_driver *driver, const fv_attention_plan *plan, fv_hopper *p) {

@@ -17,13 +17,14 @@ static bool takes_scales(const fv_variant *v, const fv_attention *a) {
 }
 
 static bool takes_types(const fv_variant *v, const fv_attention *a) {
+    if (v->family == FAMILY_PLAIN) return true;
     if (v->k_type == ANY_8_BIT) return type_is_in(a->k.dtype, TYPES_8_BIT);
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
 }
 
-static bool serves(const fv_variant *v, const fv_attention *a) {
+static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
     bool lacks_latent = v->features & FEATURE_LATENT && !(a->features & FEATURE_LATENT);
-    return v->pass == PASS_FORWARD && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
+    return v->pass == pass && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
            uses_only(a, v->features) && !lacks_latent && takes_scales(v, a);
 }
 
@@ -64,7 +65,7 @@ static float invariant_cost(const fv_variant *v) {
 }
 
 /* Some GPUs lack the shared memory for a row's count. The system takes 1 KiB for each block. */
-static int32_t resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
+int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
     return max_i32(min_i32(v->resident, gpu->shared_bytes_per_sm / ((v->shared_kb + 1) * 1024)), 1);
 }
 
@@ -73,6 +74,16 @@ static int32_t resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
 static int32_t breadth(const fv_variant *v, const fv_attention *a) {
     int32_t features = a->flags & FOVEA_BATCH_INVARIANT ? 0 : __builtin_popcount((unsigned)v->features);
     return 32 * (v->dim + v->dim_v) + features;
+}
+
+fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t family, int32_t pass) {
+    fv_kernel best = KERNEL_COUNT;
+    for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
+        const fv_variant *v = &fv_variants[kernel];
+        if (v->family != family || !serves(v, a, pass) || !fv_kernel_runs_on(kernel, gpu)) continue;
+        if (best == KERNEL_COUNT || breadth(v, a) < breadth(&fv_variants[best], a)) best = kernel;
+    }
+    return best;
 }
 
 /* What choosing works out once for all kernels. */
@@ -92,7 +103,7 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
     float least_cost = INFINITY;
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
-        if (v->family != family || !serves(v, a) || breadth(v, a) > least_breadth) continue;
+        if (v->family != family || !serves(v, a, PASS_FORWARD) || breadth(v, a) > least_breadth) continue;
         uint32_t repacked = r->unloadable;
         if (repacked & FOVEA_OPERAND_V && fv_is_loadable_by_keys(a, v)) repacked ^= FOVEA_OPERAND_V;
         if (repacked & r->cached || !fv_kernel_runs_on(kernel, r->gpu)) continue;
@@ -100,7 +111,7 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
         if (breadth(v, a) < least_breadth)
             choice = (fv_choice){.kernel = KERNEL_plain, .fewest_keys = v->keys};
         least_breadth = breadth(v, a);
-        int32_t resident = resident_blocks(v, r->gpu), workers = r->gpu->multiprocessors * resident;
+        int32_t resident = fv_resident_blocks(v, r->gpu), workers = r->gpu->multiprocessors * resident;
         choice.most_workers = max_i32(choice.most_workers, workers);
         choice.most_rows = max_i32(choice.most_rows, workers * v->rows);
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);

@@ -1,4 +1,4 @@
-/* Which forward kernel serves a problem, and how its tiles are filled. */
+/* Which kernel serves a problem, and how its tiles are filled. */
 #ifndef FOVEA_CUDA_PLAN_CHOOSE_H
 #define FOVEA_CUDA_PLAN_CHOOSE_H
 
@@ -16,6 +16,13 @@ typedef struct {
 } fv_choice;
 
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin);
+
+/* Of a family's kernels for a pass, the one that offers least beyond the problem; KERNEL_COUNT if none
+ * serves. */
+fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t family, int32_t pass);
+
+/* Thread blocks of a kernel that one multiprocessor runs at once. */
+int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu);
 
 /* The sequence that planning takes for typical: the real one when the host knows the lengths. */
 fv_sequence fv_typical_sequence(const fv_attention *a);

@@ -44,9 +44,7 @@ static void plan_repacking(fv_attention_plan *plan) {
     for (int i = 0; i < OPERAND_COUNT; i++) {
         if (!(plan->repacked >> i & 1)) continue;
         fv_view *view = operand_of(&plan->tiled.problem, i);
-        int32_t bytes = dtype_bytes(view->dtype);
-        view->shape[CHANNEL] = (int32_t)round_up(view->shape[CHANNEL], ROW_ALIGNMENT / bytes);
-        plan->workspace.operands[i] = reserve(&plan->workspace.bytes, fv_make_contiguous(view) * bytes);
+        plan->workspace.operands[i] = reserve(&plan->workspace.bytes, fv_make_loadable(view));
     }
 }
 
@@ -62,7 +60,7 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     const fv_attention *a = &t->problem;
     plan->kernel = choice->kernel;
     plan->repacked = choice->repacked;
-    plan->maps_single_rows = a->features & (FEATURE_WINDOW_LEFT | FEATURE_CHUNK);
+    plan->maps_single_rows = cuts_keys_twice(a);
     plan_repacking(plan);
 
     t->tiling = choice->tiling;

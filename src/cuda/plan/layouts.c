@@ -79,6 +79,12 @@ int64_t fv_make_contiguous(fv_view *view) {
     return elements;
 }
 
+int64_t fv_make_loadable(fv_view *view) {
+    int32_t bytes = dtype_bytes(view->dtype);
+    view->shape[CHANNEL] = (int32_t)round_up(view->shape[CHANNEL], ROW_ALIGNMENT / bytes);
+    return fv_make_contiguous(view) * bytes;
+}
+
 void fv_separate_latent(fv_attention *a) {
     bool shared =
         a->v.data == a->k.data && a->v.dtype == a->k.dtype && a->kv_seqs.k_pages == a->kv_seqs.v_pages;

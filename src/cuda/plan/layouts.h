@@ -31,6 +31,9 @@ bool fv_is_stageable(const fv_attention *a, const fv_variant *kernel, int32_t pa
 /* Gives a view contiguous strides, and returns its elements. Broadcast axes stay broadcast. */
 int64_t fv_make_contiguous(fv_view *view);
 
+/* Gives a view the layout of its repacked copy, and returns that copy's bytes. */
+int64_t fv_make_loadable(fv_view *view);
+
 /* Absorbed MLA gives V as the first channels of K. Restated with q_v, its rows are loaded once. */
 void fv_separate_latent(fv_attention *a);
 

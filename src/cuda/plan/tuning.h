@@ -35,4 +35,23 @@ enum {
     BLOCKS_PER_SM = 4
 };
 
+/* The backward pass, from `training`. */
+enum {
+    /* A tile takes this many steps more than it has, and a part this many, with its sums in memory. */
+    TILE_OVERHEAD_STEPS = 2,
+    PART_OVERHEAD_STEPS = 6,
+    /* Tiles are cut only to fill a few waves, which bounds the workspace. */
+    PART_WAVES = 4,
+    MAX_PARTS = 32,
+    LEAST_PART_STEPS = 8,
+
+    TAIL_WAVES = 2, /* see fv_walk.tail_items */
+    MAX_BUNDLE = 8, /* beside one long sequence, the rest of a bundle is nearly all empty items */
+
+    /* The tensor cores truncate their sums, by about 7e-8 for every 16 terms of one sign. After this many
+     * terms that is a third of the type's bound. */
+    F16_SUM_TERMS = 1 << 16,
+    BF16_SUM_TERMS = 1 << 19
+};
+
 #endif

@@ -34,6 +34,11 @@ INLINE void store_if_128(bool wanted, void *to, uint32_t x, uint32_t y, uint32_t
                      "r"(y), "r"(z), "r"(w));
 }
 
+/* Adds in L2. A thread's additions and stores to one address keep their order. */
+INLINE void add_float_if(bool wanted, float *to, float x) {
+    __asm__ volatile(PREDICATED("red.global.add.f32 [%1], %2")::"r"((int)wanted), "l"(to), "f"(x));
+}
+
 INLINE void load_global_128(uint32_t *r, const void *from) {
     uint4 words = *(const uint4 *)from;
     r[0] = words.x, r[1] = words.y, r[2] = words.z, r[3] = words.w;

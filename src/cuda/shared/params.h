@@ -105,6 +105,10 @@ typedef struct {
         rows; /* one row at a time; only encoded if dead keys may lie on both sides of a block's live ones */
 } fv_key_maps;
 
+INLINE bool cuts_keys_twice(const fv_attention *a) {
+    return a->features & (FEATURE_WINDOW_LEFT | FEATURE_CHUNK);
+}
+
 /* The parameters of Hopper's forward kernels. */
 typedef struct {
     fv_map q, q_v;

@@ -19,7 +19,10 @@ typedef enum {
 #define FAMILY_PLAIN 3
 
 #define PASS_FORWARD 1
-#define PASS_BACKWARD 2
+#define PASS_BACKWARD 2         /* holds keys, and gives dq, dk and dv */
+#define PASS_BACKWARD_KEYS 3    /* holds keys, and gives dk and dv */
+#define PASS_BACKWARD_QUERIES 4 /* holds queries, and gives dq */
+#define PASS_BACKWARD_BIAS 5    /* gives d_bias */
 
 /* The sets of features that forward kernels serve. A kernel that serves FEATURE_LATENT also requires it,
  * unless it is `plain`. */
@@ -31,6 +34,15 @@ enum {
     SCORED_FEATURES = CAPPED_FEATURES | FEATURE_BIAS,
     LATENT_FEATURES = SCORED_FEATURES | FEATURE_LATENT,
     PLAIN_FEATURES = LATENT_FEATURES | FEATURE_EXTREME_CAP
+};
+
+/* Those of backward kernels. Sinks and d_bias are other kernels' work, and ask nothing more of these. */
+enum {
+    BACKWARD_BASIC_FEATURES =
+        BAND_FEATURES | FEATURE_ROW_RANGES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_SINKS,
+    BACKWARD_SCORED_FEATURES = BACKWARD_BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS |
+                               FEATURE_ODD_SCALE | FEATURE_DROPOUT | FEATURE_D_BIAS,
+    BACKWARD_PLAIN_FEATURES = BACKWARD_SCORED_FEATURES | FEATURE_EXTREME_CAP
 };
 
 /* As a row's k_type: it takes every problem whose K is of TYPES_8_BIT, whatever the types of Q and V. */

@@ -33,6 +33,10 @@ INLINE void store_if_128(bool wanted, void *to, uint32_t x, uint32_t y, uint32_t
     store_bytes_if(wanted, to, (uint32_t[]){x, y, z, w}, 16);
 }
 
+INLINE void add_float_if(bool wanted, float *to, float x) {
+    if (wanted) *(float *)sim_global(to, 4, 4) += x;
+}
+
 INLINE void load_global_128(uint32_t *r, const void *from) {
     memcpy(r, sim_global(from, 16, 16), 16);
 }

@@ -1,0 +1,119 @@
+/* The order of the backward pass's tiles, and the blocks that a tile visits.
+ *
+ * Runs are taken in sections, whose runs alternate tile by tile. A narrow section keeps few rows in L2, and a
+ * wide one spaces out the tiles of a run, which add to dQ one after the other. The last section of a bundle
+ * is wide and has its longest tiles first, so that all workers finish together.
+ *
+ * The tiles of a run add to dQ in the order in which they are claimed. So a tile waits only for tiles that
+ * already run, and a single multiprocessor would finish the work. */
+#ifndef FOVEA_CUDA_TILE_BACKWARD_WALK_H
+#define FOVEA_CUDA_TILE_BACKWARD_WALK_H
+
+#include "cuda/shared/backward.h"
+#include "cuda/shared/this_variant.h"
+#include "ptx/thread.h"
+
+#define HOLDS_KEYS (V_PASS == PASS_BACKWARD || V_PASS == PASS_BACKWARD_KEYS)
+
+typedef struct {
+    fv_sequence sequence;
+    int32_t index;
+    int32_t first; /* key or query */
+    int32_t head;  /* the first of fv_walk.heads */
+    int32_t kv_head, part;
+    fv_interval blocks; /* of V_ROWS queries or V_KEYS keys, within the band */
+    bool upward;        /* it walks from its first block, and the run's later keys add to dQ first */
+} backward_tile;
+
+INLINE const fv_walk *own_walk(const fv_backward_tiled *t) {
+    return &t->walks[HOLDS_KEYS ? KEY_TILES : QUERY_TILES];
+}
+
+/* Consecutive places of the schedule, each with the same number of items. */
+typedef struct {
+    int32_t first, sequences;
+    int32_t tiles, first_item;
+} bundle;
+
+/* The bundle that holds an item; past the end, the last one. */
+INLINE bundle find_bundle(const fv_backward_tiled *t, int32_t item) {
+    const fv_attention *a = &t->problem.forward;
+    const fv_walk *walk = own_walk(t);
+    if (!walk->schedule) {
+        bundle all = {
+            0, a->batch,
+            HOLDS_KEYS ? ceil_div(a->kv_seqs.capacity, V_KEYS) : ceil_div(a->q_seqs.capacity, V_ROWS), 0};
+        return all;
+    }
+    int32_t first = 0, last = a->batch - 1;
+    for (int32_t count = a->batch, step; count > 1; count = step) { /* each round leaves a 32nd */
+        step = ceil_div(count, 32);
+        int32_t end = walk->schedule[min_i32(first + (lane_index() + 1) * step - 1, last)].end_item;
+        first = min_i32(first + step * count_bits(ballot(end <= item)), last);
+    }
+    first &= -walk->bundle;
+    fv_scheduled longest = walk->schedule[first];
+    bundle found = {first, min_i32(walk->bundle, a->batch - first), longest.tiles,
+                    longest.end_item - longest.tiles * walk->runs};
+    return found;
+}
+
+INLINE int32_t runs_for_items(int32_t items, int32_t tiles) {
+    return max_i32((items + tiles / 2) / tiles, 1);
+}
+
+INLINE fv_interval blocks_of_tile(const fv_attention *a, const fv_walk *walk, const backward_tile *tile) {
+    fv_sequence s = tile->sequence;
+    fv_interval blocks =
+        HOLDS_KEYS
+            ? blocks_of(band_queries(a, s, tile->first, tile->first + V_KEYS - 1), V_ROWS)
+            : blocks_of(band_union(a, s, tile->first, min_i32(tile->first + V_ROWS, s.q.length) - 1), V_KEYS);
+    if (walk->ranges == 1) return blocks;
+    int32_t all = HOLDS_KEYS ? ceil_div(s.q.length, V_ROWS) : ceil_div(s.kv.length, V_KEYS);
+    int32_t size = ceil_div(all, walk->ranges), begin = tile->part % walk->ranges * size;
+    blocks.begin = max_i32(blocks.begin, begin);
+    blocks.end = min_i32(blocks.end, begin + size);
+    return blocks;
+}
+
+/* False past the last item. The tile may lie past its sequence's end. */
+INLINE bool find_backward_tile(const fv_backward_tiled *t, int32_t item, backward_tile *tile) {
+    const fv_attention *a = &t->problem.forward;
+    const fv_walk *walk = own_walk(t);
+    bundle b = find_bundle(t, item);
+    int32_t runs = b.sequences * walk->runs, at = item - b.first_item;
+    if (at >= runs * b.tiles) return false;
+
+    int32_t section = runs_for_items(walk->section_items, b.tiles);
+    int32_t tail = max_i32(runs - runs_for_items(walk->tail_items, b.tiles), 0) / section * section;
+    int32_t first = min_i32(at / (b.tiles * section) * section, tail);
+    int32_t width = first == tail ? runs - first : section;
+    at -= first * b.tiles;
+    int32_t run = first + at % width, place = b.first + run / walk->runs;
+    run %= walk->runs;
+
+    tile->index = walk->schedule ? walk->schedule[place].index : place;
+    tile->sequence = find_sequence(a, tile->index);
+    tile->upward = walk->upward && first != tail;
+    int32_t number = HOLDS_KEYS && !tile->upward ? at / width : b.tiles - 1 - at / width;
+    tile->first = number * (HOLDS_KEYS ? V_KEYS : V_ROWS);
+    tile->head = run / walk->ranges * walk->heads;
+    tile->kv_head = tile->head / a->group;
+    tile->part = run % walk->parts;
+    return true;
+}
+
+/* A whole warp calls this, and every lane gets the next tile; false when none is left. Every row of the tile
+ * that is in its sequence must be written, even if it visits nothing. */
+INLINE bool claim_tile(const fv_backward_tiled *t, backward_tile *tile) {
+    do {
+        int32_t item = 0;
+        if (lane_index() == 0)
+            item = (int32_t)atomic_add(&t->claims[HOLDS_KEYS ? KEY_TILES : QUERY_TILES], 1);
+        if (!find_backward_tile(t, shuffle(item, 0), tile)) return false;
+    } while (tile->first >= (HOLDS_KEYS ? tile->sequence.kv.length : tile->sequence.q.length));
+    tile->blocks = blocks_of_tile(&t->problem.forward, own_walk(t), tile);
+    return true;
+}
+
+#endif
