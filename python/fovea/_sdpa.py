@@ -6,6 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from fovea._arrays import library_of
+from fovea._attention import attention
+from fovea._native import UnsupportedError
 from fovea._types import is_causal_bias
 
 if TYPE_CHECKING:
@@ -25,12 +27,15 @@ def scaled_dot_product_attention(
     """Stands in for torch.nn.functional.scaled_dot_product_attention.
 
     Tensors are [..., heads, tokens, dim], with leading axes that broadcast. `is_causal` is aligned to
-    the top left. `attn_mask` is boolean, where true is visible, or is added to the scores.
+    the top left. `attn_mask` is boolean, where true is visible, or is added to the scores, or is a
+    CausalBias. Jagged nested tensors work too. The result is ordered in memory as `query` is.
     """
     if not query.is_floating_point() or query.element_size() == 1:
         raise TypeError(f"query has dtype {query.dtype}; 8-bit inputs and their scales go to fovea.attention")
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value must be [..., tokens, dim]")
+    if query.is_nested or key.is_nested or value.is_nested:
+        return _attend_jagged(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     top_left = is_causal
     if attn_mask is not None and is_causal_bias(attn_mask):
         top_left = _is_top_left(attn_mask, query.shape[-2], key.shape[-2], is_causal)
@@ -62,6 +67,36 @@ def scaled_dot_product_attention(
     library.prepare(arguments)
     out: Tensor = library.compute("attention", arguments, (True, False, False), None)[0]
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def _attend_jagged(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """Nested tensors [batch, heads, tokens, dim] whose tokens are ragged: a packed batch with its offsets."""
+    import torch
+
+    for tensor in (query, key, value):
+        if tensor.layout != torch.jagged or tensor.ndim != 4 or tensor._ragged_idx != 2:
+            raise TypeError("if one of query, key and value is nested, all must be jagged in their tokens")
+        if tensor.lengths() is not None:
+            raise UnsupportedError("a nested tensor has gaps between its sequences: make it contiguous")
+    if attn_mask is not None:
+        raise UnsupportedError("nested tensors take no attn_mask")
+    if key.shape[2] != value.shape[2]:
+        raise ValueError("key and value must be made from the same offsets")
+    if not enable_gqa and key.shape[1] != query.shape[1]:
+        raise ValueError(f"{query.shape[1]} query heads and {key.shape[1]} key heads need enable_gqa")
+    q, k, v = [tensor.transpose(1, 2).values() for tensor in (query, key, value)]
+    offsets = {"q_offsets": query.offsets().int(), "kv_offsets": key.offsets().int()}
+    out = attention(q, k, v, causal=is_causal, top_left=True, scale=scale, dropout_p=dropout_p, **offsets)
+    return torch.nested.nested_tensor_from_jagged(out, query.offsets()).transpose(1, 2)
 
 
 def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:

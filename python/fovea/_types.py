@@ -72,6 +72,6 @@ def require_type(array: Array, name: str, expected: type, library: str) -> None:
 def is_causal_bias(mask: Any) -> bool:
     """Whether it comes from PyTorch's causal_lower_right() or causal_upper_left(), and has no values.
 
-    The class is known by its name, because importing it imports the compiler.
+    The class is known by its name or its attributes, because importing it imports the compiler.
     """
-    return type(mask).__name__ == "CausalBias"
+    return type(mask).__name__ == "CausalBias" or hasattr(mask, "seq_len_kv")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import assert_close, exact, randn
+from reference import assert_close, attend, check_gradients, exact, operands, randn
 
 import fovea
 
@@ -48,3 +48,25 @@ def test_the_result_is_ordered_in_memory_as_the_query_is(device, order, dim_v):
     out = fovea.scaled_dot_product_attention(q, q, v)
     assert_close(out, torch.nn.functional.scaled_dot_product_attention(*map(exact, (q, q, v))))
     assert out.permute(*order, 3).is_contiguous()
+
+
+def test_jagged_tensors(device):
+    sizes, kv_sizes = [5, 30, 1], [9, 40, 3]
+    q_offsets, kv_offsets = (torch.tensor([0, *x], device=device).cumsum(0) for x in (sizes, kv_sizes))
+
+    def ours(q, k, v):
+        nested = [
+            torch.nested.nested_tensor_from_jagged(x, offsets).transpose(1, 2)
+            for x, offsets in [(q, q_offsets), (k, kv_offsets), (v, kv_offsets)]
+        ]
+        out = fovea.scaled_dot_product_attention(*nested, is_causal=True, enable_gqa=True)
+        assert out.shape == nested[0].shape
+        return out.transpose(1, 2).values()
+
+    def theirs(q, k, v):
+        sequences = zip(q.split(sizes), k.split(kv_sizes), v.split(kv_sizes), strict=True)
+        return torch.cat([attend(q, k, v, torch.ones(len(q), len(k)).tril() > 0)[0] for q, k, v in sequences])
+
+    inputs = [x[0] for x in operands(device, 1, 36, 52)]
+    assert_close(ours(*inputs), theirs(*inputs))
+    check_gradients(ours, theirs, inputs)

@@ -180,3 +180,22 @@ def test_a_compiled_call_takes_a_hint_of_any_kind(device, number):
     torch.compiler.reset()
     q, offsets = randn(30, 2, 64, device=device), ints([0, 9, 30], device)
     assert_close(torch.compile(call, backend="aot_eager", fullgraph=True)(q, number(21)), call(q, 21))
+
+
+@pytest.mark.compiler
+def test_a_compiled_call_takes_numpys_numbers(device):
+    def call(q, k, v, left, scale):
+        return fovea.attention(q, k, v, window=(left, 0), scale=scale)
+
+    torch.compiler.reset()
+    inputs = *operands(device), np.int64(5), np.float32(0.25)
+    assert_same(torch.compile(call, backend="aot_eager")(*inputs), call(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_a_trace_follows_new_inputs(device):
+    def call(q, k, v):
+        return fovea.attention(q, k, v, causal=True)
+
+    traced, inputs = torch.jit.trace(call, operands(device)), operands(device)
+    assert_same(traced(*inputs), call(*inputs))

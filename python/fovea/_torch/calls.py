@@ -98,7 +98,8 @@ def _run_by_operator(operation: str, arguments: Arguments) -> None:
 
 def _compute_by_operator(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
     operator = getattr(torch.ops.fovea, operation + "_functional")
-    return tuple(operator(**flatten(operation, arguments), wanted=list(wanted), dtype=resolve(dtype)))
+    flags = [1 if is_wanted else 0 for is_wanted in wanted]
+    return tuple(operator(**flatten(operation, arguments), wanted=flags, dtype=resolve(dtype)))
 
 
 DIRECTLY = Way(_run_directly, _compute_directly)

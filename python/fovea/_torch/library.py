@@ -32,9 +32,10 @@ __all__ = [
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The options that reach the extension as they are, and leave the result's shape and type alone.
+# dropout_p does so only when it is 0.
 _SHORTCUT_OPTIONS = frozenset(
     {"causal", "top_left", "window", "chunk", "row_starts", "row_ends", "mask", "mask_bits", "tree_mask"}
-    | {"q_v", "scale", "softcap", "alibi_slopes", "bias", "q_scale", "k_scale", "v_scale"}
+    | {"q_v", "scale", "softcap", "alibi_slopes", "bias", "dropout_p", "q_scale", "k_scale", "v_scale"}
     | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "page_table"}
     | {"v_page_table", "max_q_length", "max_kv_length"}
     | {"splits", "batch_invariant", "keep_padding", "portable", "check", "sm_margin", "threads"}
@@ -97,6 +98,7 @@ def shortcut(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) 
         tensors is None
         or type(v) is not Tensor
         or not _SHORTCUT_OPTIONS.issuperset(options)
+        or options.get("dropout_p")
         or _is_any_autocast_enabled()
         or autograd.needs_gradient(tensors)
     ):

@@ -166,7 +166,8 @@ def _register_functional(operation: str) -> None:
 
     kernels = [adapt(kernel) for kernel in (_compute_kernel, _compute_fake, _compute_autograd)]
     results = ", ".join(["Tensor"] * len(RESULTS[operation]))
-    tail = f", *, bool[] wanted, ScalarType? dtype=None) -> ({results})"
+    # torch.jit.trace cannot record a list of bools.
+    tail = f", *, int[] wanted, ScalarType? dtype=None) -> ({results})"
     _register(operation + "_functional", signature, tail, kernels, splitting.map_functional)
 
 
