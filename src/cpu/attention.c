@@ -7,7 +7,7 @@
 #include "cpu/workspace.h"
 
 /* Room for partial results, per thread. A sequence whose segments do not fit keeps its tiles whole. */
-enum { PARTIAL_BYTES_PER_THREAD = 1 << 20 };
+enum { PARTIAL_BYTES_PER_THREAD = 4 << 20 };
 
 typedef struct {
     const fv_attention *problem;

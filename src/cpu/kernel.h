@@ -13,7 +13,10 @@
 
 enum {
     SEGMENT_UNIT = 128, /* keys; whole blocks for every instruction set */
-    /* Unless the caller sets `splits`, shorter segments are not worth joining. */
+    /* Unless the caller sets `splits`, a long sequence has as many segments as have results of SEGMENT_FLOATS
+     * in all, but enough for many threads, and none too short to be worth joining. */
+    SEGMENT_FLOATS = 1 << 21,
+    FEWEST_SEGMENTS = 32,
     SHORTEST_SEGMENT = 1024,
     /* Rounding errors grow with the number of blocks that one sum takes in. */
     LONGEST_SEGMENT = 1 << 16,
@@ -97,9 +100,14 @@ INLINE fv_interval live_keys(const fv_attention *a, fv_sequence s) {
 
 /* Segment n of a sequence starts at n times this key. */
 INLINE int32_t segment_keys(const fv_attention *a, fv_sequence s) {
-    int32_t keys = ceil_div(s.kv.length, a->splits ? a->splits : MAX_SPLITS);
-    return (int32_t)round_up(clamp_i32(keys, a->splits ? 1 : SHORTEST_SEGMENT, LONGEST_SEGMENT),
-                             SEGMENT_UNIT);
+    int64_t parts = a->splits;
+    if (!parts) {
+        int64_t floats = max_i64((int64_t)s.q.length * a->heads, 1) * max_i32(a->dim_v, 1);
+        parts = min_i64(max_i64(SEGMENT_FLOATS / floats, FEWEST_SEGMENTS), MAX_SPLITS);
+    }
+    int32_t keys =
+        clamp_i32(ceil_div(s.kv.length, (int32_t)parts), a->splits ? 1 : SHORTEST_SEGMENT, LONGEST_SEGMENT);
+    return (int32_t)round_up(keys, SEGMENT_UNIT);
 }
 
 /* The segments that hold some of `keys`. */

@@ -12,12 +12,11 @@ static double cost(int64_t rows, fv_interval keys) {
     return (double)(rows + READ_COST) * max_i32(keys.end - keys.begin, 1);
 }
 
-/* Cuts a sequence into tasks that cost at most `grain`, where it can, and appends them. */
+/* Cuts a sequence into tasks that cost at most `grain`, where it can, and puts them before the others. */
 static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double grain, int64_t partial_limit) {
     const fv_attention *a = schedule->problem;
     const fv_cpu_kernel *kernel = schedule->kernel;
-    fv_cut cut = {.first_task = {schedule->tasks[ATTEND], schedule->tasks[JOIN]},
-                  .partials = schedule->partial_bytes};
+    fv_cut cut = {.partials = schedule->partial_bytes};
     int64_t rows = row_count(a, s);
     if (!rows) return cut;
 
@@ -63,8 +62,12 @@ fv_schedule fv_make_schedule(const fv_attention *a, const fv_cpu_kernel *kernel,
     double grain = threads > 1 ? total / (threads * TASKS_PER_THREAD) : total;
 
     fv_schedule schedule = {.problem = a, .kernel = kernel, .cuts = cuts};
-    for (int32_t b = 0; b < a->batch; b++)
+    /* Backwards, so that the room for partial results goes to the tasks that run last, which should be
+     * shortest. */
+    for (int32_t b = a->batch - 1; b >= 0; b--) {
         cuts[b] = cut_sequence(&schedule, find_sequence(a, b), grain, partial_limit);
+        for (int phase = ATTEND; phase < PHASES; phase++) cuts[b].first_task[phase] = -schedule.tasks[phase];
+    }
     return schedule;
 }
 
@@ -84,6 +87,7 @@ static int32_t find_owner(const fv_schedule *schedule, fv_phase phase, int64_t i
 
 fv_cpu_task fv_find_task(const fv_schedule *schedule, fv_phase phase, int64_t index) {
     const fv_attention *a = schedule->problem;
+    index -= schedule->tasks[phase];
     fv_cpu_tile tile = {.sequence = find_owner(schedule, phase, index)};
     tile.spans = find_sequence(a, tile.sequence);
     const fv_cut *cut = &schedule->cuts[tile.sequence];

@@ -9,8 +9,8 @@ typedef enum { ATTEND, JOIN, PHASES } fv_phase;
 
 /* How one sequence is cut. */
 typedef struct {
-    int64_t first_task[PHASES];
-    int64_t partials; /* bytes from the start of all partial results to this sequence's */
+    int64_t first_task[PHASES]; /* counted from the phase's end, and so negative */
+    int64_t partials;           /* bytes from the start of all partial results to this sequence's */
     int32_t tile_rows, tile_heads;
     int32_t first_segment, segments; /* those that are tasks of their own; none if tiles stay whole */
 } fv_cut;
