@@ -13,8 +13,8 @@ from typing import Any
 from bench import chart, harness
 from bench.builds import import_build
 from bench.harness import Contender, Guard, device_name, say
-from bench.peers import able_peers, recorded_times
-from bench.problems import Problem, rotation
+from bench.peers import Run, able_peers, compile_cudnn, recorded_times
+from bench.problems import Inputs, Problem, rotation
 from bench.reference import PEER_SLACK, Reference
 from bench.timing import FULL, QUICK, Call, race
 
@@ -185,8 +185,12 @@ def compare(
     problems: Iterable[Problem],
     measure: Measure = measure_forward,
     record: str = "peers.csv",
+    use: Callable[[Run, Inputs], object] = lambda run, inputs: run(inputs),
 ) -> tuple[list[Result], Guard]:
-    """Measures the problems that `--only` matches, printing each result as it comes."""
+    """Measures the problems that `--only` matches, printing each result as it comes.
+
+    `record` is the file of the peers' recorded times, and `use` calls a peer as `measure` does.
+    """
     chosen = [
         dataclasses.replace(problem, portable=problem.portable or args.portable)
         for problem in problems
@@ -199,6 +203,9 @@ def compare(
     mode = " ".join(name if value is True else f"{name}={value}" for name, value in settings.items())
     records = {} if args.sustained else recorded_times(card, record)  # the records are of bursts
     say(f"{card}; {len(chosen)} problems; {mode or 'default options'}; * marks a recorded time")
+
+    if args.device.type == "cuda" and args.peers == "live":
+        compile_cudnn([problem for problem in chosen if "cudnn" in rivals(args, problem)], args.device, use)
 
     results = []
     for problem in chosen:

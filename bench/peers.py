@@ -4,9 +4,11 @@ import contextlib
 import csv
 import functools
 import importlib
+import os
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -19,6 +21,7 @@ from bench.problems import HERE, Inputs, Problem
 Run = Callable[[Inputs], torch.Tensor]
 
 FA3, FA4 = "flash_attn_interface", "flash_attn.cute"
+MAX_COMPILING_THREADS = 16  # each holds a problem's tensors
 MAX_MATH_SCORES = 2**26  # SDPA's math back end stores the scores, and is far behind long before this many
 
 
@@ -151,6 +154,22 @@ def _live_peers(device_type: str) -> dict[str, Peer]:
             deterministic = functools.partial(_flash, module, deterministic=True)
             peers[f"{name}_deterministic"] = Peer(_fa3_takes, deterministic)
     return peers
+
+
+def compile_cudnn(
+    problems: Sequence[Problem], device: torch.device, use: Callable[[Run, Inputs], object]
+) -> None:
+    """cuDNN compiles each kernel on its first use, in a second or more. This gets that done on every core."""
+
+    def rehearse(problem: Problem) -> None:
+        # Autograd would otherwise run every backward pass on one thread of its own.
+        with contextlib.suppress(RuntimeError), torch.autograd.set_multithreading_enabled(False):
+            use(_sdpa, Inputs(problem, device))
+
+    with warnings.catch_warnings(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        warnings.simplefilter("ignore")
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_COMPILING_THREADS)) as pool:
+            list(pool.map(rehearse, filter(_sdpa_takes, problems)))
 
 
 def able_peers(

@@ -88,7 +88,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--problems", type=Path, nargs="+", default=[HERE / "training.csv"], metavar="CSV", help="of problems"
     )
     args = parser.parse_args(argv)
-    results, guard = compare(args, read_problems(args.problems), measure, record="peers_backward.csv")
+    results, guard = compare(
+        args,
+        read_problems(args.problems),
+        measure,
+        record="peers_backward.csv",
+        use=lambda run, inputs: _gradients(run, inputs, torch.zeros_like(inputs.out)),
+    )
     speedups = {
         result.problem.name: min(times) / result.us
         for result in results

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fovea
-from bench import chart, comparison, features, random_calls, suite, workloads
+from bench import chart, comparison, features, random_calls, suite, training, workloads
 from bench.peers import recorded_times
 from bench.problems import COLUMNS, HERE, Inputs, read_problems
 from bench.reference import GradientReference, Reference, WrongResultError
@@ -109,6 +109,14 @@ def test_random_calls(tiny, capsys):
     assert float(worst.partition("x")[0]) <= float(second.partition("x")[0])
 
 
+def test_training(tiny):
+    tiny.write_text(f"{OPTIONS}dropout,dropped,2x20:20,4,2,32,32,1,-1,fp16,0,1,dropout=0.1\n")
+    flags = ["--device=cpu", f"--problems={tiny}", f"--out={tiny.parent}", "--only=bias|padded|dropped"]
+    assert training.main([*flags, "--quick"]) == 0
+    rows = csv.DictReader((tiny.parent / "results.csv").read_text().splitlines())
+    assert {row["name"]: row["rival"] for row in rows} == dict.fromkeys(("bias", "padded", "dropped"), "sdpa")
+
+
 def test_a_wrong_gradient_fails_the_check(tiny):
     tiny.write_text(OPTIONS)
     inputs = Inputs(read_problems([tiny])[0], torch.device("cpu"))
@@ -164,3 +172,5 @@ def test_model(capsys):
 
     assert model.main(["--device=cpu", "--shape=tiny", "--tokens=40", "--new-tokens=3"]) == 0
     assert float(capsys.readouterr().out.split()[-1]) < 2e-2  # how far the logits differ
+    assert model.main(["--device=cpu", "--shape=tiny", "--tokens=40", "--train"]) == 0
+    assert float(capsys.readouterr().out.split()[-1]) < 4e-2  # how far the gradients differ
