@@ -163,6 +163,11 @@ static CUresult cuStreamSynchronize(CUstream stream) {
     return check_stream(stream);
 }
 
+static CUresult cuStreamIsCapturing(CUstream stream, unsigned *status) {
+    *status = 0;
+    return check_stream(stream);
+}
+
 static CUresult cuThreadExchangeStreamCaptureMode(unsigned *mode) {
     static _Thread_local unsigned current;
     unsigned previous = current;
