@@ -107,7 +107,7 @@ INLINE void dot_with_mean(const fv_quantize_params *p, const thread_part *s) {
  * returns their highest magnitude_rank(). */
 INLINE int32_t sweep(const fv_quantize_params *p, const thread_part *s, bool convert, float scale) {
     const fv_view *in = &p->tensor.in, *out = &p->tensor.out;
-    divisor by = divisor_of(scale);
+    scale_divisor by = divisor_of(scale);
     int32_t rank = 0;
     for (int32_t channel = s->channel; channel < in->shape[CHANNEL]; channel += s->channel_step) {
         float mean[VEC8], values[VEC8];

@@ -113,16 +113,16 @@ INLINE void store_wide_vec8(bool aligned, const fv_view *view, int64_t row, int3
 typedef struct {
     float scale, reciprocal;
     bool moderate; /* no step of fast_quotient() can leave the normal range where it matters */
-} divisor;
+} scale_divisor;
 
-INLINE divisor divisor_of(float scale) {
-    divisor result = {scale, 1.0f / scale, scale > 1e-18f && scale < 1e18f};
+INLINE scale_divisor divisor_of(float scale) {
+    scale_divisor result = {scale, 1.0f / scale, scale > 1e-18f && scale < 1e18f};
     return result;
 }
 
 /* A product with the reciprocal misses exact ties, so its remainder corrects it. That takes 5
  * instructions where a division takes 18, which is more than the speed of memory allows. */
-INLINE float fast_quotient(float value, divisor d) {
+INLINE float fast_quotient(float value, scale_divisor d) {
     float estimate = value * d.reciprocal;
     float corrected = fmaf(-fmaf(estimate, d.scale, -value), d.reciprocal, estimate);
     return fabsf(estimate) < 1e6f ? corrected : estimate; /* infinity has no remainder */
@@ -130,7 +130,7 @@ INLINE float fast_quotient(float value, divisor d) {
 
 /* For a view of 8 bits: stores each value over a scale. */
 INLINE void store_scaled_vec8(bool aligned, const fv_view *view, int64_t row, int32_t channel,
-                              const float *values, divisor d) {
+                              const float *values, scale_divisor d) {
     if (!aligned || !d.moderate) {
         store_elements(view, row, channel, values, d.scale);
         return;
