@@ -1,8 +1,19 @@
-/* kernels/: every GPU attention kernel in the build is reached and run. A search through a catalogue of
- * problems, by planning alone, finds those that each kernel serves, so a new variant needs no new case. */
+/* kernels/: every row of variants.def that computes attention or its gradients is reached and run, so a new
+ * row needs no new case. A search through a catalogue of problems, by planning alone, finds those that a
+ * forward kernel serves. A backward kernel gets the widest problem that its row describes. */
+#include <stdlib.h>
 #include <string.h>
 
+#include "cuda/shared/variant.h"
+#undef COUNT_OF /* the harness has its own */
+
 #include "cases/cases.h"
+
+static const fv_variant rows[] = {
+#define VARIANT(id, source, ...) {.name = #id, __VA_ARGS__},
+#include "cuda/shared/variants.def"
+#undef VARIANT
+};
 
 static const int types[][3] = {{FOVEA_BF16, FOVEA_BF16, FOVEA_BF16}, {FOVEA_F16, FOVEA_F16, FOVEA_F16},
                                {FOVEA_F32, FOVEA_F32, FOVEA_F32},    {FOVEA_BF16, FOVEA_E4M3, FOVEA_E4M3},
@@ -96,27 +107,32 @@ static const char *const *catalogue_kernels(void) {
     return kernels;
 }
 
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
+static int architecture(void) {
+    fovea_device_info info = {.size = sizeof info};
+    return EXPECT_OK(fovea_device_describe(settings.device, &info)) ? atoi(info.architecture + strlen("sm_"))
+                                                                    : 0;
+}
+
+static bool is_built_for(const fv_variant *row, int arch) {
+    return row->min_arch <= arch && (!row->max_arch || arch <= row->max_arch);
 }
 
 /* Elsewhere a kernel may need more shared memory than there is, or other instructions. */
-static bool must_be_reached(const char *kernel) {
-    fovea_device_info info = {.size = sizeof info};
-    if (!EXPECT_OK(fovea_device_describe(settings.device, &info))) return false;
-    return !strcmp(info.architecture, starts_with(kernel, "turing") ? "sm_75" : "sm_90");
+static void give_up_on(const fv_variant *row) {
+    bool at_home = architecture() == (is_built_for(row, 90) ? 90 : row->min_arch);
+    if (at_home && !settings.allow_unsupported) fail("no problem plans it");
+    skip("no problem plans it on this device");
 }
 
-static void run_kernel(const char *kernel, int runs) {
+static void run_forward_kernel(const fv_variant *row, int runs) {
+    const char *kernel = row->name;
     const char *const *kernels = catalogue_kernels();
     int *served = new_scratch(CATALOGUE * sizeof(int)), count = 0;
     /* A larger shape is used only where the time allows it, or no smaller one will do. */
     for (int i = 0; i < CATALOGUE && (!count || i % PER_SHAPE || i / PER_SHAPE < by_size(4, 4, 6)); i++)
         if (!strcmp(kernels[i], kernel)) served[count++] = i;
     if (!count) {
-        if (must_be_reached(kernel) && !settings.allow_unsupported)
-            fail("no problem in the catalogue plans it");
-        skip("no problem plans it on this device");
+        give_up_on(row);
         return;
     }
     if (served[0] / PER_SHAPE == COUNT_OF(shapes) - 1 && !needs_sizes(GPU_SIZES)) return;
@@ -129,14 +145,55 @@ static void run_kernel(const char *kernel, int runs) {
     }
 }
 
+/* With every option that the row serves, which no leaner row does. */
+static problem widest_problem(const fv_variant *row) {
+    enum { PAST_TENSOR_CORES = 264 };
+    bool is_plain = row->family == FAMILY_PLAIN;
+    problem p = {.heads = 2,
+                 .kv_heads = 1,
+                 .dim = is_plain ? PAST_TENSOR_CORES : row->dim,
+                 .dim_v = is_plain ? 8 : row->dim_v,
+                 .queries = {by_size(140, 140, 1100)},
+                 .keys = {by_size(270, 270, 1300)},
+                 .q = {row->q_type},
+                 .q_gain = 3,
+                 .flags = FOVEA_CAUSAL | (row->family == FAMILY_PORTABLE ? FOVEA_PORTABLE : 0),
+                 .softcap = row->features & FEATURE_SOFTCAP ? 10 : 0,
+                 .alibi = row->features & FEATURE_ALIBI,
+                 .dropout = row->features & FEATURE_DROPOUT ? 0.1 : 0};
+    if (row->features & FEATURE_BIAS)
+        p.bias = (pattern){row->q_type ? row->q_type : FOVEA_F32, GAPPED, OVER_HEADS};
+    if (row->pass != PASS_BACKWARD_BIAS) p.gradients.only = WANT_DQ | WANT_DK | WANT_DV;
+    return p;
+}
+
+/* A plan names only the kernel that holds keys. The others are chosen by the same rule. */
+static void run_backward_kernel(const fv_variant *row) {
+    problem p = widest_problem(row);
+    fovea_backward_args b = make_backward(&p), d = backward_on_device(&b);
+    fovea_plan plan = {.size = sizeof plan};
+    bool is_named = row->pass == PASS_BACKWARD || row->pass == PASS_BACKWARD_KEYS;
+    if (!is_built_for(row, architecture()) || fovea_attention_backward_plan(&d, &plan) != FOVEA_OK ||
+        (is_named && strcmp(plan.kernel, row->name) != 0))
+        give_up_on(row);
+    else
+        check_backward(&b);
+}
+
+static bool is_built(const fv_variant *row) {
+    for (int32_t index = 0; fovea_kernel_name(index); index++)
+        if (!strcmp(fovea_kernel_name(index), row->name)) return true;
+    return false;
+}
+
 void kernel_cases(void) {
-    static const char *const families[] = {"hopper", "portable", "turing", "plain"};
-    /* The catalogue forces the portable family by itself. */
+    /* The cases force the portable family by themselves. */
     if (settings.device == FOVEA_CPU || settings.flags & FOVEA_PORTABLE) return;
-    for (int32_t index = 0; fovea_kernel_name(index); index++) {
-        const char *kernel = fovea_kernel_name(index);
-        for (int f = 0; f < COUNT_OF(families); f++)
-            if (starts_with(kernel, families[f]))
-                CASE ("kernels/%s", kernel) run_kernel(kernel, by_size(1, 1, 6));
+    for (const fv_variant *row = rows; row < rows + COUNT_OF(rows); row++) {
+        if (row->family == FAMILY_NONE || !is_built(row)) continue;
+        if (row->pass == PASS_FORWARD)
+            CASE ("kernels/%s", row->name) run_forward_kernel(row, by_size(1, 1, 6));
+        else
+            CASE ("kernels/%s", row->name) run_backward_kernel(row);
     }
 }
