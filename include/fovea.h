@@ -87,7 +87,13 @@ typedef enum fovea_layout {
 
 /* A factor for each token of a tensor: `value` times an optional entry of `data`. Token t of
  * sequence b, counted from the sequence's first token, takes in head h the entry
- * [b, t / block, h / (heads / shape[2])]. Factors are finite and not negative. */
+ * [b, t / block, h / (heads / shape[2])]. Factors are finite and not negative.
+ *
+ * In a packed tensor, a sequence that outgrows shape[1] takes the last block's entries for the rest. Or
+ * the entries may be packed too, so that none is set aside in vain: with shape[0] = FOVEA_PACKED,
+ * sequence b's blocks start at offsets[b] / block + b, and shape[1] is at least tokens / block + batch. */
+#define FOVEA_PACKED (-1)
+
 typedef struct fovea_scale {
     float *data;
     float value;       /* 0 means 1 */
@@ -207,7 +213,11 @@ enum fovea_flags {
 
     /* Append. */
     FOVEA_ROTARY_INTERLEAVED = 1 << 10, /* rotate channels (2c, 2c + 1), not (c, c + pairs) */
-    FOVEA_ROTARY_FIXED_QUERY = 1 << 11  /* every query takes the position of the first new token */
+    FOVEA_ROTARY_FIXED_QUERY = 1 << 11, /* every query takes the position of the first new token */
+
+    /* Quantize: rotate the channels of Q and K alike. That keeps q . k, and spreads a large channel over all.
+     */
+    FOVEA_HADAMARD = 1 << 12
 };
 
 /* Fills an argument struct from designated initialisers and sets its size. */
@@ -432,7 +442,10 @@ typedef struct fovea_quantize_args {
     fovea_tensor q, k, v; /* f32, f16 or bf16; each is optional */
     /* 8-bit tensors of the same shapes, ready to be passed to fovea_attention. With scale.data, each
      * entry is computed, as the largest magnitude that it covers over the type's largest value;
-     * without, values are divided by scale.value. Rows outside every sequence are left as they are. */
+     * without, values are divided by scale.value. Rows outside every sequence are left as they are.
+     *
+     * With FOVEA_HADAMARD, the dim of q_out and k_out is a multiple of 16, to which rows are padded with
+     * zeros. Channels are mixed in groups of the largest power of two, up to 256, that divides it. */
     fovea_tensor q_out, k_out, v_out;
 
     int64_t batch;                   /* the number of sequences; needed only when a tensor is packed */
@@ -443,6 +456,9 @@ typedef struct fovea_quantize_args {
      * row_max and the effect of a sink or a softcap, and nothing else. */
     fovea_tensor k_mean;
     fovea_tensor q_dot_mean; /* f32 [batch, queries, heads, 1], optional: receives q . mean */
+    /* The mean is of each sequence's first keys, up to this many, so that later keys cannot change how
+     * earlier ones are rounded; 0 means all. */
+    int64_t mean_keys;
 } fovea_quantize_args;
 
 #define FOVEA_QUANTIZE_ARGS(...) FOVEA_ARGS(fovea_quantize_args, __VA_ARGS__)

@@ -10,7 +10,8 @@ class Scale(NamedTuple):
     """Factors for blocks of tokens: token t of sequence b takes `data[b, t // block, head]`."""
 
     data: Array
-    """float32 [batch, blocks, heads]."""
+    """float32 [batch, blocks, heads]. For a packed array it may be packed too, [tokens // block + batch,
+    heads], where sequence b's blocks start at offsets[b] // block + b."""
     block: int
     """Tokens that share a factor; 0 means all. For keys and values, a multiple of 32."""
 

@@ -134,7 +134,10 @@ static void take_quantize(fv_call *call, fovea_quantize_args *a) {
     a->k_mean = fv_take_tensor(call, "k_mean", "bhc", WRITE);
     a->q_dot_mean = fv_take_tensor(call, "q_dot_mean", axes_of(a->q_seqs.offsets, "bth"), WRITE);
 
-    a->flags = fv_take_flag(call, "check", FOVEA_CHECK);
+    a->mean_keys = fv_take_integer(call, "mean_keys");
+
+    a->flags |= fv_take_flag(call, "hadamard", FOVEA_HADAMARD);
+    a->flags |= fv_take_flag(call, "check", FOVEA_CHECK);
     a->on = fv_take_executor(call);
 }
 

@@ -54,7 +54,8 @@ static const row quantize[] = {
     {"int", "batch"},
     {"hint", "max_q_length max_kv_length"},
     {"int", "threads"},
-    {"bool", "check"},
+    {"bool", "check hadamard"},
+    {"int", "mean_keys"},
     {NULL, NULL},
 };
 

@@ -99,7 +99,9 @@ fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_acc
 
     fv_array array = fv_read_array(call, name, object, access);
     if (!fv_require_dtype(call, name, &array, FOVEA_F32)) return scale;
-    fovea_tensor tensor = fv_as_tensor(call, name, array, axes);
+    bool packed = pair && array.rank == 2;
+    fovea_tensor tensor = fv_as_tensor(call, name, array, packed ? "th" : axes);
+    if (packed) tensor.shape[0] = FOVEA_PACKED;
     memcpy(scale.shape, tensor.shape, sizeof scale.shape);
     memcpy(scale.stride, tensor.stride, sizeof scale.stride);
     /* The library would broadcast an empty axis, and read its first entry. */

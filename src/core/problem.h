@@ -25,11 +25,12 @@ typedef struct {
 } fv_view;
 
 typedef struct {
-    float *data;       /* or null */
-    int64_t stride[3]; /* 0 on a broadcast axis */
-    float value;       /* 1 by default */
-    int32_t block;     /* tokens per entry; 0 when one entry covers a whole sequence */
-    int32_t blocks;    /* entries along the token axis, at least 1 */
+    float *data;            /* or null */
+    const int32_t *offsets; /* of the tensor's sequences if the entries are packed too, else null */
+    int64_t stride[3];      /* 0 on a broadcast axis */
+    float value;            /* 1 by default */
+    int32_t block;          /* tokens per entry; 0 when one entry covers a whole sequence */
+    int32_t blocks;         /* entries along the token axis, at least 1 */
     int32_t heads_per_entry;
 } fv_scale;
 
@@ -109,11 +110,14 @@ typedef struct {
     fv_view in, out;
     fv_scale scale; /* of `out` */
     fv_sequences seqs;
+    int32_t rotated_channels; /* that are mixed with each other: a power of two, or 0 without a rotation */
+    float rotation_gain;      /* the reciprocal of its square root */
 } fv_quantized;
 
 typedef struct {
     fv_quantized q, k, v;
     fv_view k_mean, q_dot_mean;
+    int32_t mean_keys; /* the most that count towards a mean */
     int32_t batch;
 } fv_quantize;
 
@@ -140,7 +144,11 @@ INLINE int64_t channel_offset(const fv_view *view, int32_t channel) {
 
 /* The entry of `data` for a token, counted from its sequence's first. */
 INLINE int64_t scale_offset(const fv_scale *scale, int32_t sequence, int32_t token, int32_t head) {
-    int32_t block = scale->block ? min_i32(token / scale->block, scale->blocks - 1) : 0;
+    int64_t block = 0;
+    if (scale->block) {
+        if (scale->offsets) block = (int64_t)sequence + max_i32(scale->offsets[sequence], 0) / scale->block;
+        block = min_i64(block + token / scale->block, scale->blocks - 1);
+    }
     return sequence * scale->stride[BATCH] + block * scale->stride[TOKEN] +
            head / scale->heads_per_entry * scale->stride[HEAD];
 }

@@ -40,6 +40,7 @@ static void find_mean(const void *closure, int64_t index, int32_t worker) {
     const fv_view *k = &z->k.in;
     int32_t sequence = (int32_t)(index / k->shape[HEAD]), head = (int32_t)(index % k->shape[HEAD]);
     fv_span span = find_span(&z->k.seqs, sequence);
+    span.length = min_i32(span.length, z->mean_keys);
     for (fv_slice slice = slice_from(k, 0); slice.count; slice = next_slice(k, slice)) {
         double sums[SLICE_CHANNELS] = {0};
         float values[SLICE_CHANNELS];
@@ -63,22 +64,35 @@ static void dot_with_mean(const pass *p, fv_owner owner, int32_t head) {
     store_channel(result, head_offset(result, owner.place, head), 0, dot);
 }
 
-/* The values to quantise: for keys, less their mean. */
-static void load_centered(const pass *p, fv_owner owner, int32_t head, fv_slice slice, float *values) {
+static_assert(SLICE_CHANNELS % MOST_ROTATED_CHANNELS == 0, "a slice holds all that a rotation mixes");
+
+static void rotate(const fv_quantized *t, int32_t count, float *values) {
+    for (int32_t c = 0; c < count; c++) values[c] *= channel_gain(t, c);
+    for (int32_t step = 1; step < t->rotated_channels; step *= 2)
+        for (int32_t first = 0; first < count; first += 2 * step)
+            for (int32_t c = first; c < first + step; c++) butterfly(&values[c], &values[c + step]);
+}
+
+/* The values to quantize, for a slice of the output: for keys, less their mean; and rotated. */
+static void load_values(const pass *p, fv_owner owner, int32_t head, fv_slice slice, float *values) {
     const fv_view *in = &p->tensor->in, *mean = &p->problem->k_mean;
-    load_slice(in, head_offset(in, owner.place, head), slice, values);
-    if (p->tensor != &p->problem->k || !mean->dtype) return;
-    float means[SLICE_CHANNELS];
-    load_slice(mean, row_offset(mean, owner.sequence, 0, head), slice, means);
-    for (int32_t c = 0; c < slice.count; c++) values[c] -= means[c];
+    fv_slice given = slice_from(in, slice.first);
+    load_slice(in, head_offset(in, owner.place, head), given, values);
+    if (p->tensor == &p->problem->k && mean->dtype) {
+        float means[SLICE_CHANNELS];
+        load_slice(mean, row_offset(mean, owner.sequence, 0, head), given, means);
+        for (int32_t c = 0; c < given.count; c++) values[c] -= means[c];
+    }
+    for (int32_t c = given.count; c < slice.count; c++) values[c] = 0;
+    if (p->tensor->rotated_channels) rotate(p->tensor, slice.count, values);
 }
 
 static void measure(const pass *p, fv_owner owner, int32_t head) {
     const fv_quantized *t = p->tensor;
     int32_t rank = 0;
-    for (fv_slice slice = slice_from(&t->in, 0); slice.count; slice = next_slice(&t->in, slice)) {
+    for (fv_slice slice = slice_from(&t->out, 0); slice.count; slice = next_slice(&t->out, slice)) {
         float values[SLICE_CHANNELS];
-        load_centered(p, owner, head, slice, values);
+        load_values(p, owner, head, slice, values);
         for (int32_t c = 0; c < slice.count; c++) rank = max_i32(rank, magnitude_rank(values[c]));
     }
     /* Other threads may have rows under the same entry. */
@@ -92,9 +106,9 @@ static void measure(const pass *p, fv_owner owner, int32_t head) {
 static void convert(const pass *p, fv_owner owner, int32_t head) {
     const fv_quantized *t = p->tensor;
     float scale = scale_at(&t->scale, owner.sequence, owner.token, head);
-    for (fv_slice slice = slice_from(&t->in, 0); slice.count; slice = next_slice(&t->in, slice)) {
+    for (fv_slice slice = slice_from(&t->out, 0); slice.count; slice = next_slice(&t->out, slice)) {
         float values[SLICE_CHANNELS];
-        load_centered(p, owner, head, slice, values);
+        load_values(p, owner, head, slice, values);
         for (int32_t c = 0; c < slice.count; c++) values[c] = divide_by_scale(values[c], scale);
         store_slice(&t->out, head_offset(&t->out, owner.place, head), slice, values);
     }

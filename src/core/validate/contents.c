@@ -116,8 +116,10 @@ static fovea_status check_pages(const char *name, const fv_sequences *seqs, fv_s
     return FOVEA_OK;
 }
 
-static fovea_status check_blocks(const char *name, const fv_scale *scale, int32_t sequence, int32_t tokens) {
-    REQUIRE(!scale->data || !scale->block || tokens <= (int64_t)scale->blocks * scale->block,
+/* No shape bounds a packed sequence, so its last entry covers whatever is left. */
+static fovea_status check_blocks(const char *name, const fv_scale *scale, const fv_sequences *seqs,
+                                 int32_t sequence, int32_t tokens) {
+    REQUIRE(!scale->data || !scale->block || seqs->offsets || tokens <= (int64_t)scale->blocks * scale->block,
             "%s.shape[1] is %d; the %d tokens of sequence %d, in blocks of %d, need %d", name, scale->blocks,
             tokens, sequence, scale->block, ceil_div(tokens, scale->block));
     return FOVEA_OK;
@@ -131,10 +133,10 @@ static fovea_status check_attention(mirror *m, fv_attention a) {
         if (!s.q.length) continue;
         fv_interval live = band_union(&a, s, 0, s.q.length - 1);
         TRY(check_pages("kv_seqs", &a.kv_seqs, s.kv, live));
-        TRY(check_blocks("q.scale", &a.q_scale, b, s.q.length));
-        TRY(check_blocks("out_scale", &a.out_scale, b, s.q.length));
-        TRY(check_blocks("k.scale", &a.k_scale, b, live.end));
-        TRY(check_blocks("v.scale", &a.v_scale, b, live.end));
+        TRY(check_blocks("q.scale", &a.q_scale, &a.q_seqs, b, s.q.length));
+        TRY(check_blocks("out_scale", &a.out_scale, &a.q_seqs, b, s.q.length));
+        TRY(check_blocks("k.scale", &a.k_scale, &a.kv_seqs, b, live.end));
+        TRY(check_blocks("v.scale", &a.v_scale, &a.kv_seqs, b, live.end));
     }
     return FOVEA_OK;
 }
@@ -161,8 +163,8 @@ static fovea_status check_room(const fv_append *a, int32_t sequence, int32_t cou
             sequence, length, count, rows);
     fv_span span = find_span(cache, sequence);
     TRY(check_pages("cache_seqs", cache, span, (fv_interval){span.length, span.length + count}));
-    TRY(check_blocks("k_cache.scale", &a->k_scale, sequence, span.length + count));
-    return check_blocks("v_cache.scale", &a->v_scale, sequence, span.length + count);
+    TRY(check_blocks("k_cache.scale", &a->k_scale, cache, sequence, span.length + count));
+    return check_blocks("v_cache.scale", &a->v_scale, cache, sequence, span.length + count);
 }
 
 static fovea_status check_positions(const char *name, const fv_append *a, int32_t sequence, int32_t keys) {
@@ -207,7 +209,7 @@ static fovea_status check_quantized(mirror *m, const char *seqs_name, const char
                                     int32_t batch) {
     TRY(check_sequences(m, seqs_name, &t.seqs, batch));
     for (int32_t b = 0; b < batch; b++)
-        TRY(check_blocks(scale_name, &t.scale, b, find_span(&t.seqs, b).length));
+        TRY(check_blocks(scale_name, &t.scale, &t.seqs, b, find_span(&t.seqs, b).length));
     return FOVEA_OK;
 }
 

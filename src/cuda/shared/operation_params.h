@@ -48,22 +48,49 @@ typedef struct {
     int32_t team_shift; /* 2^team_shift lanes share a row */
 } fv_merge_params;
 
-/* What a launch of the quantize kernel does. Only MEASURE and CONVERT combine, and then each tile is
- * exactly what one entry of the scale covers. */
-enum { QUANTIZE_MEAN = 1, QUANTIZE_DOT = 2, QUANTIZE_CLEAR = 4, QUANTIZE_MEASURE = 8, QUANTIZE_CONVERT = 16 };
+/* What a task of the quantize kernel does. CONVERT combines with MEASURE, where a tile is exactly what one
+ * entry of the scale covers, and with TOKENS, which measures each token alone. */
+enum {
+    QUANTIZE_MEAN = 1,
+    QUANTIZE_DOT = 2,
+    QUANTIZE_CLEAR = 4,
+    QUANTIZE_MEASURE = 8,
+    QUANTIZE_TOKENS = 16,
+    QUANTIZE_CONVERT = 32
+};
 
-enum { MEAN_CHANNELS = 4 * VEC8 }; /* per block */
+enum { QUANTIZED_Q, QUANTIZED_K, QUANTIZED_V, QUANTIZED_COUNT };
 
-/* A tile is some tokens of one head of one sequence. It belongs to a team of 2^team_shift threads, laid
- * out as 2^column_shift columns of vec8s by rows of tokens. */
+INLINE const fv_quantized *nth_tensor(const fv_quantize *z, int32_t index) {
+    return index == QUANTIZED_Q ? &z->q : index == QUANTIZED_K ? &z->k : &z->v;
+}
+
+enum {
+    MEAN_CHANNELS = 4 * VEC8, /* per block */
+    /* A chunk is what a team holds at a time: this many tokens for each row of threads, and a slice of
+       channels. */
+    CHUNK_DEPTH = 8,
+    CHUNK_CHANNELS = 32 * VEC8
+};
+
+/* A tile is some tokens of one head of one sequence. It belongs to a team of 2^team_shift threads, which are
+ * whole warps, laid out as 2^column_shift columns of vec8s by rows of tokens. */
 typedef struct {
-    fv_quantized tensor;
-    fv_view mean, dot; /* `mean` is absent where it plays no part */
-    int64_t count;     /* teams, entries to clear, or slices of the mean */
+    int64_t first_block;
+    int64_t count; /* teams: one for each tile, each entry to clear, or each slice of the mean */
+    int32_t tensor;
     uint32_t steps;
     int32_t tile_tokens;
+    int32_t most_tiles; /* of a sequence; the last takes all the tokens that are left */
     int32_t head_teams; /* teams for each head of each sequence, which take its tiles in turn */
     int32_t team_shift, column_shift;
+} fv_quantize_task;
+
+typedef struct {
+    fv_quantize problem;
+    fv_quantize_task tasks[QUANTIZED_COUNT + 1];
+    int32_t task_count;
+    int64_t blocks; /* of all tasks */
 } fv_quantize_params;
 
 #endif

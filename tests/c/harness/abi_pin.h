@@ -150,7 +150,7 @@ AT(fovea_merge_args, out, 96);
 AT(fovea_merge_args, lse, 256);
 AT(fovea_merge_args, sinks, 416);
 
-SIZE(fovea_quantize_args, 1560);
+SIZE(fovea_quantize_args, 1568);
 AT(fovea_quantize_args, size, 0);
 AT(fovea_quantize_args, flags, 4);
 AT(fovea_quantize_args, on, 8);
@@ -165,6 +165,7 @@ AT(fovea_quantize_args, q_seqs, 1048);
 AT(fovea_quantize_args, kv_seqs, 1144);
 AT(fovea_quantize_args, k_mean, 1240);
 AT(fovea_quantize_args, q_dot_mean, 1400);
+AT(fovea_quantize_args, mean_keys, 1560);
 
 VALUE(FOVEA_OK, 0);
 VALUE(FOVEA_INVALID_ARGUMENT, 1);
@@ -195,6 +196,7 @@ VALUE(FOVEA_BATCH_INVARIANT, 256);
 VALUE(FOVEA_PORTABLE, 512);
 VALUE(FOVEA_ROTARY_INTERLEAVED, 1024);
 VALUE(FOVEA_ROTARY_FIXED_QUERY, 2048);
+VALUE(FOVEA_HADAMARD, 4096);
 VALUE(FOVEA_OPERAND_Q, 1);
 VALUE(FOVEA_OPERAND_K, 2);
 VALUE(FOVEA_OPERAND_V, 4);
