@@ -89,10 +89,11 @@ typedef enum fovea_layout {
  * sequence b, counted from the sequence's first token, takes in head h the entry
  * [b, t / block, h / (heads / shape[2])]. Factors are finite and not negative.
  *
- * In a packed tensor, a sequence that outgrows shape[1] takes the last block's entries for the rest. Or
- * the entries may be packed too, so that none is set aside in vain: with shape[0] = FOVEA_PACKED,
- * sequence b's blocks start at offsets[b] / block + b, and shape[1] is at least tokens / block + batch. */
-#define FOVEA_PACKED (-1)
+ * In a packed tensor, a sequence that outgrows shape[1] takes its last block's entries for the rest.
+ * The entries may be packed as well, so that their number is linear in the tokens: with shape[0] =
+ * FOVEA_PACKED_SCALE, sequence b's blocks start at offsets[b] / block + b, and shape[1] is at least
+ * tokens / block + batch. */
+#define FOVEA_PACKED_SCALE (-1)
 
 typedef struct fovea_scale {
     float *data;
@@ -215,9 +216,11 @@ enum fovea_flags {
     FOVEA_ROTARY_INTERLEAVED = 1 << 10, /* rotate channels (2c, 2c + 1), not (c, c + pairs) */
     FOVEA_ROTARY_FIXED_QUERY = 1 << 11, /* every query takes the position of the first new token */
 
-    /* Quantize: rotate the channels of Q and K alike. That keeps q . k, and spreads a large channel over all.
-     */
-    FOVEA_HADAMARD = 1 << 12
+    /* Quantize: rotate Q's and K's channels alike, which keeps q . k and spreads a large channel over all. */
+    FOVEA_HADAMARD = 1 << 12,
+
+    /* Attention: make e4m3 weights with an exponential, never with its faster piecewise linear stand-in. */
+    FOVEA_EXACT_EXP = 1 << 13
 };
 
 /* Fills an argument struct from designated initialisers and sets its size. */

@@ -98,6 +98,8 @@ class AttentionOptions(TypedDict, total=False):
     """Leaves output rows outside every sequence as they are, instead of writing zeros."""
     portable: bool
     """GPU: uses the kernels that serve every architecture."""
+    exact_exp: bool
+    """Hopper, e4m3 queries: always makes weights with an exponential, which is slower and more accurate."""
     check: bool
     """GPU: synchronises, and names a wrong length, offset or page. The CPU always does."""
     sm_margin: int | None

@@ -81,8 +81,8 @@ def quantize(
             Attention's result stays the same, unless it has a softcap or sinks.
         mean_keys: Takes that mean over a sequence's first keys only, so that later ones cannot change it.
         hadamard: Rotates the channels of q and k alike, which keeps their products and spreads a large
-            channel over the rest. Attention then needs both rotated. A dim that is neither 16, 32 nor a multiple of 64 is
-            padded, so give attention the `scale` of the original.
+            channel over the rest. Attention then needs both rotated. A dim that is neither 16, 32 nor a
+            multiple of 64 is padded, so give attention the `scale` of the original.
     """
     given = [array for array in (q, k, v) if array is not None]
     if not given:

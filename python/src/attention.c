@@ -131,6 +131,7 @@ static call_axes take_attention(fv_call *call, fovea_attention_args *a, fv_acces
     a->flags |= fv_take_flag(call, "batch_invariant", FOVEA_BATCH_INVARIANT);
     a->flags |= fv_take_flag(call, "keep_padding", FOVEA_KEEP_PADDING);
     a->flags |= fv_take_flag(call, "portable", FOVEA_PORTABLE);
+    a->flags |= fv_take_flag(call, "exact_exp", FOVEA_EXACT_EXP);
     a->flags |= fv_take_flag(call, "check", FOVEA_CHECK);
     return axes;
 }

@@ -21,6 +21,7 @@ static const row attention[] = {
     {"bool", "out_heads_first"},
     {"float", "dropout_p"},
     {"seed", "dropout_seed"},
+    {"bool", "exact_exp"},
     {NULL, NULL},
 };
 

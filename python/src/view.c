@@ -101,7 +101,7 @@ fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_acc
     if (!fv_require_dtype(call, name, &array, FOVEA_F32)) return scale;
     bool packed = pair && array.rank == 2;
     fovea_tensor tensor = fv_as_tensor(call, name, array, packed ? "th" : axes);
-    if (packed) tensor.shape[0] = FOVEA_PACKED;
+    if (packed) tensor.shape[0] = FOVEA_PACKED_SCALE;
     memcpy(scale.shape, tensor.shape, sizeof scale.shape);
     memcpy(scale.stride, tensor.stride, sizeof scale.stride);
     /* The library would broadcast an empty axis, and read its first entry. */

@@ -262,7 +262,8 @@ static void execute_products(void *const *lanes) {
 }
 
 void sim_wgmma(sim_wgmma_form form, void *d, const uint32_t *a_words, uint64_t a, uint64_t b) {
-    if (form.n % 16 || form.n < 16 || form.n > MAX_N || (form.transpose_b && !is_wide(form.b_type)))
+    if (form.n % (form.b_type == FOVEA_I8 ? 16 : 8) || form.n < 8 || form.n > MAX_N ||
+        (form.transpose_b && !is_wide(form.b_type)))
         sim_fault("there is no wgmma of type %d with n = %d and transpose_b = %d", form.b_type, form.n,
                   form.transpose_b);
     if (!sim_self->wgmma_fenced) sim_fault("a wgmma has no wgmma.fence before it");

@@ -24,7 +24,7 @@ _SERVED = frozenset(
     | {"mask", "mask_bits", "tree_mask", "scale", "softcap", "alibi_slopes", "bias", "sinks"}
     | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "max_q_length", "max_kv_length"}
     | {"dropout_p", "dropout_seed", "splits", "batch_invariant", "portable", "check", "sm_margin", "threads"}
-    | {"keep_padding"}
+    | {"keep_padding", "exact_exp"}
 )
 
 # The caches that hold tokens which need a gradient. A cache stays outside the graph, since joining it would

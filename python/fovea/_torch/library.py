@@ -38,7 +38,7 @@ _SHORTCUT_OPTIONS = frozenset(
     | {"q_v", "scale", "softcap", "alibi_slopes", "bias", "dropout_p", "q_scale", "k_scale", "v_scale"}
     | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "page_table"}
     | {"v_page_table", "max_q_length", "max_kv_length"}
-    | {"splits", "batch_invariant", "keep_padding", "portable", "check", "sm_margin", "threads"}
+    | {"splits", "batch_invariant", "keep_padding", "portable", "exact_exp", "check", "sm_margin", "threads"}
 )
 
 

@@ -194,7 +194,7 @@ fovea_status fv_read_factor(const char *name, const fovea_scale *given, const ch
 
 static fovea_status check_packed_entries(const char *name, const fovea_scale *given, fv_scale_rule rule) {
     REQUIRE(rule.seqs->offsets && given->block,
-            "%s.shape[0] is FOVEA_PACKED, which needs a packed tensor and a block that is not 0", name);
+            "%s.shape[0] is FOVEA_PACKED_SCALE, which needs a packed tensor and a block that is not 0", name);
     int64_t needed = (int64_t)rule.sequences + rule.seqs->capacity / given->block;
     REQUIRE(given->shape[TOKEN] >= needed,
             "%s.shape[1] is %" PRId64
@@ -214,7 +214,7 @@ fovea_status fv_read_scale(const char *name, const fovea_scale *given, fv_scale_
 
     fv_view entries = {.data = given->data, .shape[CHANNEL] = 1, .dtype = FOVEA_F32};
     for (int axis = BATCH; axis <= HEAD; axis++) {
-        int64_t size = axis == BATCH && given->shape[BATCH] == FOVEA_PACKED ? 1 : given->shape[axis];
+        int64_t size = axis == BATCH && given->shape[BATCH] == FOVEA_PACKED_SCALE ? 1 : given->shape[axis];
         REQUIRE(size >= 0 && size <= MAX_EXTENT, "%s.shape[%d] is %" PRId64 "; it must be in [0, %d]", name,
                 axis, size, MAX_EXTENT);
         entries.shape[axis] = max_i32((int32_t)size, 1);
@@ -229,7 +229,7 @@ fovea_status fv_read_scale(const char *name, const fovea_scale *given, fv_scale_
     REQUIRE(given->block >= 0 && given->block % rule.block_multiple == 0,
             "%s.block is %d; it must be 0 or a positive multiple of %d", name, given->block,
             rule.block_multiple);
-    if (given->shape[BATCH] == FOVEA_PACKED) {
+    if (given->shape[BATCH] == FOVEA_PACKED_SCALE) {
         TRY(check_packed_entries(name, given, rule));
         scale->offsets = rule.seqs->offsets;
     }

@@ -84,6 +84,18 @@ INLINE uint32_t pack_e4m3_word(const float *x) {
     return word;
 }
 
+/* Four values to unsigned bytes, saturating; NaN becomes 0. From sm_86, ptxas makes two instructions of it.
+ */
+INLINE uint32_t pack_unsigned_word(const float *x) {
+    uint32_t word;
+    __asm__("{.reg .s32 a, b, c, d; .reg .b32 high;"
+            "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
+            "cvt.pack.sat.u8.s32.b32 high, d, c, 0; cvt.pack.sat.u8.s32.b32 %0, b, a, high;}"
+            : "=r"(word)
+            : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+    return word;
+}
+
 INLINE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
     uint32_t pair;
 #if PTX_ARCH >= 890

@@ -164,6 +164,12 @@ INLINE void pin_floats(float *x, int n) {
     FOR_UNROLLED (i, n) __asm__ volatile("" : "+f"(x[i])::"memory");
 }
 
+/* Tells the compiler that these registers hold nothing, before an instruction that only seems to read them.
+ */
+INLINE void forget_floats(float *x, int n) {
+    FOR_UNROLLED (i, n) __asm__ volatile("" : "=f"(x[i]));
+}
+
 INLINE void pin_words(uint32_t *x, int n) {
     FOR_UNROLLED (i, n) __asm__ volatile("" : "+r"(x[i])::"memory");
 }

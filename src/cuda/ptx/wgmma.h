@@ -22,8 +22,8 @@ INLINE void wgmma_commit(void) {
 
 /* D (64 x n) = A (64 x k) B (k x n), plus D if `accumulate`, where k elements are 32 bytes. A is a
  * descriptor (SS) or four words in mma.sync's layout (RS). B is stored with k contiguous, or with n
- * contiguous if `transpose_b`, which only 16-bit types allow. `n` expands to a literal multiple of 16;
- * the types and `transpose_b` are constants. */
+ * contiguous if `transpose_b`, which only 16-bit types allow. `n` expands to a literal that
+ * wgmma_operands.h lists; the types and `transpose_b` are constants. */
 #define WGMMA_SS(n, dtype, d, a, b, accumulate, transpose_b) \
     WGMMA_FLOAT(FORM_SS, n, dtype, dtype, d, a, b, accumulate, transpose_b)
 #define WGMMA_RS(n, dtype, d, a, b, accumulate, transpose_b) \

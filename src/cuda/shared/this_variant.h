@@ -47,6 +47,9 @@
 #ifndef V_SCALE_KEYS
 #define V_SCALE_KEYS 0
 #endif
+#ifndef V_LINEAR
+#define V_LINEAR 0
+#endif
 #ifndef V_FEATURES
 #define V_FEATURES 0
 #endif

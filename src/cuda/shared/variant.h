@@ -29,6 +29,8 @@ typedef enum {
 enum {
     BASIC_FEATURES = BAND_FEATURES | FEATURE_ROW_RANGES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_LSE |
                      FEATURE_SINKS | FEATURE_OUT_SCALES | FEATURE_PAGES,
+    /* Without an exponential, the sum of a row's weights is too coarse to be reported. */
+    LINEAR_FEATURES = BASIC_FEATURES & ~FEATURE_LSE,
     /* Without the bias, whose loads take many registers. */
     CAPPED_FEATURES = BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_ODD_SCALE | FEATURE_ROW_MAX,
     SCORED_FEATURES = CAPPED_FEATURES | FEATURE_BIAS,
@@ -63,6 +65,7 @@ typedef struct {
     int32_t dim, dim_v; /* the widest heads that it takes */
     int32_t rows, keys; /* a tile's query rows, and keys per step */
     int32_t scale_keys; /* blocks of K's and V's scales must be multiples of this; 0 takes any */
+    int32_t linear;     /* 1 if its exponential is linear between powers of two; see hopper/bytes/weights.h */
     int32_t features;   /* those that it serves */
 } fv_variant;
 

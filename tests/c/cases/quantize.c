@@ -61,7 +61,7 @@ static void fill_row(const member *m, int64_t b, int64_t i, place at, const doub
 /* The entry of the scale for a token, in each of the ways that fovea.h gives. */
 static float *entry_of(const member *m, int64_t b, int64_t i, int64_t head) {
     fovea_scale scale = m->out->scale;
-    if (scale.shape[0] == FOVEA_PACKED) {
+    if (scale.shape[0] == FOVEA_PACKED_SCALE) {
         scale.data += (m->seqs->offsets[b] / scale.block + b) * scale.stride[1];
         scale.shape[0] = 1;
     }
@@ -176,7 +176,7 @@ static fovea_scale draw_entries(const operand *to, const arrangement *a, int bat
     note("packed entries");
     fovea_scale scale =
         new_scale(to, OUTPUT, value, 1, (a->rows / to->block + batch) * to->block, heads, groups);
-    scale.shape[0] = FOVEA_PACKED;
+    scale.shape[0] = FOVEA_PACKED_SCALE;
     return scale;
 }
 

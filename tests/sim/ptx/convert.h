@@ -33,6 +33,12 @@ INLINE uint32_t pack_e4m3_word(const float *x) {
     return pack_bytes(FOVEA_E4M3, x[0], x[1]) | (uint32_t)pack_bytes(FOVEA_E4M3, x[2], x[3]) << 16;
 }
 
+INLINE uint32_t pack_unsigned_word(const float *x) {
+    uint32_t word = 0;
+    for (int i = 0; i < 4; i++) word |= (uint32_t)rintf(fminf(fmaxf(x[i], 0), 255)) << 8 * i;
+    return word;
+}
+
 INLINE float byte_to_float(int dtype, uint8_t code) {
     if (dtype == FOVEA_I8) return (float)(int8_t)code;
     return dtype == FOVEA_E4M3 ? e4m3_to_float(code) : e5m2_to_float(code);

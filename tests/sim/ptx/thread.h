@@ -134,6 +134,10 @@ INLINE void pin_floats(float *x, int n) {
     (void)x, (void)n;
 }
 
+INLINE void forget_floats(float *x, int n) {
+    for (int i = 0; i < n; i++) x[i] = NAN;
+}
+
 INLINE void pin_words(uint32_t *x, int n) {
     (void)x, (void)n;
 }
