@@ -22,7 +22,10 @@ static named_barrier named[16];
 static memory_barrier barriers[1024];
 static uint32_t barrier_count;
 
+static sim_thread *counter_waiters;
+
 void sim_reset_barriers(void) {
+    counter_waiters = NULL;
     memset(named, 0, sizeof named);
     barrier_count = 0;
 }
@@ -111,4 +114,17 @@ void sim_barrier_wait(uint32_t address, uint32_t parity) {
         if (sim_running->injection == INJECT_NO_BARRIER_WAIT && barrier->bytes > 0) return;
         sim_sleep(&barrier->waiters, reasons[parity], shared_offset(address));
     }
+}
+
+/* ---- Counters in global memory ---- */
+
+void sim_raise_counter(uint32_t *counter) {
+    ++*counter;
+    sim_wake(&counter_waiters);
+}
+
+/* Thread blocks run one at a time, so a wait for one that has not started is reported as a deadlock. */
+void sim_await_counter(const uint32_t *counter, uint32_t count) {
+    while (*counter < count) sim_sleep(&counter_waiters, "a counter to reach", count);
+    if (*counter > count) sim_fault("turn %u was taken before turn %u", *counter - 1, count);
 }

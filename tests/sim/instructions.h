@@ -32,6 +32,8 @@ void sim_named_barrier(int32_t id, int32_t threads, bool wait);
 void sim_barrier_init(uint32_t address, uint32_t arrivals);
 void sim_barrier_arrive(uint32_t address, uint32_t expected_bytes);
 void sim_barrier_wait(uint32_t address, uint32_t parity);
+void sim_raise_counter(uint32_t *counter);
+void sim_await_counter(const uint32_t *counter, uint32_t count);
 
 /* warp.c. sim_exchange returns the word of every lane, valid until this lane's next rendezvous. */
 const uint32_t *sim_exchange(const char *instruction, uint32_t word);

@@ -3,6 +3,7 @@
 #include "core/status.h"
 #include "cuda/plan/distribute.h"
 #include "cuda/plan/layouts.h"
+#include "cuda/plan/tuning.h"
 #include "cuda/plan/walk.h"
 #include "cuda/plan/workspace.h"
 #include "cuda/shared/operation_params.h"
@@ -80,29 +81,33 @@ static void plan_surveys(fv_backward_plan *plan) {
     plan->workspace.surveys = reserve(&plan->workspace.bytes, plan->survey.blocks * survey_bytes(surveys));
 }
 
+/* Sends a gradient through `parts` copies in fp32, and returns their bytes. */
+static int64_t plan_parts(fv_backward_plan *plan, int gradient, int32_t parts) {
+    fv_target *target = target_of(&plan->tiled, gradient);
+    target->view.dtype = FOVEA_F32;
+    target->view.shape[CHANNEL] = (int32_t)round_up(target->view.shape[CHANNEL], VEC8);
+    target->parts = parts;
+    target->part_stride = fv_make_contiguous(&target->view);
+    int64_t bytes = round_up(parts * target->part_stride * (int64_t)sizeof(float), WORKSPACE_ALIGNMENT);
+    plan->workspace.targets[gradient] = reserve(&plan->workspace.bytes, bytes);
+    return bytes;
+}
+
 /* Sends a gradient through fp32 sums if its walk needs them, or if the kernels cannot store it. Returns the
  * bytes by which other hints or smaller shapes could exceed those. */
 static int64_t plan_target(fv_backward_plan *plan, int gradient, const fv_walk_plan *from) {
     fv_target *target = target_of(&plan->tiled, gradient);
     if (!target->view.dtype) return 0;
-    int32_t channels = (int32_t)round_up(target->view.shape[CHANNEL], VEC8);
-    int64_t bytes = 0,
-            most = round_up(from->most_sum_rows * channels * (int64_t)sizeof(float), WORKSPACE_ALIGNMENT);
-    if (from->sums || !fv_is_storable(&target->view)) {
-        target->view.dtype = FOVEA_F32;
-        target->view.shape[CHANNEL] = channels;
-        target->parts = from->walk.parts;
-        target->part_stride = fv_make_contiguous(&target->view);
-        bytes = round_up(target->parts * target->part_stride * (int64_t)sizeof(float), WORKSPACE_ALIGNMENT);
-    }
-    plan->workspace.targets[gradient] = reserve(&plan->workspace.bytes, bytes);
-    return max_i64(most - bytes, 0);
+    int64_t row_bytes = round_up(target->view.shape[CHANNEL], VEC8) * (int64_t)sizeof(float);
+    int64_t most = round_up(from->most_sum_rows * row_bytes, WORKSPACE_ALIGNMENT);
+    if (!from->sums && fv_is_storable(&target->view)) return most;
+    return max_i64(most - plan_parts(plan, gradient, from->walk.parts), 0);
 }
 
 /* dQ in a kernel that holds keys is summed from tile to tile, and the last one writes it. */
 static void plan_ordered_dq(fv_backward_plan *plan, const fv_variant *v) {
     fv_backward_tiled *t = &plan->tiled;
-    plan_target(plan, 0, &(fv_walk_plan){.walk.parts = 1});
+    plan_target(plan, DQ, &(fv_walk_plan){.walk.parts = 1});
     int64_t blocks = (int64_t)t->slots * t->problem.forward.heads;
     plan->workspace.dq_sums =
         reserve(&plan->workspace.bytes, blocks * QUERY_BLOCK * v->dim * (int64_t)sizeof(float));
@@ -132,10 +137,27 @@ static fovea_status plan_walk(const fv_gpu *gpu, int which, fv_backward_plan *pl
             reserve(&plan->workspace.bytes, a->batch * (int64_t)sizeof(fv_scheduled));
     }
     if (which == QUERY_TILES)
-        plan->workspace_bound += plan_target(plan, 0, &found);
+        plan->workspace_bound += plan_target(plan, DQ, &found);
     else
-        plan->workspace_bound += plan_target(plan, 1, &found) + plan_target(plan, 2, &found);
+        plan->workspace_bound += plan_target(plan, DK, &found) + plan_target(plan, DV, &found);
     if (v->pass == PASS_BACKWARD && t->dq.view.dtype) plan_ordered_dq(plan, v);
+    return FOVEA_OK;
+}
+
+/* With too few tiles of d_bias for the grid, their parts divide the sequences and heads that share them. */
+static fovea_status plan_bias_tiles(const fv_gpu *gpu, fv_backward_plan *plan) {
+    const fv_attention *a = &plan->tiled.problem.forward;
+    fv_grid *grid = &plan->matrix[BIAS_TILES];
+    const fv_variant *v = &fv_variants[grid->kernel];
+    int64_t tiles = count_bias_tiles(a, v->keys);
+    TRY(check_count(tiles));
+    int64_t sequences = has_packed_bias(a) || a->bias.shape[BATCH] > 1 ? 1 : a->batch;
+    int64_t room = (int64_t)BIAS_PART_WAVES * gpu->multiprocessors * fv_resident_blocks(v, gpu);
+    int64_t parts = min_i64(min_i64(sequences * (a->heads / a->bias.shape[HEAD]), MAX_BIAS_PARTS),
+                            room / max_i64(tiles, 1));
+    plan->workspace_bound += room * v->rows * v->keys * (int64_t)sizeof(float);
+    if (parts > 1) plan->workspace_bound -= plan_parts(plan, D_BIAS, (int32_t)parts);
+    grid->blocks = tiles * max_i64(parts, 1);
     return FOVEA_OK;
 }
 
@@ -147,7 +169,7 @@ static int64_t count_finishers(fv_backward_tiled *t) {
         const fv_target *target = target_of(t, i);
         if (target->parts)
             threads = max_i64(threads, target->part_stride / VEC8);
-        else if (!lengths_are_static(i == 0 ? &a->q_seqs : &a->kv_seqs))
+        else if (has_padding(sequences_of_gradient(a, i)))
             threads = max_i64(threads, (int64_t)target->view.shape[BATCH] * target->view.shape[TOKEN]);
     }
     return threads;
@@ -156,7 +178,11 @@ static int64_t count_finishers(fv_backward_tiled *t) {
 fovea_status fv_plan_backward(const fv_backward *b, const fv_gpu *gpu, int32_t sm_margin,
                               fv_backward_plan *plan) {
     const fv_attention *a = &b->forward;
-    *plan = (fv_backward_plan){.tiled = {.problem = *b, .dq.view = b->dq, .dk.view = b->dk, .dv.view = b->dv},
+    *plan = (fv_backward_plan){.tiled = {.problem = *b,
+                                         .dq.view = b->dq,
+                                         .dk.view = b->dk,
+                                         .dv.view = b->dv,
+                                         .d_bias.view = b->d_bias},
                                .order.kernel = KERNEL_backward_order,
                                .survey.kernel = KERNEL_backward_survey,
                                .prepare.kernel = KERNEL_backward_prepare,
@@ -167,7 +193,7 @@ fovea_status fv_plan_backward(const fv_backward *b, const fv_gpu *gpu, int32_t s
                                              UNUSED,
                                              {UNUSED, UNUSED},
                                              {UNUSED, UNUSED, UNUSED, UNUSED},
-                                             {UNUSED, UNUSED, UNUSED},
+                                             {UNUSED, UNUSED, UNUSED, UNUSED},
                                              0}};
     TRY(choose_kernels(a, gpu, plan->matrix));
     size_grids(gpu, sm_margin, plan);
@@ -185,6 +211,7 @@ fovea_status fv_plan_backward(const fv_backward *b, const fv_gpu *gpu, int32_t s
         for (int which = 0; which < WALKS; which++)
             if (plan->matrix[which].blocks) TRY(plan_walk(gpu, which, plan));
     }
+    if (is_tiled(plan->matrix[BIAS_TILES])) TRY(plan_bias_tiles(gpu, plan));
     plan->finish.blocks =
         fv_striding_grid(gpu, KERNEL_backward_finish, ceil_div_i64(count_finishers(&plan->tiled), 32));
     plan->workspace_bound += plan->workspace.bytes;

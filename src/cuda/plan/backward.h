@@ -8,7 +8,7 @@
 /* The matrix kernels of a call: one for each walk, and one for d_bias. */
 enum { BIAS_TILES = WALKS, MATRIX_KERNELS };
 
-enum { BACKWARD_OPERANDS = 4, GRADIENTS = 3 };
+enum { BACKWARD_OPERANDS = 4 };
 
 /* Offsets into the workspace; UNUSED for what the call does without. */
 typedef struct {
@@ -45,7 +45,7 @@ INLINE uint32_t backward_operand_bit(int index) {
 }
 
 INLINE fv_target *target_of(fv_backward_tiled *t, int index) {
-    fv_target *targets[GRADIENTS] = {&t->dq, &t->dk, &t->dv};
+    fv_target *targets[GRADIENTS] = {&t->dq, &t->dk, &t->dv, &t->d_bias};
     return targets[index];
 }
 

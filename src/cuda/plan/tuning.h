@@ -45,6 +45,10 @@ enum {
     MAX_PARTS = 32,
     LEAST_PART_STEPS = 8,
 
+    /* The same for tiles of d_bias. The finish kernel adds an element's parts one after the other. */
+    BIAS_PART_WAVES = 1,
+    MAX_BIAS_PARTS = 128,
+
     TAIL_WAVES = 2, /* see fv_walk.tail_items */
     MAX_BUNDLE = 8, /* beside one long sequence, the rest of a bundle is nearly all empty items */
 

@@ -74,7 +74,10 @@ typedef struct {
 
 enum { KEY_TILES, QUERY_TILES, WALKS };
 
-/* Where a matrix kernel writes a gradient. Unless the kernel is plain, the view passes fv_is_storable. */
+enum { DQ, DK, DV, D_BIAS, GRADIENTS };
+
+/* Where a matrix kernel writes a gradient. For the dQ, dK and dV of a kernel that is not plain, the view
+ * passes fv_is_storable. */
 typedef struct {
     fv_view view;  /* absent if the gradient is not wanted */
     int32_t parts; /* 0 for the gradient itself; else copies in fp32, which the finish kernel adds up */
@@ -91,7 +94,7 @@ typedef struct {
     float lse_unit; /* LN_2 if one of the kernels serves no SCORE_FEATURES, else 1 */
     fv_surveys surveys;
 
-    fv_target dq, dk, dv;
+    fv_target dq, dk, dv, d_bias;
     /* For a kernel of PASS_BACKWARD: dQ so far, [slots, heads] blocks of its `dim` channels, in any layout.
      */
     float *dq_sums;
@@ -123,6 +126,31 @@ INLINE fv_query_block *block_of_query(const fv_backward_tiled *t, fv_sequence s,
                                       int32_t query) {
     const fv_attention *a = &t->problem.forward;
     return &t->blocks[(first_slot(&a->q_seqs, s.q, index) + query / QUERY_BLOCK) * a->heads + head];
+}
+
+/* Whether the rows of the bias are those of a packed Q, so that each belongs to one sequence at most. */
+INLINE bool has_packed_bias(const fv_attention *a) {
+    return a->q_seqs.offsets && a->bias.shape[TOKEN] != 1;
+}
+
+/* The sequences to which a gradient's rows belong; null if the matrix kernels write every row. */
+INLINE const fv_sequences *sequences_of_gradient(const fv_attention *a, int gradient) {
+    if (gradient == D_BIAS) return has_packed_bias(a) ? &a->q_seqs : NULL;
+    return gradient == DQ ? &a->q_seqs : &a->kv_seqs;
+}
+
+INLINE bool has_padding(const fv_sequences *seqs) {
+    return seqs && !lengths_are_static(seqs);
+}
+
+/* A tile of d_bias has QUERY_BLOCK rows of one head. These are the tiles along its first two axes. */
+INLINE int64_t count_bias_row_tiles(const fv_attention *a) {
+    return has_packed_bias(a) ? count_slots(&a->q_seqs, a->batch)
+                              : (int64_t)a->bias.shape[BATCH] * ceil_div(a->bias.shape[TOKEN], QUERY_BLOCK);
+}
+
+INLINE int64_t count_bias_tiles(const fv_attention *a, int32_t tile_keys) {
+    return count_bias_row_tiles(a) * a->bias.shape[HEAD] * ceil_div(a->bias.shape[CHANNEL], tile_keys);
 }
 
 INLINE int64_t survey_bytes(const fv_surveys *surveys) {

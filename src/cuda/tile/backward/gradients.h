@@ -9,12 +9,16 @@
 typedef struct {
     fv_span span;
     int32_t first, head, part;
+    int32_t column; /* the first that store_gradient writes */
 } gradient_rows;
+
+INLINE int32_t gradient_bytes(const fv_target *to) {
+    return to->view.dtype == FOVEA_F32 ? 4 : 2;
+}
 
 INLINE uint8_t *gradient_row(const fv_target *to, gradient_rows rows, int32_t token) {
     int64_t at = row_offset(&to->view, rows.span.entry, rows.span.first + token, rows.head);
-    return (uint8_t *)to->view.data +
-           (at + rows.part * to->part_stride) * (to->view.dtype == FOVEA_F32 ? 4 : 2);
+    return (uint8_t *)to->view.data + (at + rows.part * to->part_stride) * gradient_bytes(to);
 }
 
 /* Thread `thread` of `threads` does its share of `count` rows. */
@@ -40,8 +44,8 @@ INLINE void store_gradient(const fv_target *to, gradient_rows rows, const float 
     row_targets targets = {{NULL, NULL}, {0, 0}, {factor, factor}, false};
     FOR_UNROLLED (r, 2) {
         int32_t token = lane_row(rows.first, r);
-        targets.start[r] = gradient_row(to, rows, token);
-        targets.columns[r] = token < rows.span.length ? to->view.shape[CHANNEL] : 0;
+        targets.start[r] = gradient_row(to, rows, token) + rows.column * gradient_bytes(to);
+        targets.columns[r] = token < rows.span.length ? to->view.shape[CHANNEL] - rows.column : 0;
     }
     if (dtype != FOVEA_F32 && to->view.dtype == dtype)
         store_halves(&targets, x, columns, dtype);

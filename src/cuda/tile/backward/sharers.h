@@ -4,11 +4,6 @@
 
 #include "cuda/shared/backward.h"
 
-/* Whether the rows of the bias are those of a packed Q, so that each belongs to one sequence at most. */
-INLINE bool has_packed_bias(const fv_attention *a) {
-    return a->q_seqs.offsets && a->bias.shape[TOKEN] != 1;
-}
-
 /* The `count` indices from `first` of an axis that has `all`; every one if the bias is broadcast along it. */
 INLINE fv_interval sharers(const fv_view *bias, int axis, int32_t first, int32_t count, int32_t all) {
     fv_interval indices = {0, all};

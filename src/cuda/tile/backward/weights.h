@@ -154,7 +154,7 @@ INLINE void weigh_scored(float *products, float *addends, int columns, const fv_
     if (a->softcap > 0) {
         float factor = a->scale * fast_reciprocal(a->softcap);
         FOR_UNROLLED (i, columns / 2) {
-            float capped = fast_tanh(products[i] * factor);
+            float x = products[i] * factor, capped = V_Q_TYPE == FOVEA_F32 ? tanhf(x) : fast_tanh(x);
             addends[i] = weight_from(fmaf(capped, a->softcap, addends[i]));
             products[i] = addends[i] * fmaf(-capped, capped, 1);
         }

@@ -15,7 +15,7 @@ INLINE int64_t grid_threads(void) {
 }
 
 INLINE bool is_padding(const fv_view *view, const fv_sequences *seqs, int32_t batch, int64_t row) {
-    return !lengths_are_static(seqs) && (!batch || find_owner(view, seqs, batch, row).token < 0);
+    return has_padding(seqs) && (!batch || find_owner(view, seqs, batch, row).token < 0);
 }
 
 /* A thread takes one vec8. */
@@ -71,13 +71,13 @@ INLINE void sum_sinks(const fv_backward_tiled *t) {
 KERNEL(fv_backward_tiled, t) {
     follow_earlier_kernels();
     const fv_backward *b = &t->problem;
-    NO_UNROLL for (int32_t i = 0; i < 3; i++) {
-        const fv_view *gradient = i == 0 ? &b->dq : i == 1 ? &b->dk : &b->dv;
-        const fv_target *target = i == 0 ? &t->dq : i == 1 ? &t->dk : &t->dv;
-        const fv_sequences *seqs = i == 0 ? &b->forward.q_seqs : &b->forward.kv_seqs;
+    NO_UNROLL for (int32_t i = 0; i < GRADIENTS; i++) {
+        const fv_view *gradient = i == DQ ? &b->dq : i == DK ? &b->dk : i == DV ? &b->dv : &b->d_bias;
+        const fv_target *target = i == DQ ? &t->dq : i == DK ? &t->dk : i == DV ? &t->dv : &t->d_bias;
+        const fv_sequences *seqs = sequences_of_gradient(&b->forward, i);
         if (target->parts)
             add_parts(gradient, target, seqs, b->forward.batch);
-        else if (gradient->dtype && !lengths_are_static(seqs))
+        else if (gradient->dtype && has_padding(seqs))
             clear_padding(gradient, seqs, b->forward.batch);
     }
     if (b->d_sinks) sum_sinks(t);

@@ -84,7 +84,7 @@ INLINE void clear_if_unvisited(const fv_backward_tiled *t, slot_owner owner, int
     block_sight sight =
         find_sight(t, owner.sequence, owner.index, head / t->problem.forward.group, owner.query);
     if (count_visits(sight, t->surveys.keys, 0, MAX_EXTENT)) return;
-    gradient_rows rows = {owner.sequence.q, owner.query, head, 0};
+    gradient_rows rows = {owner.sequence.q, owner.query, head, 0, 0};
     clear_gradient(&t->dq, rows, QUERY_BLOCK, thread_index(), V_THREADS);
 }
 
