@@ -9,9 +9,11 @@ typedef struct {
     float max, sum;
 } fv_total;
 
-/* exp(term - max), for a term that the total has been raised to. */
+/* exp(term - max), for a term that the total has been raised to. One of +inf, such as a sink, takes all the
+ * weight. */
 INLINE float weight_in(fv_total total, float term) {
-    return term == -INFINITY ? 0.0f : expf(term - total.max);
+    if (term == -INFINITY) return 0.0f;
+    return term == total.max ? 1.0f : expf(term - total.max);
 }
 
 /* A total that holds only the head's sink, if there are sinks. */
