@@ -127,7 +127,7 @@ void attend(const reference_keys *keys, int64_t query, int64_t head, reference_r
     for (int64_t c = 0; c < dim_v; c++) row->out[c] = 0;
 
     if (!row->empty) {
-        double top = fmax(row->row_max, sink), sum = exp(sink - top), squares = 0;
+        double top = fmax(row->row_max, sink), sum = sink == top ? 1 : exp(sink - top), squares = 0;
         for (int64_t j = 0; j < keys->keys; j++) {
             if (scores[j] == -INFINITY) continue;
             const double *v = keys->v + j * dim_v;

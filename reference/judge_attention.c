@@ -51,11 +51,12 @@ static void compare_row(comparison *c, const reference_keys *keys, int64_t query
         if (error > largest) worst = i;
         largest = fmax(largest, error);
     }
-    double least = fmax(least_normal(a->q.dtype), least_normal(a->out.dtype)) * sqrt((double)dim_v);
+    double gain = a->dropout_p < 1 ? 1 / (1 - a->dropout_p) : 1; /* applied after the weights are rounded */
+    double least = fmax(least_normal(a->q.dtype) * gain, least_normal(a->out.dtype)) * sqrt((double)dim_v);
     double norm = fmax(sqrt(squared_norm), fmax(row.typical_norm, row.empty ? 0 : least));
     double error = squared_error > 0 ? sqrt(squared_error) / norm : 0, limit = ROW_SLACK * c->bound;
     double lse_excess = statistic_excess(&a->lse, at, row.lse);
-    double max_excess = isnan(row.lse) ? 0 : statistic_excess(&a->row_max, at, row.row_max);
+    double max_excess = statistic_excess(&a->row_max, at, isnan(row.lse) ? NAN : row.row_max);
 
 #pragma omp critical
     {

@@ -8,15 +8,20 @@ enum { CHUNK = 16, IN_FLIGHT = 256 };
 typedef struct {
     void *to;
     const void *from;
+    size_t bytes;
 } pending_copy;
 
 static pending_copy copies[MAX_THREADS][IN_FLIGHT];
 
-void sim_copy_async(uint32_t to, const void *from, bool wanted) {
-    static const uint8_t zeros[CHUNK];
-    pending_copy copy = {sim_shared(to, CHUNK, CHUNK), wanted ? sim_global(from, CHUNK, CHUNK) : zeros};
+static void land(const pending_copy *copy) {
+    memset(copy->to, 0, CHUNK);
+    if (copy->bytes) memcpy(copy->to, copy->from, copy->bytes);
+}
+
+void sim_copy_async(uint32_t to, const void *from, size_t bytes) {
+    pending_copy copy = {sim_shared(to, CHUNK, CHUNK), bytes ? sim_global(from, bytes, CHUNK) : NULL, bytes};
     if (sim_running->arch < 80) {
-        memcpy(copy.to, copy.from, CHUNK);
+        land(&copy);
         return;
     }
     memset(copy.to, NAN_BYTE, CHUNK);
@@ -30,8 +35,6 @@ void sim_copy_commit(void) {
 void sim_copy_wait(int32_t pending) {
     sim_pipeline *pipeline = &sim_self->copies;
     if (sim_running->injection == INJECT_NO_COPY_WAIT) pending++;
-    for (uint32_t due = pipeline_due(pipeline, pending); pipeline->completed < due; pipeline->completed++) {
-        const pending_copy *copy = &copies[sim_self->index][pipeline->completed % IN_FLIGHT];
-        memcpy(copy->to, copy->from, CHUNK);
-    }
+    for (uint32_t due = pipeline_due(pipeline, pending); pipeline->completed < due; pipeline->completed++)
+        land(&copies[sim_self->index][pipeline->completed % IN_FLIGHT]);
 }

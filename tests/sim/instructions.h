@@ -41,7 +41,7 @@ void sim_load_matrices(uint32_t *words, uint32_t address, bool transposed);
 void sim_store_matrices(const uint32_t *words, uint32_t address);
 
 /* copy.c */
-void sim_copy_async(uint32_t to, const void *from, bool wanted);
+void sim_copy_async(uint32_t to, const void *from, size_t bytes); /* zeros fill the rest of 16 */
 void sim_copy_commit(void);
 void sim_copy_wait(int32_t pending);
 

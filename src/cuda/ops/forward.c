@@ -79,7 +79,8 @@ static fovea_status launch_tiled(fv_stream *stream, const fv_attention *problem,
 
 static fovea_status launch_plan(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,
                                 void *workspace) {
-    if (plan->kernel == KERNEL_plain) return fv_launch(stream, KERNEL_plain, plan->grids.attention, problem);
+    if (plan->kernel == KERNEL_plain)
+        return fv_launch(stream, KERNEL_plain, plan->grids.attention, &plan->tiled.problem);
     if (workspace) return launch_tiled(stream, problem, plan, workspace);
 
     TRY(fv_stream_allocate(stream, (uint64_t)plan->workspace.bytes, &workspace));

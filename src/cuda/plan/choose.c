@@ -25,7 +25,8 @@ static bool takes_types(const fv_variant *v, const fv_attention *a) {
 static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
     bool lacks_latent = v->features & FEATURE_LATENT && !(a->features & FEATURE_LATENT);
     return v->pass == pass && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
-           uses_only(a, v->features) && !lacks_latent && takes_scales(v, a);
+           uses_only(a, v->features) && !lacks_latent && takes_scales(v, a) &&
+           (!v->streams_bias || fv_bias_is_streamable(a, v));
 }
 
 /* The most keys, dividing a block, that are always together in one page. */
@@ -48,6 +49,8 @@ static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32
 /* Heads of a group share a tile, and so one pass over K and V, unless that takes more tiles. */
 static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t queries) {
     fv_tiling packed = packed_tiling(v, a, ceil_div(a->group, ceil_div(a->group, v->rows)));
+    /* Where long sums are set aside depends on a tile's rows, so then lengths must not choose them. */
+    if (a->flags & FOVEA_BATCH_INVARIANT && a->kv_seqs.capacity > SUMMED_KEYS) return packed;
     fv_tiling single = packed_tiling(v, a, 1);
     bool fewer = (int64_t)query_tiles(&single, queries) * single.group_tiles <
                  (int64_t)query_tiles(&packed, queries) * packed.group_tiles;
@@ -70,10 +73,11 @@ int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
 }
 
 /* How much a kernel offers that a problem may not need: first its head sizes, then its features. Only the
- * leanest kernels compete. In batch-invariant mode a kernel with more features may have the better tile. */
+ * leanest kernels compete. Dropout does not count, as it costs a call without it one branch.
+ * In batch-invariant mode a kernel with more features may have the better tile. */
 static int32_t breadth(const fv_variant *v, const fv_attention *a) {
-    int32_t features = a->flags & FOVEA_BATCH_INVARIANT ? 0 : __builtin_popcount((unsigned)v->features);
-    return 32 * (v->dim + v->dim_v) + features;
+    uint32_t counted = a->flags & FOVEA_BATCH_INVARIANT ? 0 : ~(uint32_t)FEATURE_DROPOUT;
+    return 32 * (v->dim + v->dim_v) + __builtin_popcount((uint32_t)v->features & counted);
 }
 
 fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t family, int32_t pass) {

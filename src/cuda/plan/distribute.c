@@ -39,7 +39,15 @@ static fv_distribution_kind choose_uniform_kind(const fv_tiled *t) {
     return pairs_beat_claims(t) ? PAIRED : CLAIMED;
 }
 
-static void distribute_uniformly(fv_tiled *t, fv_grids *grids) {
+/* Whether all sequences read the same bias for each head, which would leave L2 between two of them. */
+static bool shares_large_bias(const fv_attention *a, const fv_gpu *gpu) {
+    const fv_view *bias = &a->bias;
+    double bytes =
+        (double)dtype_bytes(bias->dtype) * bias->shape[TOKEN] * bias->shape[HEAD] * bias->shape[CHANNEL];
+    return !bias->stride[BATCH] && bias->stride[HEAD] && bytes * BIAS_L2_PARTS > (double)gpu->l2_bytes;
+}
+
+static void distribute_uniformly(const fv_gpu *gpu, fv_tiled *t, fv_grids *grids) {
     const fv_attention *a = &t->problem;
     fv_estimate estimate = estimate_steps(a, &t->tiling, fv_typical_sequence(a));
     float steps = estimate.steps * (float)a->batch;
@@ -49,6 +57,7 @@ static void distribute_uniformly(fv_tiled *t, fv_grids *grids) {
     t->partial_rows = t->uniform.end_row * t->uniform.splits;
 
     t->distribution.kind = choose_uniform_kind(t);
+    t->distribution.batch_fastest = shares_large_bias(a, gpu);
     bool paired = t->distribution.kind == PAIRED;
     if (paired) t->uniform.sorted_runs = 0;
     grids->attention = min_i32(t->uniform.end_item / (paired ? 2 : 1), t->distribution.workers);
@@ -170,7 +179,7 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
                           .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
                           .l2_prefetch = decodes && visits_whole_band(a) && !is_transposed(&a->v)};
     if (uniform)
-        distribute_uniformly(t, grids);
+        distribute_uniformly(gpu, t, grids);
     else if (allows_stream_k(t) && suits_stream_k(t))
         distribute_by_stream_k(t, grids);
     else

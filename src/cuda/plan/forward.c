@@ -67,6 +67,7 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     t->epilogue = choose_epilogue(a, choice);
     t->partial_dim = (int32_t)round_up(a->dim_v, 4);
     t->out_bytes = dtype_bytes(a->out.dtype);
+    t->bias_is_aligned = fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT);
     TRY(fv_distribute(gpu, choice, t, &plan->grids));
     plan_workspace(choice, plan);
 
@@ -75,20 +76,20 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     return FOVEA_OK;
 }
 
-fovea_status fv_plan_attention(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin,
+fovea_status fv_plan_attention(const fv_attention *problem, const fv_gpu *gpu, int32_t sm_margin,
                                fv_attention_plan *plan) {
-    *plan = (fv_attention_plan){.tiled.problem = *a};
-    fv_separate_latent(&plan->tiled.problem);
+    *plan = (fv_attention_plan){.kernel = KERNEL_plain, .tiled.problem = *problem};
+    fv_attention *a = &plan->tiled.problem;
+    a->out_scale.value *= a->dropout.gain;
+    fv_separate_latent(a);
     if (a->dim && a->dim_v && a->kv_seqs.capacity) {
-        fv_choice choice = fv_choose_kernel(&plan->tiled.problem, gpu, sm_margin);
+        fv_choice choice = fv_choose_kernel(a, gpu, sm_margin);
         if (choice.kernel != KERNEL_plain) return plan_tiled(gpu, &choice, plan);
     }
 
     /* The plain kernel reads everything in place. */
     const fv_variant *plain = &fv_variants[KERNEL_plain];
     TRY(fv_check_features(a, plain->features, "the GPU"));
-    int64_t blocks = ceil_div_i64(query_tokens(a) * a->heads, plain->rows);
-    *plan = (fv_attention_plan){
-        .kernel = KERNEL_plain, .tiled.problem = *a, .grids.attention = min_i64(blocks, MAX_EXTENT)};
+    plan->grids.attention = min_i64(ceil_div_i64(query_tokens(a) * a->heads, plain->rows), MAX_EXTENT);
     return FOVEA_OK;
 }

@@ -3,7 +3,7 @@
 #include "cuda/shared/mapping.h"
 #include "cuda/shared/tiling.h"
 
-static bool rows_are_aligned(const fv_view *view, int64_t alignment) {
+bool fv_rows_are_aligned(const fv_view *view, int64_t alignment) {
     int64_t bytes = dtype_bytes(view->dtype), misfit = (int64_t)((uintptr_t)view->data % ROW_ALIGNMENT);
     for (int axis = BATCH; axis <= HEAD; axis++) misfit |= view->stride[axis] * bytes;
     return (misfit & (alignment - 1)) == 0;
@@ -22,7 +22,7 @@ bool fv_is_loadable(const fv_view *view) {
     for (int axis = BATCH; axis <= HEAD; axis++)
         if (view->stride[axis] < 0) return false;
     return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1 &&
-           view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && rows_are_aligned(view, ROW_ALIGNMENT) &&
+           view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && fv_rows_are_aligned(view, ROW_ALIGNMENT) &&
            is_mappable(view);
 }
 
@@ -54,10 +54,18 @@ bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
     return turned.stride[TOKEN] != 0 && fv_is_loadable(&turned);
 }
 
+bool fv_bias_is_streamable(const fv_attention *a, const fv_variant *kernel) {
+    const fv_view *bias = &a->bias;
+    /* The loader keeps the offsets between a tile's rows in 32 bits. */
+    double reach = 2 * (fabs((double)bias->stride[TOKEN]) * kernel->rows +
+                        fabs((double)bias->stride[HEAD]) * (a->group - 1));
+    return bias->dtype == a->q.dtype && bias->stride[CHANNEL] == 1 && reach < INT32_MAX;
+}
+
 bool fv_is_storable(const fv_view *view) {
     bool pairs =
         view->layout == FOVEA_BLOCKED_32 ? view->stride[CHANNEL] % 2 == 0 : view->stride[CHANNEL] == 1;
-    return pairs && view->shape[CHANNEL] % 4 == 0 && rows_are_aligned(view, 8);
+    return pairs && view->shape[CHANNEL] % 4 == 0 && fv_rows_are_aligned(view, 8);
 }
 
 bool fv_is_stageable(const fv_attention *a, const fv_variant *kernel, int32_t pack) {

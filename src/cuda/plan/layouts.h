@@ -9,6 +9,9 @@ enum { ROW_ALIGNMENT = 16 }; /* bytes: what TMA and cp.async ask of every row */
 
 enum { OPERAND_COUNT = 4 }; /* Q, K, V and q_v, in the order of enum fovea_operands */
 
+/* `alignment` is a power of two, up to ROW_ALIGNMENT. */
+bool fv_rows_are_aligned(const fv_view *view, int64_t alignment);
+
 /* As Q, K or V, with contiguous channels. */
 bool fv_is_loadable(const fv_view *view);
 
@@ -21,6 +24,9 @@ bool fv_keys_are_cached(const fv_attention *a);
 /* Hopper's 8-bit kernels also take a V whose keys are contiguous, if each block of them is one box that
  * starts at an aligned address. */
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel);
+
+/* Whether there is a bias that kernels/hopper/pipeline/bias.h can load. */
+bool fv_bias_is_streamable(const fv_attention *a, const fv_variant *kernel);
 
 /* tile/output.h stores up to four channels, and eight bytes, at a time. */
 bool fv_is_storable(const fv_view *view);

@@ -24,6 +24,9 @@ enum {
     /* Waves of items at the end of a list that are handed out longest first. From causal `prefill`. */
     SORTED_WAVES = 2,
 
+    /* A bias stays in L2 beside the other operands if it takes up to one part in this many. From `bias`. */
+    BIAS_L2_PARTS = 8,
+
     /* Stream-K, from `decode`. A tile of more elements of output than this costs too much to cut. */
     STREAM_K_MAX_TILE = 16 * 512,
     /* One worker in this many stays unused: a grid that needs every one measured 3% slower. */

@@ -28,6 +28,11 @@ INLINE void barrier_arrive_elected(uint32_t barrier) {
                      : "memory");
 }
 
+/* The thread's arrival counts once all of its earlier cp.async copies have landed. */
+INLINE void barrier_arrive_after_copies(uint32_t barrier) {
+    __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /* Arrives, and makes the phase wait for `bytes` more of TMA loads. */
 INLINE void barrier_expect(uint32_t barrier, uint32_t bytes) {
     __asm__ volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

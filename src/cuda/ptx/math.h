@@ -54,6 +54,16 @@ INLINE uint32_t least_unsigned(uint32_t x, uint32_t y, uint32_t z) {
     return __vimin3_u32(x, y, z);
 }
 
+/* Looks for NaN among results of arithmetic, two at a time, starting from a witness of 0. The NaN that an
+ * instruction gives is the largest signed integer. */
+INLINE uint32_t note_nans(uint32_t witness, float x, float y) {
+    return largest_signed(witness, float_bits(x), float_bits(y));
+}
+
+INLINE bool saw_nan(uint32_t witness) {
+    return witness == INT32_MAX;
+}
+
 /* Nibble i of `selector` picks byte i of the result: 0 to 3 from `low`, 4 to 7 from `high`. */
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     return __byte_perm(low, high, selector);

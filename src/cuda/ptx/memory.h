@@ -51,6 +51,13 @@ INLINE void prefetch_to_l2(const void *from, int32_t bytes) {
                      "l"(EVICT_FIRST));
 }
 
+/* Volatile, or ptxas keeps the value in a register rather than read it again. */
+INLINE uint32_t load_shared_16(uint32_t address) {
+    uint32_t x;
+    __asm__ volatile("ld.volatile.shared.u16 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+    return x;
+}
+
 INLINE uint32_t load_shared_32(uint32_t address) {
     uint32_t x;
     __asm__ volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
@@ -105,6 +112,14 @@ INLINE void copy_async_16(uint32_t to, const void *from, bool wanted) {
         "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(
             to),
         "l"(from), "r"((int)wanted)
+        : "memory");
+}
+
+/* Reads only the first `bytes` of the 16 and writes zeros for the rest. If there are none it does nothing. */
+INLINE void copy_async_up_to_16(uint32_t to, const void *from, int32_t bytes) {
+    __asm__ volatile(
+        "{.reg .pred p; setp.gt.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(to),
+        "l"(from), "r"(min_i32(bytes, 16))
         : "memory");
 }
 

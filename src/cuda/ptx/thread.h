@@ -170,6 +170,14 @@ INLINE void forget_floats(float *x, int n) {
     FOR_UNROLLED (i, n) __asm__ volatile("" : "=f"(x[i]));
 }
 
+/* For an accumulator that its first product overwrites. Before CUDA 13, ptxas serialises wgmma unless it has
+ * a value by then. Later versions need none, and schedule the main loop worse with one. */
+INLINE void define_accumulator(float *x, int n) {
+    if (__CUDACC_VER_MAJOR__ >= 13) return;
+    FOR_UNROLLED (i, n) x[i] = 0;
+    pin_floats(x, n);
+}
+
 INLINE void pin_words(uint32_t *x, int n) {
     FOR_UNROLLED (i, n) __asm__ volatile("" : "+r"(x[i])::"memory");
 }

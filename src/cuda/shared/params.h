@@ -36,6 +36,7 @@ typedef struct {
     fv_distribution_kind kind;
     int32_t workers;                /* thread blocks that run at once */
     int32_t sorted_items;           /* about how many at the end of a sequence's items go longest first */
+    int32_t batch_fastest;          /* runs of the same heads follow each other; see find_item */
     int32_t speculative_first_tile; /* see tile/next_tile.h */
     int32_t l2_prefetch;            /* see kernels/hopper/pipeline/l2_prefetch.h */
 } fv_distribution;
@@ -92,7 +93,8 @@ typedef struct {
     fv_statistics *partial_statistics;
     int64_t partial_rows; /* how many there is room for */
     int32_t partial_dim;
-    int32_t out_bytes; /* of an element */
+    int32_t out_bytes;       /* of an element */
+    int32_t bias_is_aligned; /* each of its rows starts on 16 bytes */
 
     /* For each row of the mask and each 32 blocks of keys, two words: the blocks in which any key is
      * true, and those in which all are. Absent when the blocks are not worth classifying. */

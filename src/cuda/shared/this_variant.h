@@ -2,6 +2,7 @@
 #ifndef FOVEA_CUDA_SHARED_THIS_VARIANT_H
 #define FOVEA_CUDA_SHARED_THIS_VARIANT_H
 
+#include "core/problem.h"
 #include "cuda/shared/variant.h"
 
 /* A field that the row omits is 0, as it is in fv_variant. */
@@ -50,6 +51,9 @@
 #ifndef V_LINEAR
 #define V_LINEAR 0
 #endif
+#ifndef V_STREAMS_BIAS
+#define V_STREAMS_BIAS 0
+#endif
 #ifndef V_FEATURES
 #define V_FEATURES 0
 #endif
@@ -57,5 +61,10 @@
 #define V_SERVES(features) ((V_FEATURES & (features)) != 0)
 #define V_SCORED V_SERVES(SCORE_FEATURES)
 #define V_LATENT V_SERVES(FEATURE_LATENT)
+
+/* Whether a problem has one of `features`. In a kernel that serves none of them it is a constant. */
+INLINE bool uses(const fv_attention *a, int32_t features) {
+    return a->features & (uint32_t)(V_FEATURES & features);
+}
 
 #endif

@@ -5,7 +5,10 @@
 
 #include "core/rules/sequence.h"
 
-enum { DECODE_ROWS = 16 }; /* the rows of one warp's product, and so of the smallest tile */
+enum {
+    DECODE_ROWS = 16,     /* the rows of one warp's product, and so of the smallest tile */
+    SUMMED_KEYS = 1 << 14 /* in one accumulation, at a fifth of fp16's bound; see tile/long_sums.h */
+};
 
 typedef struct {
     int32_t keys;         /* per block */

@@ -33,7 +33,11 @@ enum {
     LINEAR_FEATURES = BASIC_FEATURES & ~FEATURE_LSE,
     /* Without the bias, whose loads take many registers. */
     CAPPED_FEATURES = BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_ODD_SCALE | FEATURE_ROW_MAX,
-    SCORED_FEATURES = CAPPED_FEATURES | FEATURE_BIAS,
+    SCORED_8BIT_FEATURES = CAPPED_FEATURES | FEATURE_BIAS,
+    SCORED_FEATURES = SCORED_8BIT_FEATURES | FEATURE_DROPOUT,
+    DROPOUT_FEATURES = BASIC_FEATURES | FEATURE_DROPOUT,
+    BIASED_FEATURES = BASIC_FEATURES | FEATURE_BIAS,
+    BIASED_DROPOUT_FEATURES = BIASED_FEATURES | FEATURE_DROPOUT,
     LATENT_FEATURES = SCORED_FEATURES | FEATURE_LATENT,
     PLAIN_FEATURES = LATENT_FEATURES | FEATURE_EXTREME_CAP
 };
@@ -67,6 +71,7 @@ typedef struct {
     int32_t scale_keys; /* blocks of K's and V's scales must be multiples of this; 0 takes any */
     int32_t linear;     /* 1 if its exponential is linear between powers of two; see hopper/bytes/weights.h */
     int32_t features;   /* those that it serves */
+    int32_t streams_bias; /* it takes only problems whose bias can be brought to shared memory */
 } fv_variant;
 
 extern const fv_variant fv_variants[];

@@ -60,6 +60,9 @@ INLINE fv_item find_item(const fv_tiled *t, const fv_sequence_work *work, int32_
     if (t->distribution.kind == PAIRED) rank = rank % 2 ? run_items - 1 - rank / 2 : rank / 2;
 
     uint32_t tile = quotient(rank, splits);
+    /* Sequences that share a large bias go through its heads together, so that it is read once. */
+    if (RARELY(t->distribution.batch_fastest))
+        run = run % (uint32_t)count * sequence_runs + run / (uint32_t)count;
     int32_t later = (int32_t)(run / sequence_runs), split = (int32_t)(rank - tile * splits);
     int32_t first = work->origin + split * work->split_blocks;
     int64_t partial = work->first_partial + ((int64_t)later * splits + split) * length * a->heads;

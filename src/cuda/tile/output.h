@@ -29,7 +29,7 @@ INLINE float finish_row(const fv_attention *a, const fv_tile *tile, tile_row row
                     float_bits(fmaf(fast_log2(total), LN_2, top)));
     if (a->row_max.dtype)
         store_if_32(store, (float *)a->row_max.data + offset_of_row(&a->row_max, tile, row),
-                    float_bits(s.reference));
+                    float_bits(isnan(s.sum) ? NAN : s.reference));
     float factor =
         weight * fast_reciprocal(total) * scale_at(&a->out_scale, tile->index, row.query, row.head);
     return s.sum == 0 ? 0 : factor;

@@ -1,10 +1,12 @@
-/* From products to scores: scale, softcap, ALiBi and bias.
+/* From products to scores: scale, softcap, ALiBi and bias. Dropout is here too, since a row's rules hold
+ * its random numbers.
  *
  * Registers hold a score divided by a positive `unit`, which softmax multiplies back in for free. In
  * the plain case the unit is the scale and the products are left alone. */
 #ifndef FOVEA_CUDA_TILE_SCORES_H
 #define FOVEA_CUDA_TILE_SCORES_H
 
+#include "core/rules/dropout.h"
 #include "cuda/tile/masking.h"
 #include "ptx/convert.h"
 #include "ptx/math.h"
@@ -15,25 +17,33 @@ typedef struct {
     float cap_factor; /* scale / softcap */
     float slope[2];   /* ALiBi's, negated, in units */
     int32_t position[2];
+    fv_dropout_row dropout[2];
 } score_rules;
 
 INLINE score_rules find_rules(const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
     const fv_attention *a = &t->problem;
-    score_rules rules = {a->scale, a->scale, 0, {0, 0}, {0, 0}};
-    if (!V_SCORED) return rules;
-    if (a->softcap > 0) {
+    score_rules rules = {a->scale, a->scale, 0, {0, 0}, {0, 0}, {{0, 0}, {0, 0}}};
+    if (uses(a, FEATURE_SOFTCAP)) {
         rules.unit = a->softcap;
         rules.cap_factor = a->scale * fast_reciprocal(a->softcap);
     }
     /* A bias may be as large as a float, so it must not be divided. */
-    if (a->bias.dtype || !unit_is_safe(rules.unit)) rules.unit = 1;
-    if (a->alibi_slopes.dtype) {
+    if (V_STREAMS_BIAS || uses(a, FEATURE_BIAS)) rules.unit = 1;
+    if (uses(a, FEATURE_ODD_SCALE | FEATURE_SOFTCAP) && !unit_is_safe(rules.unit)) rules.unit = 1;
+    if (uses(a, FEATURE_ALIBI)) {
         FOR_UNROLLED (r, 2) {
             tile_row row = find_row(t, tile, lane_row(warp_row, r));
             const float *slopes = (const float *)a->alibi_slopes.data;
             rules.slope[r] =
                 -slopes[row_offset(&a->alibi_slopes, tile->index, 0, row.head)] * fast_reciprocal(rules.unit);
             rules.position[r] = query_position(a, tile->sequence, row.query) - lane_column();
+        }
+    }
+    if (uses(a, FEATURE_DROPOUT)) {
+        uint64_t stream = dropout_stream(&a->dropout);
+        FOR_UNROLLED (r, 2) {
+            tile_row row = find_row(t, tile, lane_row(warp_row, r));
+            rules.dropout[r] = dropout_row(stream, tile->index, row.head, row.query);
         }
     }
     return rules;
@@ -77,14 +87,15 @@ INLINE bool is_only_capped(const fv_attention *a) {
 INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
                          const fv_attention *a) {
     float held = rules->scale; /* what the registers still have to be multiplied by */
-    if (a->softcap > 0) {
+    if (uses(a, FEATURE_SOFTCAP)) {
         cap_scores(scores, keys, rules);
         held = a->softcap;
     }
-    if (held != rules->unit) { /* the unit is 1 */
+    if (V_SERVES(FEATURE_SOFTCAP | FEATURE_BIAS | FEATURE_ODD_SCALE) &&
+        held != rules->unit) { /* the unit is 1 */
         FOR_UNROLLED (i, keys / 2) scores[i] *= held;
     }
-    if (a->alibi_slopes.dtype) {
+    if (uses(a, FEATURE_ALIBI)) {
         float distance[2] = {(float)(rules->position[0] - first_key),
                              (float)(rules->position[1] - first_key)};
         FOR_UNROLLED (i, keys / 2)
@@ -96,18 +107,30 @@ INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score
 INLINE void modify_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
                           const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
     shape_scores(scores, keys, first_key, rules, &t->problem);
-    if (V_SERVES(FEATURE_BIAS) && t->problem.bias.dtype) add_bias(scores, keys, first_key, t, tile, warp_row);
+    if (uses(&t->problem, FEATURE_BIAS)) add_bias(scores, keys, first_key, t, tile, warp_row);
 }
 
 /* Turns a block's products into scores, with -inf for hidden keys. It modifies `step` keys at a time, which
  * bounds the registers that a bias is loaded into. */
 INLINE void make_scores(float *scores, int step, key_block block, const score_rules *rules, const fv_tiled *t,
                         const fv_tile *tile, int32_t warp_row) {
-    if (V_SCORED) {
+    if (V_SCORED && !V_STREAMS_BIAS) { /* a streamed bias is added with the scale, and excludes the rest */
         FOR_UNROLLED (i, V_KEYS / step)
             modify_scores(scores + i * step / 2, step, block.first_key + i * step, rules, t, tile, warp_row);
     }
     if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
+}
+
+/* Zeroes the 16-bit weights that dropout does not keep, once their rows have summed them. The plan puts the
+ * gain into the output's scale. */
+INLINE void drop_weights(uint32_t *weights, int keys, int32_t first_key, const score_rules *rules,
+                         const fv_attention *a) {
+    if (!uses(a, FEATURE_DROPOUT)) return;
+    FOR_UNROLLED (i, keys / 2) {
+        uint32_t code = dropout_code(first_key + lane_column() + column_of(i));
+        if (!dropout_keeps(a->dropout.threshold, rules->dropout[row_of(i)], code))
+            weights[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;
+    }
 }
 
 #endif

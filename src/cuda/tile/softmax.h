@@ -81,11 +81,16 @@ INLINE void softmax_first(softmax_rows *rows, uint32_t *weights, float *scores, 
     weigh_anew(rows, weights, rows->sum, scores, keys, dtype, rate);
 }
 
+/* The factor by which weights change when their reference does. */
+INLINE float weight_change(float from, float to, float rate) {
+    return to == from ? 1 : fast_exp2((from - to) * rate);
+}
+
 /* Returns the factor that makes up for the move in what row r has accumulated. */
 INLINE float move_reference(softmax_rows *rows, int r, float to, float rate) {
     float from = rows->reference[r];
     rows->reference[r] = to;
-    return to == from ? 1 : fast_exp2((from - to) * rate);
+    return weight_change(from, to, rate);
 }
 
 /* Raises the references of the rows whose `sum` is over the limit. The others' factor is 1. */

@@ -10,6 +10,7 @@ void all_cases(void) {
     hard_cases();
     scale_cases();
     promise_cases();
+    extreme_cases();
     dropout_cases();
     backward_hard_cases();
     backward_promise_cases();

@@ -36,8 +36,9 @@ enum {
     PAGED = 8,
     SCALED = 16,
     PORTABLE = 32,
-    BIASED = 64,
-    OPTION_SETS = 128
+    WITH_BIAS = 64,
+    WITH_DROPOUT = 128,
+    OPTION_SETS = 256
 };
 enum { PER_SHAPE = COUNT_OF(types) * COUNT_OF(dims) * OPTION_SETS, CATALOGUE = PER_SHAPE * COUNT_OF(shapes) };
 
@@ -59,12 +60,14 @@ static problem from_catalogue(int index) {
     if (index & CAUSAL) p.flags |= FOVEA_CAUSAL;
     if (index & SOFTCAP) p.softcap = 10;
     if (index & MASKED) p.mask = (pattern){FOVEA_BOOL, .broadcast = OVER_HEADS, .hidden_share = 30};
-    if (index & BIASED) p.bias = (pattern){FOVEA_F32, .broadcast = OVER_HEADS};
+    if (index & WITH_BIAS)
+        p.bias = (pattern){is_8_bit(p.q.dtype) ? FOVEA_F32 : p.q.dtype, .broadcast = OVER_HEADS};
     if (index & PAGED) p.keys.page_size = 16;
     if (index & SCALED && is_8_bit(p.k.dtype)) {
         p.k.scale = p.v.scale = BLOCK_SCALE;
         p.k.block = p.v.block = 32;
     }
+    if (index & WITH_DROPOUT) p.dropout = 0.25;
     if (index & PORTABLE) p.flags |= FOVEA_PORTABLE;
     return p;
 }
@@ -75,6 +78,7 @@ static const char *planned_kernel(const problem *p) {
     int page = p->keys.page_size, keys = p->keys.length, pages = page ? (keys + page - 1) / page : 1;
     fovea_attention_args a =
         FOVEA_ATTENTION_ARGS(.flags = p->flags, .on = {.device = settings.device}, .softcap = p->softcap,
+                             .dropout_p = p->dropout,
                              .q = fovea_contiguous(NULL, p->q.dtype, 1, p->queries.length, p->heads, p->dim),
                              .k = fovea_contiguous(NULL, p->k.dtype, pages, page ? page : keys, p->kv_heads,
                                                    p->dim),

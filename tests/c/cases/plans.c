@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     int q_dtype, kv_dtype, kv_heads, group, dim, page_size, splits;
     uint32_t flags;
-    bool packed, lengths, masked;
+    bool packed, lengths, masked, keys_contiguous;
 } kind;
 
 /* No array exists: planning only notes which pointers are given. */
@@ -28,6 +28,11 @@ static fovea_attention_args shapes_only(kind k, extent e) {
                              .kv_seqs = {.lengths = k.lengths ? given : NULL, .max_length = e.key_hint});
     a.k = a.v = k.page_size ? fovea_contiguous(NULL, k.kv_dtype, 1000, k.page_size, k.kv_heads, k.dim)
                             : fovea_contiguous(NULL, k.kv_dtype, e.batch, e.keys, k.kv_heads, k.dim);
+    if (k.keys_contiguous) { /* the strides do not depend on the extent, as in a cache */
+        const int64_t capacity = 1 << 16;
+        memcpy(a.v.stride, (int64_t[]){capacity * k.dim * k.kv_heads, 1, capacity * k.dim, capacity},
+               sizeof a.v.stride);
+    }
     if (k.page_size)
         a.kv_seqs.pages =
             (fovea_page_table){.k = given, .rows = e.batch, .columns = e.keys / k.page_size + 1};
@@ -47,6 +52,7 @@ static kind draw_kind(void) {
     k.packed = one_in(2);
     k.lengths = one_in(2);
     k.masked = one_in(4);
+    k.keys_contiguous = !k.page_size && one_in(4);
     return k;
 }
 
@@ -67,9 +73,10 @@ static extent draw_within(extent most) {
 
 static void workspace_is_an_upper_bound(void) {
     kind k = draw_kind();
-    note("q=%s kv=%s heads=%dx%d dim=%d page=%d splits=%d flags=%#x%s%s%s", fovea_dtype_name(k.q_dtype),
+    note("q=%s kv=%s heads=%dx%d dim=%d page=%d splits=%d flags=%#x%s%s%s%s", fovea_dtype_name(k.q_dtype),
          fovea_dtype_name(k.kv_dtype), k.kv_heads, k.group, k.dim, k.page_size, k.splits, k.flags,
-         k.packed ? " packed" : "", k.lengths ? " lengths" : "", k.masked ? " masked" : "");
+         k.packed ? " packed" : "", k.lengths ? " lengths" : "", k.masked ? " masked" : "",
+         k.keys_contiguous ? " keys-contiguous" : "");
     for (int i = 0; i < 200 && !case_is_decided(); i++) {
         extent e[2] = {draw_within((extent){256, 8192, 1 << 16})};
         e[1] = draw_within(e[0]);
@@ -93,6 +100,10 @@ static fovea_plan plan_of(const fovea_attention_args *a) {
     return plan;
 }
 
+static bool is_plain(fovea_plan plan) {
+    return strcmp(plan.kernel, "plain") == 0;
+}
+
 void plan_cases(void) {
     for (int i = 0; i < 40; i++)
         CASE ("plans/workspace-bound/%03d", i) workspace_is_an_upper_bound();
@@ -111,6 +122,22 @@ void plan_cases(void) {
         paged.dim = 50;
         fovea_attention_args a = shapes_only(paged, (extent){4, 1, 1000});
         EXPECT(!(plan_of(&a).repacked & (FOVEA_OPERAND_K | FOVEA_OPERAND_V)));
+    }
+    CASE ("plans/turned-cache-keeps-its-kernel") {
+        kind turned = {FOVEA_E4M3, FOVEA_E4M3, .kv_heads = 8,
+                       .group = 4, .dim = 128, .keys_contiguous = true};
+        for (int lengths = 0; lengths < 2; lengths++) {
+            turned.lengths = lengths;
+            fovea_attention_args large = shapes_only(turned, (extent){1, 1, 1 << 16}),
+                                 small = shapes_only(turned, (extent){1, 1, 4096});
+            EXPECT(plan_of(&small).workspace_bytes <= plan_of(&large).workspace_bytes);
+            EXPECT(is_plain(plan_of(&small)) == is_plain(plan_of(&large)));
+        }
+    }
+    CASE ("plans/padded-prefill-is-no-cache") {
+        kind padded = {FOVEA_F16, FOVEA_F16, .kv_heads = 16, .group = 1, .dim = 100, .lengths = true};
+        fovea_attention_args a = shapes_only(padded, (extent){8, 2048, 2048});
+        EXPECT(!is_plain(plan_of(&a)) || settings.allow_unsupported);
     }
     CASE ("plans/kernel-is-listed") {
         fovea_attention_args a = shapes_only(usual, (extent){2, 1000, 1000});

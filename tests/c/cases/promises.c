@@ -1,5 +1,4 @@
-/* promises/: what holds beyond accuracy. The same bits, live NaN, extreme scores, empty calls, threads. */
-#include <math.h>
+/* promises/: what holds beyond accuracy. The same bits, empty calls, and host threads. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -116,61 +115,12 @@ static void invariance_cases(void) {
     CASE ("promises/invariant/window")
         batch_invariance((problem){.flags = FOVEA_HAS_WINDOW_LEFT, .window_left = 700, .sinks = true}, 3,
                          2100);
+    CASE ("promises/invariant/long-sums") {
+        if (needs_sizes(GPU_SIZES)) batch_invariance((problem){.heads = 7, .kv_heads = 1}, 128, 40000);
+    }
     CASE ("promises/invariant/fixed-splits") batch_invariance((problem){.splits = 3}, 2, 1300);
     CASE ("promises/invariant/e4m3") batch_invariance((problem){.dim = 128, .q = {FOVEA_E4M3}}, 5, 1300);
     CASE ("promises/invariant/fp8-cache") batch_invariance((problem){.dim = 128, .k = {FOVEA_E4M3}}, 1, 1300);
-}
-
-/* ---- NaN and extreme scores ---- */
-
-static void nan_cases(const char *name, problem p) {
-    p.batch = 2;
-    p.flags |= FOVEA_CAUSAL;
-    int last_key = p.keys.length - 1;
-    CASE ("promises/live-nan/%s/q-and-k", name) {
-        fovea_attention_args a = make_attention(&p);
-        set(&a.q, (place){0, 0, 0}, 5, NAN);
-        set(&a.k, (place){0, last_key - 1, 0}, 7, NAN);
-        check_attention(&a);
-        EXPECT(isnan(get(&a.out, (place){0, 0, 0}, 0)));
-    }
-    CASE ("promises/live-nan/%s/every-key", name) { /* such a row is not an empty one */
-        fovea_attention_args a = make_attention(&p);
-        for (int j = 0; j <= last_key; j++) set_row_to(&a.k, (place){1, j, 0}, NAN);
-        check_attention(&a);
-    }
-    CASE ("promises/live-nan/%s/v", name) { /* in the first key, which every row of its sequence sees */
-        fovea_attention_args a = make_attention(&p);
-        set_row_to(&a.v, (place){1, 0, 0}, NAN);
-        check_attention(&a);
-    }
-}
-
-/* Scores of `step` times a small whole number, which every type holds exactly. */
-static void extreme_scores(problem p, double offset, double step) {
-    p.flags |= FOVEA_HAS_SCALE;
-    p.scale = 1;
-    fovea_attention_args a = make_attention(&p);
-    set_all(&a.q, 0);
-    for (int i = 0; i < p.queries.length; i++) set(&a.q, (place){0, i, 0}, 0, step);
-    for (int j = 0; j < p.keys.length; j++)
-        set(&a.k, (place){0, j, 0}, 0, offset + draw(0, 8 * j / p.keys.length));
-    check_attention(&a);
-}
-
-static void extreme_cases(const char *name, problem p) {
-    const double steps[] = {32, 0x1p14, 0x1p40, 0x1p120};
-    for (int i = 0; i < COUNT_OF(steps); i++) {
-        CASE ("promises/extreme/%s/%d/positive", name, i) extreme_scores(p, 64, steps[i]);
-        CASE ("promises/extreme/%s/%d/negative", name, i) extreme_scores(p, -72, steps[i]);
-    }
-    p.sinks = true;
-    CASE ("promises/extreme/%s/sinks", name) {
-        p.heads = 2;
-        fovea_attention_args a = make_attention(&p);
-        memcpy((float *)a.sinks, (float[]){1000, -INFINITY}, 2 * sizeof(float));
-        check_attention(&a);
-    }
 }
 
 /* ---- Empty calls and host threads ---- */
@@ -239,15 +189,6 @@ void promise_cases(void) {
                         .queries = {1},
                         .keys = {.lengths = LENGTHS(by_size(1500, 9000, 20000), 3, 700), .page_size = 16}});
     invariance_cases();
-
-    const problem prefill = {.queries = {140}, .keys = {300}},
-                  split = {.queries = {4}, .keys = {600}, .splits = 3};
-    nan_cases("prefill", prefill);
-    nan_cases("split", split);
-    nan_cases("softcap", (problem){.queries = {70}, .keys = {200}, .softcap = 30, .sinks = true});
-    nan_cases("e4m3", (problem){.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}});
-    extreme_cases("prefill", prefill);
-    extreme_cases("split", split);
     for (int axis = 0; axis < 4; axis++)
         CASE ("promises/empty-axis/%d", axis) empty_axis(axis);
     CASE ("promises/host-threads") host_threads();

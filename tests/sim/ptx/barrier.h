@@ -20,6 +20,12 @@ INLINE void barrier_arrive_elected(uint32_t barrier) {
     if (elect_one()) barrier_arrive(barrier);
 }
 
+INLINE void barrier_arrive_after_copies(uint32_t barrier) {
+    sim_copy_commit();
+    sim_copy_wait(0);
+    barrier_arrive(barrier);
+}
+
 INLINE void barrier_expect(uint32_t barrier, uint32_t bytes) {
     sim_barrier_arrive(barrier, bytes);
 }

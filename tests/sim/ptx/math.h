@@ -51,6 +51,14 @@ INLINE uint32_t least_unsigned(uint32_t x, uint32_t y, uint32_t z) {
     return (uint32_t)min_i64(min_i64(x, y), z);
 }
 
+INLINE uint32_t note_nans(uint32_t witness, float x, float y) {
+    return witness || isnan(x) || isnan(y);
+}
+
+INLINE bool saw_nan(uint32_t witness) {
+    return witness;
+}
+
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = (uint64_t)high << 32 | low;
     uint32_t word = 0;

@@ -46,6 +46,10 @@ INLINE void prefetch_to_l2(const void *from, int32_t bytes) {
     sim_require_allocated(from, (size_t)bytes);
 }
 
+INLINE uint32_t load_shared_16(uint32_t address) {
+    return *(const uint16_t *)sim_shared(address, 2, 2);
+}
+
 INLINE uint32_t load_shared_32(uint32_t address) {
     return *(const uint32_t *)sim_shared(address, 4, 4);
 }
@@ -76,7 +80,11 @@ INLINE void store_matrix_x4(uint32_t address, const uint32_t *r) {
 }
 
 INLINE void copy_async_16(uint32_t to, const void *from, bool wanted) {
-    sim_copy_async(to, from, wanted);
+    sim_copy_async(to, from, wanted ? 16 : 0);
+}
+
+INLINE void copy_async_up_to_16(uint32_t to, const void *from, int32_t bytes) {
+    if (bytes > 0) sim_copy_async(to, from, (size_t)min_i32(bytes, 16));
 }
 
 INLINE void copy_commit(void) {

@@ -138,6 +138,10 @@ INLINE void forget_floats(float *x, int n) {
     for (int i = 0; i < n; i++) x[i] = NAN;
 }
 
+INLINE void define_accumulator(float *x, int n) {
+    (void)x, (void)n;
+}
+
 INLINE void pin_words(uint32_t *x, int n) {
     (void)x, (void)n;
 }

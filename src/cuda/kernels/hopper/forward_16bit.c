@@ -6,6 +6,7 @@
  * first product is issued beside the last of the tile before, so there is no bubble between tiles. */
 #include "cuda/kernels/kernel.h"
 
+#include "cuda/kernels/hopper/pipeline/bias.h"
 #include "cuda/kernels/hopper/pipeline/groups.h"
 #include "cuda/kernels/hopper/pipeline/pipeline.h"
 #include "cuda/kernels/hopper/pipeline/staging.h"
@@ -14,25 +15,31 @@
 /* ---- Limits and shared memory ---- */
 
 enum {
-    LOADER_WARPS = 2,
+    LOADER_WARPS = 2 + V_STREAMS_BIAS,
     SLICES = V_KEYS / 16,
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
     BUFFER_BYTES = (V_SHARED_KB - 1) * 1024,
-    /* Two blocks of K and V come first; then staging for the output, a second Q, and more blocks. */
-    SPARE_BYTES = BUFFER_BYTES - Q_BYTES - 2 * (K_BYTES + V_BYTES),
+    /* Two blocks of K and V come first, and one of the bias. Then staging for the output, a second Q, a
+     * second block of the bias, and more of K and V. */
+    BIAS_BYTES = V_STREAMS_BIAS ? V_ROWS * BIAS_PITCH : 0,
+    SPARE_BYTES = BUFFER_BYTES - Q_BYTES - 2 * (K_BYTES + V_BYTES) - BIAS_BYTES,
     STAGING_FIT = SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
     STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : (V_DIM_V + 63) / 64,
-    LEFT_BYTES = SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64),
-    Q_DEPTH = LEFT_BYTES >= Q_BYTES ? 2 : 1,
-    KV_DEPTH = LEFT_BYTES - (Q_DEPTH - 1) * Q_BYTES >= 2 * (K_BYTES + V_BYTES) ? 4 : 2
+    AFTER_STAGING = SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64),
+    Q_DEPTH = AFTER_STAGING >= Q_BYTES ? 2 : 1,
+    AFTER_Q = AFTER_STAGING - (Q_DEPTH - 1) * Q_BYTES,
+    BIAS_DEPTH = AFTER_Q >= BIAS_BYTES ? 2 : 1,
+    KV_DEPTH = AFTER_Q - (BIAS_DEPTH - 1) * BIAS_BYTES >= 2 * (K_BYTES + V_BYTES) ? 4 : 2
 };
 
 typedef struct {
     uint8_t q[Q_DEPTH][Q_BYTES], k[KV_DEPTH][K_BYTES], v[KV_DEPTH][V_BYTES];
     uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
+    uint8_t bias[GROUPS][V_STREAMS_BIAS ? BIAS_DEPTH * BIAS_BYTES / GROUPS : 16];
     pipeline control;
+    ring_barriers bias_barriers[GROUPS];
 } shared_state;
 
 static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
@@ -46,6 +53,10 @@ INLINE operand_rings find_rings(const shared_state *s) {
     return rings;
 }
 
+INLINE ring bias_ring(const shared_state *s, int32_t group) {
+    return make_ring(&s->bias_barriers[group], s->bias[group], BIAS_BYTES / GROUPS, BIAS_DEPTH);
+}
+
 /* ---- Consumer ---- */
 
 typedef struct {
@@ -53,6 +64,8 @@ typedef struct {
     uint32_t weights[V_KEYS / 4];
     softmax_rows rows;
     score_rules rules;
+    int32_t first_key; /* of the block that is being weighed */
+    bias_reader bias;
 
     const fv_tiled *t;
     job_reader reader;
@@ -104,6 +117,8 @@ INLINE void release_operands(consumer *c, bool ends_tile) {
 INLINE void finish_scores(consumer *c, key_block block, bool ends_tile) {
     pin_floats(c->scores, V_KEYS / 2);
     release_operands(c, ends_tile);
+    c->first_key = block.first_key;
+    if (V_STREAMS_BIAS) add_streamed_bias(&c->bias, c->scores, c->t);
     make_scores(c->scores, V_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
 }
 
@@ -116,6 +131,7 @@ INLINE void finish_values(consumer *c) {
 
 INLINE key_block begin_tile(consumer *c) {
     c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
+    if (V_STREAMS_BIAS) find_bias_rows(&c->bias, c->t, &current_job(&c->reader)->tile, c->warp_row);
     return next_block(c);
 }
 
@@ -126,6 +142,7 @@ INLINE void begin_rows(consumer *c, key_block block) {
 
 INLINE void weigh_first(consumer *c) {
     softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+    drop_weights(c->weights, V_KEYS, c->first_key, &c->rules, &c->t->problem);
 }
 
 INLINE void issue_step(consumer *c, bool accumulate) {
@@ -137,13 +154,14 @@ INLINE void issue_step(consumer *c, bool accumulate) {
 INLINE void weigh_next(consumer *c) {
     finish_values(c);
     softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
-                 weight_limit(V_Q_TYPE, V_SCORED && c->t->problem.row_max.dtype), c->out, V_DIM_V);
+                 weight_limit(V_Q_TYPE, uses(&c->t->problem, FEATURE_ROW_MAX)), c->out, V_DIM_V);
 }
 
 INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
     WGMMA_WAIT(1);
     finish_scores(c, block, ends_tile);
     weigh_next(c);
+    drop_weights(c->weights, V_KEYS, c->first_key, &c->rules, &c->t->problem);
 }
 
 /* Softcap keeps the special-function unit as busy as the tensor cores. A warp is held while it issues
@@ -178,7 +196,8 @@ INLINE void run_open_blocks(consumer *c, bool *accumulate, bool only_capped) {
         if (only_capped) {
             run_capped_step(c, *accumulate, count == last);
         } else {
-            key_block block = {V_SCORED ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
+            bool needs_keys = V_SERVES(FEATURE_ALIBI | FEATURE_DROPOUT);
+            key_block block = {needs_keys ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
             issue_step(c, *accumulate);
             finish_step(c, block, count == last);
         }
@@ -188,10 +207,11 @@ INLINE void run_open_blocks(consumer *c, bool *accumulate, bool only_capped) {
 /* The blocks of a tile after its first. Returns whether there were any, so that O holds a sum. */
 INLINE bool run_blocks(consumer *c) {
     bool accumulate = false;
-    while (c->reader.visit || continue_tile(&c->reader)) {
-        if (V_SCORED && is_only_capped(&c->t->problem))
+    float aside[ASIDE_FLOATS(V_DIM_V)];
+    while (continue_sums(&c->reader, aside, &c->rows, c->out, V_DIM_V, c->rules.unit * LOG2_E)) {
+        if (V_SERVES(FEATURE_SOFTCAP) && is_only_capped(&c->t->problem))
             run_open_blocks(c, &accumulate, true);
-        else if (!V_SERVES(FEATURE_BIAS)) /* beside a bias, the loop would not be worth its length */
+        else if (V_STREAMS_BIAS || !V_SERVES(FEATURE_BIAS)) /* else it is not worth its length */
             run_open_blocks(c, &accumulate, false);
         if (!c->reader.visit) continue;
         issue_step(c, accumulate);
@@ -220,10 +240,8 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->rings = find_rings(s);
     c->group = warp / 4;
     c->warp_row = 16 * warp;
-
-    /* The first P V overwrites O, but ptxas before CUDA 13 serialises wgmma if O is undefined until then. */
-    FOR_UNROLLED (i, V_DIM_V / 2) c->out[i] = 0;
-    pin_floats(c->out, V_DIM_V / 2);
+    c->bias.ring = bias_ring(s, c->group);
+    define_accumulator(c->out, V_DIM_V / 2);
 
     if (!open_job(&c->reader)) return;
     start_turns(c->group);
@@ -262,12 +280,17 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
-    if (thread_index() == 0)
+    if (thread_index() == 0) {
         init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + LOADER_WARPS);
+        if (V_STREAMS_BIAS) {
+            FOR_UNROLLED (group, GROUPS) init_bias_ring(&s->bias_barriers[group]);
+        }
+    }
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
         produce(p, &s->control, find_rings(s), warp, 1);
+        if (V_STREAMS_BIAS && warp == 3) run_bias_loader(&p->tiled, &s->control.board, bias_ring(s, 0));
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);

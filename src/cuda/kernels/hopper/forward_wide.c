@@ -144,9 +144,12 @@ INLINE void finish_scores(consumer *c, float *scores, bool ends_tile) {
     if (ends_tile) release(&c->rings.q);
 }
 
-INLINE void hand_over_block(consumer *c, float *scores, bool exact_maxima) {
+INLINE void weigh_block(consumer *c, float *scores, bool exact_maxima) {
     softmax_next(&c->rows, c->weights, scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
                  weight_limit(V_Q_TYPE, exact_maxima), c->out, HALF);
+}
+
+INLINE void hand_over_block(consumer *c) {
     send_weights(c);
     add_values(c, 0);
 }
@@ -158,7 +161,8 @@ INLINE void lead_open_blocks(consumer *c) {
         float scores[V_KEYS / 2];
         issue_scores(c, scores);
         finish_scores(c, scores, count == last);
-        hand_over_block(c, scores, false);
+        weigh_block(c, scores, false);
+        hand_over_block(c);
     }
 }
 
@@ -168,19 +172,25 @@ INLINE void lead_block(consumer *c) {
     key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
     finish_scores(c, scores, !tile_has_blocks(&c->reader));
     make_scores(scores, V_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
-    hand_over_block(c, scores, c->t->problem.row_max.dtype);
+    weigh_block(c, scores, c->t->problem.row_max.dtype);
+    drop_weights(c->weights, V_KEYS, block.first_key, &c->rules, &c->t->problem);
+    hand_over_block(c);
 }
 
-INLINE void lead(consumer *c) {
+INLINE bool has_blocks(consumer *c, float *aside) {
+    return continue_sums(&c->reader, aside, &c->rows, c->out, HALF, c->rules.unit * LOG2_E);
+}
+
+INLINE void lead(consumer *c, float *aside) {
     await_full(&c->rings.q);
-    while (c->reader.visit || continue_tile(&c->reader)) {
+    while (has_blocks(c, aside)) {
         if (uses_only(&c->t->problem, BASIC_FEATURES | FEATURE_LATENT)) lead_open_blocks(c);
         if (c->reader.visit) lead_block(c);
     }
 }
 
-INLINE void follow(consumer *c) {
-    while (c->reader.visit || continue_tile(&c->reader)) {
+INLINE void follow(consumer *c, float *aside) {
+    while (has_blocks(c, aside)) {
         receive_weights(c);
         add_values(c, HALF);
     }
@@ -200,10 +210,11 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
         c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
         c->rows = empty_rows();
         FOR_UNROLLED (i, HALF / 2) c->out[i] = 0;
+        float aside[ASIDE_FLOATS(HALF)];
         if (leads)
-            lead(c);
+            lead(c, aside);
         else
-            follow(c);
+            follow(c, aside);
         row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows,
                                      c->rules.unit, leads ? 0 : HALF);
         store_rows(c->t, &to, c->out, HALF);

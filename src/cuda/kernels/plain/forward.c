@@ -5,6 +5,7 @@
  * each lane adds up some channels of their values. Rows never meet, so the batch cannot change them. */
 #include "cuda/kernels/kernel.h"
 
+#include "core/rules/dropout.h"
 #include "core/rules/mask.h"
 #include "core/rules/owner.h"
 #include "core/rules/total.h"
@@ -12,9 +13,9 @@
 
 enum { LANES = 32 };
 
-/* A warp's shared memory. Each lane has every 32nd of `sums` to itself. */
+/* A warp's shared memory. */
 typedef struct {
-    float query[MAX_DIM], sums[MAX_DIM];
+    float query[MAX_DIM];
     int64_t value_rows[LANES];
     float weights[LANES];
 } scratch;
@@ -28,6 +29,11 @@ typedef struct {
     fv_sequence sequence;
     int32_t head, kv_head;
 } query_row;
+
+/* Over the steps so far. In fp32, millions of keys of one value would round the same way at every step. */
+typedef struct {
+    double weights, values[MAX_DIM / LANES]; /* a lane has every 32nd channel */
+} row_sums;
 
 INLINE float largest_of_lanes(float x) {
     FOR_UNROLLED (i, 5) x = fmaxf(x, shuffle_xor_float(x, 1 << i));
@@ -93,11 +99,13 @@ INLINE scored_key score_key(const fv_attention *a, const query_row *r, const flo
                 scale_at(&a->k_scale, sequence, key, r->kv_head);
     if (a->q_v.dtype) dot += dot_value(a, r, result.value_row) * result.value_scale;
     result.score = shape_score(a, r, key, a->scale * dot) + bias;
+    if (result.score == INFINITY) result.score = NAN; /* as in any softmax; only a sink may be infinite */
     return result;
 }
 
 /* Adds the weighted values of the keys whose bit is set in `visible`. */
-INLINE void add_values(int dtype, const fv_view *v, scratch *s, uint32_t visible, float shrink) {
+INLINE void add_values(int dtype, const fv_view *v, const scratch *s, uint32_t visible, float shrink,
+                       row_sums *sums) {
     for (int32_t channel = lane_index(); channel < v->shape[CHANNEL]; channel += LANES) {
         int64_t offset = channel_offset(v, channel);
         float sum = 0;
@@ -109,18 +117,20 @@ INLINE void add_values(int dtype, const fv_view *v, scratch *s, uint32_t visible
                                 : 0;
             FOR_UNROLLED (i, VEC8) sum += s->weights[first + i] * values[i];
         }
-        s->sums[channel] = s->sums[channel] * shrink + sum;
+        sums->values[channel / LANES] = sums->values[channel / LANES] * shrink + sum;
     }
 }
 
-/* Leaves the weighted sum of values in s->sums, and returns the largest visible score. */
-INLINE float attend(const fv_attention *a, const query_row *r, scratch *s, fv_total *total) {
+/* Adds the row's keys to `total` and `sums`, and returns the largest visible score. */
+INLINE float attend(const fv_attention *a, const query_row *r, scratch *s, fv_total *total, row_sums *sums) {
     int32_t lane = lane_index();
     int64_t q_row = head_offset(&a->q, r->owner.place, r->head);
     for (int32_t c = lane; c < round_up(a->dim, VEC8); c += LANES)
         s->query[c] = c < a->dim ? load_channel(&a->q, q_row, c) : 0.0f;
     sync_warp();
 
+    fv_dropout_row dropout =
+        dropout_row(dropout_stream(&a->dropout), r->owner.sequence, r->head, r->owner.token);
     float row_max = -INFINITY;
     fv_interval keys = visible_keys(a, r->sequence, r->owner.token);
     for (int32_t first = keys.begin - keys.begin % LANES; first < keys.end; first += LANES) {
@@ -133,19 +143,22 @@ INLINE float attend(const fv_attention *a, const query_row *r, scratch *s, fv_to
         scored_key key = score_key(a, r, s->query, first + lane, allowed >> lane & 1);
         row_max = fmaxf(row_max, largest_of_lanes(key.score));
         float shrink = raise_total(total, row_max), weight = weight_in(*total, key.score);
-        total->sum += sum_of_lanes(weight);
-        s->weights[lane] = weight * key.value_scale;
+        sums->weights = sums->weights * shrink + sum_of_lanes(weight);
+        bool kept =
+            !has_dropout(a) || dropout_keeps(a->dropout.threshold, dropout, dropout_code(first + lane));
+        s->weights[lane] = kept ? weight * key.value_scale : 0;
         s->value_rows[lane] = key.value_row;
         uint32_t visible = ballot(key.score != -INFINITY);
         sync_warp();
-        /* fp32 has no other kernel, so it gets a loop without the switch on the type. */
+        /* Before Ampere fp32 has no other kernel, so it gets a loop without the switch on the type. */
         if (a->v.dtype == FOVEA_F32)
-            add_values(FOVEA_F32, &a->v, s, visible, shrink);
+            add_values(FOVEA_F32, &a->v, s, visible, shrink, sums);
         else
-            add_values(a->v.dtype, &a->v, s, visible, shrink);
+            add_values(a->v.dtype, &a->v, s, visible, shrink, sums);
         sync_warp();
     }
-    return row_max;
+    total->sum += (float)sums->weights;
+    return isnan(total->sum) ? NAN : row_max;
 }
 
 INLINE void run_row(const fv_attention *a, int64_t index, scratch *s) {
@@ -155,15 +168,18 @@ INLINE void run_row(const fv_attention *a, int64_t index, scratch *s) {
 
     fv_total total = {-INFINITY, 0.0f};
     float row_max = -INFINITY, factor = 0;
-    for (int32_t c = lane; c < a->dim_v; c += LANES) s->sums[c] = 0;
+    row_sums sums;
+    sums.weights = 0;
+    for (int32_t c = lane; c < a->dim_v; c += LANES) sums.values[c / LANES] = 0;
     if (owner.token >= 0) {
         query_row r = {owner, find_sequence(a, owner.sequence), head, head / a->group};
         total = begin_total(a->sinks, head);
-        row_max = attend(a, &r, s, &total);
+        row_max = attend(a, &r, s, &total, &sums);
         factor = total_reciprocal(total) * scale_at(&a->out_scale, owner.sequence, owner.token, head);
     }
     int64_t out_row = head_offset(&a->out, owner.place, head);
-    for (int32_t c = lane; c < a->dim_v; c += LANES) store_channel(&a->out, out_row, c, s->sums[c] * factor);
+    for (int32_t c = lane; c < a->dim_v; c += LANES)
+        store_channel(&a->out, out_row, c, (float)sums.values[c / LANES] * factor);
     if (lane != 0) return;
     if (a->lse.dtype) ((float *)a->lse.data)[head_offset(&a->lse, owner.place, head)] = total_log(total);
     if (a->row_max.dtype) ((float *)a->row_max.data)[head_offset(&a->row_max, owner.place, head)] = row_max;

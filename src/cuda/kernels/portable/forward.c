@@ -115,6 +115,8 @@ INLINE void find_weights(warp_state *w, strip_weights *weights, uint32_t buffer,
     FOR_UNROLLED (strip, STRIPS)
         softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE,
                      w->rules[0].unit * LOG2_E, limit, w->out[strip], WARP_COLUMNS);
+    FOR_UNROLLED (strip, STRIPS)
+        drop_weights(weights[strip], WARP_KEYS, first_key, &w->rules[strip], &w->t->problem);
 }
 
 /* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */

@@ -3,6 +3,7 @@
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_JOBS_H
 
 #include "cuda/kernels/hopper/pipeline/ring.h"
+#include "cuda/tile/long_sums.h"
 #include "cuda/tile/masking.h"
 
 /* Up to 32 blocks of a tile. A job with nothing to visit is the last. */
@@ -11,6 +12,7 @@ typedef struct {
     block_set blocks;
     sloped_band band;
     int32_t ends_tile;
+    uint32_t sum_moves; /* to be made before its first block; see tile/long_sums.h */
 } job;
 
 typedef struct {
@@ -71,6 +73,17 @@ INLINE bool continue_tile(job_reader *reader) {
     if (any_lane(current_job(reader)->ends_tile)) return false;
     close_job(reader);
     open_job(reader);
+    return true;
+}
+
+/* For a consumer whose products accumulate on the tensor cores: whether its tile has another block. Between
+ * two jobs it moves its sums as the job says. */
+INLINE bool continue_sums(job_reader *reader, float *aside, softmax_rows *rows, float *out, int columns,
+                          float rate) {
+    if (reader->visit) return true;
+    if (!continue_tile(reader)) return false;
+    uint32_t moves = (uint32_t)shuffle((int32_t)current_job(reader)->sum_moves, 0);
+    if (RARELY(moves)) move_sums(moves, aside, rows, out, columns, rate);
     return true;
 }
 

@@ -26,7 +26,7 @@ INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel
 }
 
 INLINE void publish(const fv_attention *a, job_board *board, ring *jobs, const fv_tile *tile,
-                    block_set blocks, bool ends_tile) {
+                    block_set blocks, bool ends_tile, uint32_t sum_moves) {
     await_empty(jobs);
     if (elect_one()) {
         job *next = &board->jobs[ring_stage(jobs)];
@@ -36,6 +36,7 @@ INLINE void publish(const fv_attention *a, job_board *board, ring *jobs, const f
         }
         next->blocks = blocks;
         next->ends_tile = ends_tile;
+        next->sum_moves = sum_moves;
         barrier_arrive(full_barrier(jobs));
     }
     advance(jobs);
@@ -66,15 +67,17 @@ INLINE void run_scheduler(const fv_hopper *p, job_board *board, ring q, panel_la
         if (turn < 0) continue;
         if (!found) break;
 
+        sum_length summed = {0, 0};
         for (bool first = true; blocks.visit; first = false) {
             block_set later = later_blocks(t, &tile, blocks);
-            publish(&t->problem, board, &jobs, &tile, blocks, !later.visit);
+            publish(&t->problem, board, &jobs, &tile, blocks, !later.visit,
+                    plan_moves(&summed, count_bits(blocks.visit) * V_KEYS, !later.visit));
             if (first) load_queries(p, &tile, &q, layout, latent);
             blocks = later;
         }
         barrier_wait(shared_address(&board->tile_wanted), (uint32_t)turn % 2);
     }
-    publish(&t->problem, board, &jobs, NULL, none, true);
+    publish(&t->problem, board, &jobs, NULL, none, true, 0);
 }
 
 /* K or V, as its loader sees it. */
