@@ -8,6 +8,7 @@
 
 #include "cuda/kernels/portable/copies.h"
 #include "cuda/kernels/portable/products.h"
+#include "cuda/tile/long_sums.h"
 #include "cuda/tile/masking.h"
 #include "cuda/tile/next_tile.h"
 #include "cuda/tile/output.h"
@@ -140,6 +141,23 @@ INLINE void add_values(warp_state *w, strip_weights *weights, uint32_t buffer, i
     }
 }
 
+/* Multiplies the accumulators by their unit. */
+INLINE void apply_value_unit(warp_state *w) {
+    float unit[2] = {w->units.unit, w->units.unit};
+    FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, unit);
+}
+
+typedef float strip_aside[ASIDE_FLOATS(WARP_COLUMNS)];
+
+/* What is set aside has no unit. The zeros that it leaves behind may keep theirs. */
+INLINE void move_warp_sums(warp_state *w, uint32_t moves, strip_aside *aside) {
+    if (BYTES) apply_value_unit(w);
+    if (BYTES && !(moves & SET_ASIDE)) w->units.unit = 1;
+    FOR_UNROLLED (strip, STRIPS)
+        move_sums(moves, aside[strip], &w->rows[strip], w->out[strip], WARP_COLUMNS,
+                  w->rules[0].unit * LOG2_E);
+}
+
 /* ---- The blocks of a tile ---- */
 
 /* Every lane has the same set already. The shuffles prove that to ptxas, which then keeps the loop's
@@ -234,6 +252,8 @@ INLINE void run_blocks(warp_state *w, block_set set) {
     if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
     begin_rows(w);
 
+    strip_aside aside[STRIPS];
+    sum_length summed = {0, 0};
     NO_UNROLL for (uint32_t stage = 0; block.index != NO_BLOCK; stage = next_stage(stage)) {
         listed_block next = next_block(w, &set);
         if (V_LATENT)
@@ -241,6 +261,8 @@ INLINE void run_blocks(warp_state *w, block_set set) {
         else
             run_block(w, block, next, stage);
         block = next;
+        uint32_t moves = plan_moves(&summed, V_KEYS, block.index == NO_BLOCK);
+        if (RARELY(moves)) move_warp_sums(w, moves, aside);
     }
 }
 
@@ -283,10 +305,7 @@ INLINE void gather_warps(warp_state *w, int32_t warp) {
 }
 
 INLINE void store_tile(warp_state *w, int32_t warp) {
-    if (BYTES) {
-        float unit[2] = {w->units.unit, w->units.unit};
-        FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, unit);
-    }
+    if (BYTES) apply_value_unit(w);
     if (SPLIT_KEYS) gather_warps(w, warp);
     int32_t column = SPLIT_KEYS ? warp * STORED_COLUMNS : w->column;
     /* One copy of the stores, which are long, serves every strip: each moves up in its turn. */
