@@ -66,7 +66,9 @@ static bool serves(const fv_cpu_kernel *kernel, const fv_attention *a) {
     if (!a || !kernel->multiplies_bf16) return true;
     float scale = fabsf(a->scale);
     bool ordinary = scale == 0 || (scale >= 1 / ORDINARY_SCALE && scale <= ORDINARY_SCALE);
-    return ordinary && a->q.dtype == FOVEA_BF16 && a->k.dtype == FOVEA_BF16 && a->v.dtype == FOVEA_BF16;
+    /* V's scale must wait for the output: in the weights, it would round even the largest. */
+    bool scales_can_wait = !has_scaled_latent(a) && !(a->v_scale.data && a->v_scale.block);
+    return ordinary && scales_can_wait && a->q.dtype == FOVEA_BF16;
 }
 
 /* The index of the kernel that FOVEA_CPU_ISA names, or -1 if it is not set. */

@@ -12,6 +12,7 @@
 #include "cpu/layout.h"
 
 enum {
+    MAX_TILE_ROWS = 1024,
     SEGMENT_UNIT = 128, /* keys; whole blocks for every instruction set */
     /* Unless the caller sets `splits`, a long sequence has as many segments as have results of SEGMENT_FLOATS
      * in all, but enough for many threads, and none too short to be worth joining. */
@@ -45,7 +46,7 @@ typedef struct {
 /* Sizes in bytes are multiples of CACHE_LINE. */
 typedef struct {
     const char *name, *architecture;
-    bool multiplies_bf16; /* and so serves no other type */
+    bool multiplies_bf16; /* and so serves only bf16 queries */
     int32_t panel_rows;
 
     /* The most panels that a tile may have, over all its heads, and the scratch memory it then needs. */
@@ -89,6 +90,15 @@ fovea_status fv_choose_cpu_kernel(const fv_attention *a, const fv_cpu_kernel **k
 /* Whether the processor has AMX for bf16, and the operating system lets this process use it. */
 bool fv_amx_is_usable(void);
 
+INLINE bool is_one(const fv_scale *scale) {
+    return !scale->data && scale->value == 1;
+}
+
+/* The first product then adds terms of K and of V, whose scales cannot wait until after it. */
+INLINE bool has_scaled_latent(const fv_attention *a) {
+    return a->q_v.dtype && !(is_one(&a->k_scale) && is_one(&a->v_scale));
+}
+
 INLINE int64_t row_count(const fv_attention *a, fv_sequence s) {
     return (int64_t)s.q.length * a->group;
 }
@@ -101,6 +111,7 @@ INLINE fv_interval live_keys(const fv_attention *a, fv_sequence s) {
 /* Segment n of a sequence starts at n times this key. */
 INLINE int32_t segment_keys(const fv_attention *a, fv_sequence s) {
     int64_t parts = a->splits;
+    if (!parts && row_count(a, s) > MAX_TILE_ROWS) return LONGEST_SEGMENT; /* it has tiles for many threads */
     if (!parts) {
         int64_t floats = max_i64((int64_t)s.q.length * a->heads, 1) * max_i32(a->dim_v, 1);
         parts = min_i64(max_i64(SEGMENT_FLOATS / floats, FEWEST_SEGMENTS), MAX_SPLITS);

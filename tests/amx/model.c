@@ -93,6 +93,12 @@ FORCE_INLINE vec round_to_packets(vec a, vec b) {
     return load(halves);
 }
 
+FORCE_INLINE vec e4m3_to_packets(const uint8_t *from) {
+    float values[2 * LANES];
+    for (int i = 0; i < 2 * LANES; i++) values[i] = e4m3_to_float(from[i]);
+    return round_to_packets(load(values), load(values + LANES));
+}
+
 #include "cpu/products/bf16.h"
 #include "cpu/products/tiles.h"
 

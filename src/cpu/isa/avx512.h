@@ -54,6 +54,20 @@ FORCE_INLINE hvec to_f16(vec x) {
 FORCE_INLINE vec round_to_packets(vec a, vec b) {
     return (vec)_mm512_cvtne2ps_pbh(b, a);
 }
+
+/* A normal number's fields only move, and its exponent gets the larger bias. The eight subnormal codes and
+ * the NaN follow each other, modulo 128, and are looked up by their low five bits. */
+FORCE_INLINE vec e4m3_to_packets(const void *from) {
+    typedef uint16_t halves __attribute__((vector_size(64)));
+    static const uint16_t SPECIAL[] = {0,      0x3b00, 0x3b80, 0x3bc0,       0x3c00,
+                                       0x3c20, 0x3c40, 0x3c60, [31] = 0x7fc0};
+    halves code = (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+    halves next = (code + 1) & 0x7f, normal = (next << 4) + (((127 - 7) << 7) - (1 << 4));
+    __mmask32 special = _mm512_cmple_epu16_mask((__m512i)next, _mm512_set1_epi16(8));
+    __m512i magnitudes =
+        _mm512_mask_permutexvar_epi16((__m512i)normal, special, (__m512i)code, (__m512i)load(SPECIAL));
+    return (vec)((halves)magnitudes | (code & 0x8000));
+}
 #endif
 
 #endif

@@ -81,7 +81,9 @@ static void differentiate_block(gradient_bench *bench, gradient_panel *const *pa
         if (has_dropout(w->a)) apply_dropout(w, p, &seen, 1, w->scores); /* dv takes the gain */
         if (b->dv.dtype) add_to_keys(w, p, seen.scored, w->scores, g->d_out, w->a->dim_v, sums + w->size.key);
         if (b->dk.dtype) add_to_keys(w, p, seen.scored, bench->d_scores, g->q, w->a->dim, sums);
-        if (b->dq.dtype) weigh_block(w, keys, w->a->dim, bench->d_scores, p->width, seen.keys, NULL, g->dq);
+        if (!b->dq.dtype) continue;
+        pack_right(bench->d_scores, seen.scored, p->width);
+        weigh_block(w, keys, w->a->dim, bench->d_scores, p->width, seen.keys, NULL, g->dq);
     }
 }
 

@@ -4,7 +4,10 @@
 
 #include "cpu/kernel/narrow.h"
 
-enum { SCALE_KEYS = 32 }; /* divides the keys that share an entry of K's or V's scale */
+enum {
+    SCALE_KEYS = 32, /* divides the keys that share an entry of K's or V's scale */
+    PACKING_STEP = 8 /* rows for each prefetch_step */
+};
 
 /* Blocks start at multiples of KEY_BLOCK. Arrays are indexed by a key's distance from that start. */
 typedef struct {
@@ -49,21 +52,17 @@ FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block,
 
 /* Replaces what is being prefetched. */
 static void expect_block(workbench *w, const key_block *block, int32_t head) {
-    w->ahead.next = w->ahead.count = 0;
+    restart_queue(&w->ahead);
     if (is_empty(block->keys)) return;
     queue_rows(&w->ahead, block_rows(w, block, head, false));
     queue_rows(&w->ahead, block_rows(w, block, head, true));
 }
 
-FORCE_INLINE bool is_one(const fv_scale *scale) {
-    return !scale->data && scale->value == 1;
-}
-
-static void pack_operand(const workbench *w, const key_block *block, int32_t head, bool values) {
+static void pack_operand(workbench *w, const key_block *block, int32_t head, bool values) {
     const fv_scale *scale = values ? &w->a->v_scale : &w->a->k_scale;
     row_transfer t = block_rows(w, block, head, values);
     float factors[KEY_BLOCK];
-    if (!is_one(scale)) {
+    if (PACK == 1 && !is_one(scale)) {
         for (int32_t i = 0; i < t.rows; i++) {
             int32_t key = block->keys.begin + i;
             factors[i] =
@@ -71,11 +70,16 @@ static void pack_operand(const workbench *w, const key_block *block, int32_t hea
         }
         t.factors = factors;
     }
-    pack_rows(t);
+    for (int32_t left = t.rows; left > 0; left -= PACKING_STEP) {
+        t.rows = min_i32(left, PACKING_STEP);
+        pack_rows(t);
+        prefetch_step(&w->ahead);
+        t = skip_rows(t, t.rows);
+    }
 }
 
-/* Fills w->block with one head's keys and values, dequantised. */
-static void pack_block(const workbench *w, const key_block *block, int32_t head) {
+/* Fills w->block with one head's keys and values. Floats are dequantised; bf16 would be rounded by that. */
+static void pack_block(workbench *w, const key_block *block, int32_t head) {
     pack_operand(w, block, head, false);
     pack_operand(w, block, head, true);
 
@@ -96,31 +100,30 @@ FORCE_INLINE left_operand packed_values(const workbench *w) {
 
 /* Transposes the whole granules that the block's keys touch. `rows` starts at the block's key 0, and so does
  * the result's depth. */
-static left_operand transpose_block(const workbench *w, const key_block *block, left_operand rows,
+static left_operand transpose_block(workbench *w, const key_block *block, left_operand rows,
                                     int32_t channels) {
     int32_t begin = (block->keys.begin - block->origin) & -GRANULE,
             end = padded(block->keys.end - block->origin);
     left_operand t = transpose_rows(rows.data + begin * rows.across, rows.across, end - begin, channels,
-                                    w->transposed + begin / PACK);
+                                    w->transposed + begin / PACK, &w->ahead);
     t.data -= begin / PACK * t.along;
     return t;
 }
 
-/* sums = decay * sums + `transposed` times `factors`, which are [key][width] and are used up. Only `keys`
- * have factors other than 0. */
-static void weigh_block(workbench *w, left_operand transposed, int32_t channels, float *factors,
+/* sums = decay * sums + `transposed` times `factors`, a right operand that starts at the block's key 0. Only
+ * `keys` have factors other than 0. */
+static void weigh_block(workbench *w, left_operand transposed, int32_t channels, const packet *factors,
                         int32_t width, fv_interval keys, const float *decay, float *sums) {
     if (PACK > 1) keys = (fv_interval){keys.begin & -GRANULE, padded(keys.end)};
-    int32_t depth = keys.end - keys.begin;
     transposed.data += keys.begin / PACK * transposed.along;
     multiply(&(product){.left = transposed,
-                        .right = pack_right(factors + keys.begin * width, depth, width),
+                        .right = factors + keys.begin / PACK * width,
                         .sums = sums,
                         .right_pitch = width,
                         .sums_pitch = width,
                         .rows = channels,
                         .lanes = width,
-                        .depth = depth,
+                        .depth = keys.end - keys.begin,
                         .adds = true,
                         .decay = decay},
              &w->ahead);
@@ -144,11 +147,9 @@ static void dot_block(workbench *w, left_operand rows, const packet *columns, in
 
 /* ---- Rows for narrow panels ---- */
 
-/* Whether a row_table can point into K and V themselves. With a q_v, scales cannot wait until after the first
- * product, since it adds terms of K and of V. */
+/* Whether a row_table can point into K and V themselves. */
 static bool readable_in_place(const fv_attention *a) {
-    bool scaled = !is_one(&a->k_scale) || !is_one(&a->v_scale);
-    return a->k.dtype == a->v.dtype && a->k.dtype != FOVEA_I8 && !(scaled && a->q_v.dtype) &&
+    return a->k.dtype == a->v.dtype && a->k.dtype != FOVEA_I8 && !has_scaled_latent(a) &&
            has_adjacent_channels(&a->k) && has_adjacent_channels(&a->v) && a->dim % LANES == 0 &&
            a->dim_v % LANES == 0;
 }

@@ -14,9 +14,11 @@ FORCE_INLINE int32_t padded(int32_t count) {
     return (count + GRANULE - 1) & -GRANULE;
 }
 
-/* How many of a row's first `count` channels can be moved as whole vectors. */
+/* How many of a row's first `count` channels can be moved as whole vectors. The last may overlap the one
+ * before. */
 FORCE_INLINE int32_t vector_channels(const fv_view *view, int32_t count) {
-    return view->stride[CHANNEL] == 1 || view->layout == FOVEA_BLOCKED_32 ? count & -LANES : 0;
+    if (view->layout == FOVEA_BLOCKED_32) return count & -LANES;
+    return view->stride[CHANNEL] == 1 && count >= LANES ? count : 0;
 }
 
 /* An e4m3 number is 256 times the f16 whose exponent and fraction fields hold the same values. Shifting puts
@@ -51,17 +53,25 @@ typedef struct {
     int64_t pitch;
 } row_transfer;
 
+FORCE_INLINE row_transfer skip_rows(row_transfer t, int32_t rows) {
+    t.offsets += rows;
+    t.to += rows * t.pitch;
+    if (t.factors) t.factors += rows;
+    return t;
+}
+
 FORCE_INLINE void load_rows_of(int dtype, row_transfer t) {
     const fv_view view = *t.view; /* a copy, which the stores below cannot alias */
     int32_t whole = vector_channels(&view, t.channels);
     for (int32_t i = 0; i < t.rows; i++, t.to += t.pitch) {
         int64_t row = t.base + t.offsets[i];
         float factor = t.factors ? t.factors[i] : 1;
-        for (int32_t c = 0; c < whole; c += LANES) {
+        for (int32_t c = whole & -LANES; c < padded(t.channels); c += LANES) store(t.to + c, splat(0));
+        for (int32_t next = 0; next < whole; next += LANES) {
+            int32_t c = min_i32(next, whole - LANES);
             int64_t at = row + (dtype_bytes(dtype) == 1 ? channel_offset(&view, c) : c);
             store(t.to + c, load_vector(view.data, dtype, at) * factor);
         }
-        for (int32_t c = whole; c < padded(t.channels); c += LANES) store(t.to + c, splat(0));
         for (int32_t c = whole; c < t.channels; c++)
             t.to[c] = load_element(view.data, dtype, row + channel_offset(&view, c)) * factor;
     }
@@ -88,7 +98,8 @@ FORCE_INLINE hvec to_bf16(vec x) {
 static void store_row(const fv_view *view, int64_t row, const float *from, int32_t channels, float factor) {
     int dtype = view->dtype;
     int32_t whole = dtype_bytes(dtype) > 1 ? vector_channels(view, channels) : 0;
-    for (int32_t c = 0; c < whole; c += LANES) {
+    for (int32_t next = 0; next < whole; next += LANES) {
+        int32_t c = min_i32(next, whole - LANES);
         vec x = load(from + c) * factor;
         if (dtype == FOVEA_F32) {
             store((float *)view->data + row + c, x);

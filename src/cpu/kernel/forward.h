@@ -56,13 +56,30 @@ static workbench *open_tile(const fv_attention *a, const fv_cpu_tile *tile, char
 
 /* ---- One block ---- */
 
-/* Turns the dot products in w->scores into weights, and takes them into the panel's segment. */
+/* Multiplies w->scores by the scale of each key. */
+static void apply_cache_scale(workbench *w, const panel *p, const visibility *seen, const fv_scale *scale) {
+    if (is_one(scale)) return;
+    for (int32_t key = seen->scored.begin; key < seen->scored.end; key += GRANULE) {
+        float factor = scale_at(scale, w->tile.sequence, seen->origin + key, p->head[0] / w->a->group);
+        scale_scores(w, p, (fv_interval){key, key + GRANULE}, factor);
+    }
+}
+
+/* Turns the dot products in w->scores into weights, and takes them into the panel's segment.
+ *
+ * Only rows that were packed as floats have been dequantised. Otherwise the scores take K's scale, and V's
+ * goes to the weights, or to the output if the weights will be rounded. */
 static void apply_softmax(workbench *w, const panel *p, const visibility *seen, float decay[PANEL_ROWS]) {
     if (!p->segment->started) start_state(w, p, p->segment);
+    bool dequantised = PACK == 1 && !(is_narrow(p) && readable_in_place(w->a));
+    if (!dequantised) apply_cache_scale(w, p, seen, &w->a->k_scale);
     cap_scores(w, p, seen);
     bias_and_hide_scores(w, p, seen);
-    compute_weights(w, p, seen->scored, decay);
-    if (has_dropout(w->a)) apply_dropout(w, p, seen, 1, w->scores); /* the output takes the gain */
+    compute_weights(w, p, seen->scored, !has_dropout(w->a), decay);
+    if (!dequantised && PACK == 1) apply_cache_scale(w, p, seen, &w->a->v_scale);
+    if (!has_dropout(w->a)) return;
+    apply_dropout(w, p, seen, 1, w->scores); /* the output takes the gain */
+    if (!is_narrow(p)) pack_right(w->scores, seen->scored, p->width);
 }
 
 static void attend_wide(workbench *w, const panel *p, const visibility *seen,
@@ -75,21 +92,10 @@ static void attend_wide(workbench *w, const panel *p, const visibility *seen,
                 p->segment->values);
 }
 
-/* Rows that are read in place have not been dequantised, so their scores or weights take the scale. */
-static void apply_cache_scale(workbench *w, const panel *p, const visibility *seen, const fv_scale *scale) {
-    if (is_one(scale) || !readable_in_place(w->a)) return;
-    for (int32_t key = seen->scored.begin; key < seen->scored.end; key += GRANULE) {
-        float factor = scale_at(scale, w->tile.sequence, seen->origin + key, p->head[0] / w->a->group);
-        scale_scores(w, p, (fv_interval){key, key + GRANULE}, factor);
-    }
-}
-
 static void attend_narrow(workbench *w, const panel *p, const visibility *seen, const row_table *rows) {
     float decay[PANEL_ROWS];
     score_narrow(w, p, rows, seen->scored);
-    apply_cache_scale(w, p, seen, &w->a->k_scale);
     apply_softmax(w, p, seen, decay);
-    apply_cache_scale(w, p, seen, &w->a->v_scale);
     weigh_narrow(w, p, rows, seen->keys, decay);
 }
 

@@ -138,8 +138,8 @@ static void load_gradient_panel(const gradient_bench *bench, gradient_panel *g) 
         transpose_to_lanes(w, g->d_out.rows + first * g->d_out.pitch, g->d_out.pitch, w->size.value,
                            g->d_out.columns + first, p->width);
     }
-    pack_right(g->q.rows, p->width, g->q.pitch);
-    pack_right(g->d_out.rows, p->width, g->d_out.pitch);
+    pack_right(g->q.rows, (fv_interval){0, p->width}, g->q.pitch);
+    pack_right(g->d_out.rows, (fv_interval){0, p->width}, g->d_out.pitch);
     for (int32_t r = 0; r < p->width; r++) {
         bool idle = r >= p->rows || sees_nothing(w, p, r);
         g->lse[r] = idle ? INFINITY : plain_nan(load_statistic(w, p, r, &w->a->lse));

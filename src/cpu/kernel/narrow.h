@@ -9,7 +9,7 @@
 
 enum {
     NARROW_SUMS = REGISTERS / 2,
-    PREFETCH_PERIOD = 2 /* steps per row; spreads the next block over both products */
+    PREFETCH_PERIOD = 4 /* turns of an inner loop for each prefetch_step */
 };
 static_assert(GRANULE % LANES == 0 && 2 * LANES <= REGISTERS, "a vector of dot products fits");
 
@@ -25,7 +25,7 @@ FORCE_INLINE void add_products(int width, int dtype, workbench *w, const void *c
     int64_t pitch = w->size.query;
     int keys = LANES / width; /* in the loop's bound, UBSan's check would stop GCC from unrolling */
     for (int64_t c = 0; c < channels; c += LANES) {
-        if (c / LANES % PREFETCH_PERIOD == 0) prefetch_row(&w->ahead);
+        if (c / LANES % PREFETCH_PERIOD == 0) prefetch_step(&w->ahead);
         FOR_UNROLLED (key, keys) {
             vec x = load_vector(rows[key], dtype, c);
             FOR_UNROLLED (row, width) {
@@ -58,7 +58,7 @@ FORCE_INLINE int64_t weigh_channels(int width, int dtype, int vectors, int64_t c
         vec sums[NARROW_SUMS];
         FOR_UNROLLED (i, width * vectors) sums[i] = splat(0);
         for (int64_t key = keys.begin; key < keys.end; key++) {
-            if (key % PREFETCH_PERIOD == 0) prefetch_row(&w->ahead);
+            if (key % PREFETCH_PERIOD == 0) prefetch_step(&w->ahead);
             FOR_UNROLLED (v, vectors) {
                 vec x = load_vector(rows->v[key], dtype, c + v * LANES);
                 FOR_UNROLLED (row, width) {
@@ -82,17 +82,16 @@ FORCE_INLINE void weigh_keys(int width, int dtype, workbench *w, const row_table
     weigh_channels(width, dtype, 1, c, w, rows, keys, decay, values);
 }
 
-/* Calls function(width, dtype, ...) with both as constants. A kernel with bf16 packets meets no other type.
- */
-#define WITH_WIDTH_AND_DTYPE(p, dtype, function, ...)                                             \
-    do {                                                                                          \
-        switch (PACK > 1 ? FOVEA_BF16 : (dtype)) {                                                \
-        case FOVEA_F32: WITH_NARROW_WIDTH((p)->width, function, FOVEA_F32, __VA_ARGS__); break;   \
-        case FOVEA_F16: WITH_NARROW_WIDTH((p)->width, function, FOVEA_F16, __VA_ARGS__); break;   \
-        case FOVEA_BF16: WITH_NARROW_WIDTH((p)->width, function, FOVEA_BF16, __VA_ARGS__); break; \
-        case FOVEA_E4M3: WITH_NARROW_WIDTH((p)->width, function, FOVEA_E4M3, __VA_ARGS__); break; \
-        case FOVEA_E5M2: WITH_NARROW_WIDTH((p)->width, function, FOVEA_E5M2, __VA_ARGS__); break; \
-        }                                                                                         \
+/* Calls function(width, dtype, ...) with both as constants. A kernel for bf16 queries meets no f32 or f16. */
+#define WITH_WIDTH_AND_DTYPE(p, dtype, function, ...)                                                \
+    do {                                                                                             \
+        if ((dtype) == FOVEA_F32 && PACK == 1)                                                       \
+            WITH_NARROW_WIDTH((p)->width, function, FOVEA_F32, __VA_ARGS__);                         \
+        if ((dtype) == FOVEA_F16 && PACK == 1)                                                       \
+            WITH_NARROW_WIDTH((p)->width, function, FOVEA_F16, __VA_ARGS__);                         \
+        if ((dtype) == FOVEA_BF16) WITH_NARROW_WIDTH((p)->width, function, FOVEA_BF16, __VA_ARGS__); \
+        if ((dtype) == FOVEA_E4M3) WITH_NARROW_WIDTH((p)->width, function, FOVEA_E4M3, __VA_ARGS__); \
+        if ((dtype) == FOVEA_E5M2) WITH_NARROW_WIDTH((p)->width, function, FOVEA_E5M2, __VA_ARGS__); \
     } while (0)
 
 /* Fills w->scores for whole granules of keys. */

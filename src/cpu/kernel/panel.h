@@ -19,7 +19,7 @@ enum {
     /* A tile's queries and results should stay in a core's second-level cache. */
     TILE_BYTES = 640 << 10,
     BACKWARD_TILE_BYTES = 1 << 20,
-    MAX_TILE_PANELS = 1024 / PANEL_ROWS
+    MAX_TILE_PANELS = MAX_TILE_ROWS / PANEL_ROWS
 };
 
 /* The online softmax over some keys. Arrays of PANEL_ROWS are indexed by lane here and below. */
@@ -180,7 +180,8 @@ static workbench *open_workbench(const fv_attention *a, const fv_cpu_tile *tile,
     w->block = take(memory, float_bytes(KEY_BLOCK, w->size.pitch));
     w->transposed = take(memory, transposed_bytes(w->size));
     w->staging = take(memory, staging_bytes(w->size));
-    w->ahead.next = w->ahead.count = 0;
+    w->ahead.steps = 0;
+    restart_queue(&w->ahead);
     return w;
 }
 

@@ -1,6 +1,9 @@
 /* Fetching the next block's keys and values while this one is being used. The hardware does not do it,
- * since one head's rows are short and far apart. Requests go out a row at a time from the products'
- * loops, because a longer burst would stall until memory had answered. */
+ * since one head's rows are short and far apart.
+ *
+ * A burst of requests would stall until memory had answered, and a pause would leave memory idle. So every
+ * loop over a block takes a step here every few dozen cycles, and the requests are spread evenly over as many
+ * steps as the block before took. */
 #ifndef FOVEA_CPU_KERNEL_PREFETCH_H
 #define FOVEA_CPU_KERNEL_PREFETCH_H
 
@@ -12,9 +15,16 @@ typedef struct {
 } byte_range;
 
 typedef struct {
-    int32_t next, count;
+    int32_t next, count; /* rows */
+    int64_t steps, expected_steps;
     byte_range rows[2 * KEY_BLOCK];
 } prefetch_queue;
+
+/* Drops the rows that are still queued. */
+FORCE_INLINE void restart_queue(prefetch_queue *queue) {
+    queue->expected_steps = queue->steps ? queue->steps : KEY_BLOCK;
+    queue->steps = queue->next = queue->count = 0;
+}
 
 FORCE_INLINE void queue_rows(prefetch_queue *queue, row_transfer t) {
     if (t.view->stride[CHANNEL] != 1) return;
@@ -28,12 +38,14 @@ FORCE_INLINE void queue_rows(prefetch_queue *queue, row_transfer t) {
     queue->count += t.rows;
 }
 
-FORCE_INLINE void prefetch_row(prefetch_queue *queue) {
-    if (queue->next == queue->count) return;
-    byte_range row = queue->rows[queue->next++];
-    for (uintptr_t line = (uintptr_t)row.start & -(uintptr_t)CACHE_LINE; line < (uintptr_t)row.end;
-         line += CACHE_LINE)
-        __builtin_prefetch((const void *)line, 0, 2); /* into the second-level cache */
+FORCE_INLINE void prefetch_step(prefetch_queue *queue) {
+    int64_t due = ++queue->steps * queue->count;
+    while (queue->next * queue->expected_steps < due && queue->next < queue->count) {
+        byte_range row = queue->rows[queue->next++];
+        for (uintptr_t line = (uintptr_t)row.start & -(uintptr_t)CACHE_LINE; line < (uintptr_t)row.end;
+             line += CACHE_LINE)
+            __builtin_prefetch((const void *)line, 0, 2); /* into the second-level cache */
+    }
 }
 
 #endif

@@ -69,6 +69,7 @@ static void store_outputs(const workbench *w, const panel *p, int32_t row, const
     if (a->row_max.dtype) store_statistic(w, p, row, &a->row_max, isnan(sum) ? NAN : max);
 
     float factor = a->dropout.gain * scale_at(&a->out_scale, w->tile.sequence, p->query[row], p->head[row]);
+    if (PACK > 1 && sum != 0) factor *= scale_at(&a->v_scale, w->tile.sequence, 0, p->head[row] / a->group);
     float sink = a->sinks ? a->sinks[p->head[row]] : -INFINITY;
     if (sink > max) {
         float shrink = expf(max - sink);

@@ -10,6 +10,8 @@
 #include "cpu/kernel/exponential.h"
 #include "cpu/kernel/panel.h"
 
+enum { PREFETCH_VECTORS = 8 }; /* of weights, for each prefetch_step of a panel with few rows */
+
 static int64_t state_bytes(row_sizes size, int32_t width) {
     return (int64_t)sizeof(softmax_state) + float_bytes(width, size.value);
 }
@@ -39,25 +41,37 @@ FORCE_INLINE vec maximum_by_row(int width, vec x) {
     return x;
 }
 
-FORCE_INLINE void exponentiate(int width, float *scores, fv_interval keys, float unit, softmax_state *state,
+FORCE_INLINE void exponentiate(int width, workbench *w, fv_interval keys, bool packs, softmax_state *state,
                                float *decay) {
-    int vectors = width < LANES ? 1 : width / LANES, step = vectors * LANES;
-    float *begin = scores + keys.begin * width, *end = scores + keys.end * width;
+    int vectors = width < LANES ? 1 : width / LANES, step = vectors * LANES, depth = width < LANES ? 1 : PACK;
+    float unit = w->scale.unit, *begin = w->scores + keys.begin * width, *end = w->scores + keys.end * width;
     vec max[PANEL_VECTORS], shift[PANEL_VECTORS], sum[PANEL_VECTORS];
     FOR_UNROLLED (v, vectors) max[v] = load(state->max + v * LANES);
-    for (const float *at = begin; at < end; at += step) {
-        FOR_UNROLLED (v, vectors) max[v] = maximum(max[v], load(at + v * LANES));
+    for (const float *at = begin; at < end; at += depth * step) {
+        FOR_UNROLLED (v, vectors) {
+            vec x = load(at + v * LANES);
+            max[v] = maximum(max[v], depth > 1 ? maximum(x, load(at + step + v * LANES)) : x);
+        }
     }
     FOR_UNROLLED (v, vectors) {
         max[v] = maximum_by_row(width, max[v]);
         shift[v] = shift_for(max[v]);
         sum[v] = splat(0);
     }
-    for (float *at = begin; at < end; at += step) {
+    packet *packets = w->scores + keys.begin / PACK * width;
+    for (float *at = begin; at < end; at += depth * step, packets += step) {
+        if (vectors == 1 && (at - begin) % (PREFETCH_VECTORS * LANES) == 0) prefetch_step(&w->ahead);
         FOR_UNROLLED (v, vectors) {
-            vec weight = exp_nonpositive(load(at + v * LANES) - shift[v], unit, PACK > 1 && width >= LANES);
-            store(at + v * LANES, weight);
-            sum[v] += weight;
+            vec weights[PACK];
+            FOR_UNROLLED (i, depth) {
+                weights[i] = exp_nonpositive(load(at + i * step + v * LANES) - shift[v], unit, depth > 1);
+                sum[v] += weights[i];
+            }
+            if (depth > 1 && packs) {
+                store(packets + v * LANES, pack_lanes(weights));
+            } else {
+                FOR_UNROLLED (i, depth) store(at + i * step + v * LANES, weights[i]);
+            }
         }
     }
     FOR_UNROLLED (v, vectors) {
@@ -69,10 +83,11 @@ FORCE_INLINE void exponentiate(int width, float *scores, fv_interval keys, float
 }
 
 /* Turns w->scores into weights, and updates the segment's maximum and sum. Its values have yet to be
- * multiplied by `decay`. */
-OUT_OF_LINE void compute_weights(workbench *w, const panel *p, fv_interval keys, float decay[PANEL_ROWS]) {
-    WITH_WIDE_WIDTH(p->width, exponentiate, w->scores, keys, w->scale.unit, p->segment, decay);
-    WITH_NARROW_WIDTH(p->width, exponentiate, w->scores, keys, w->scale.unit, p->segment, decay);
+ * multiplied by `decay`. If `packs`, a wide panel's weights are left as pack_right would leave them. */
+OUT_OF_LINE void compute_weights(workbench *w, const panel *p, fv_interval keys, bool packs,
+                                 float decay[PANEL_ROWS]) {
+    WITH_WIDE_WIDTH(p->width, exponentiate, w, keys, packs, p->segment, decay);
+    WITH_NARROW_WIDTH(p->width, exponentiate, w, keys, packs, p->segment, decay);
 }
 
 /* Adds a segment's result to the panel's total. */

@@ -1,7 +1,8 @@
-/* Packets of two bf16, the earlier in the low half. Tensors are bf16 already, so only weights and their
- * gradients are rounded, as they are on a GPU.
+/* Packets of two bf16, the earlier in the low half. Tensors are bf16 or FP8, which fit exactly, so only
+ * weights and their gradients are rounded, as they are on a GPU.
  *
- * The file that includes this one defines round_to_packets(a, b): the lanes of `a`, then of `b`, as bf16. */
+ * The file that includes this one defines round_to_packets(a, b), the lanes of `a` and then of `b` as bf16,
+ * and e4m3_to_packets(from), a granule of e4m3 as bf16. */
 #ifndef FOVEA_CPU_PRODUCTS_BF16_H
 #define FOVEA_CPU_PRODUCTS_BF16_H
 
@@ -14,7 +15,7 @@ FORCE_INLINE vec high_halves(uvec a, uvec b) {
     return (vec)(a >> 16 | (b & 0xffff0000));
 }
 
-static void pack_rows(row_transfer t) {
+static void copy_rows(row_transfer t) {
     int64_t stride = t.view->stride[CHANNEL];
     int32_t whole = stride == 1 ? t.channels & -GRANULE : 0;
     const uint16_t *data = t.view->data;
@@ -32,10 +33,35 @@ static void pack_rows(row_transfer t) {
     }
 }
 
+FORCE_INLINE void widen_rows(int dtype, row_transfer t) {
+    const fv_view view = *t.view;
+    int32_t whole = vector_channels(&view, t.channels) & -GRANULE;
+    for (int32_t i = 0; i < t.rows; i++, t.to += t.pitch) {
+        int64_t row = t.base + t.offsets[i];
+        for (int32_t c = 0; c < whole; c += GRANULE) {
+            const uint8_t *from = (const uint8_t *)view.data + (row + channel_offset(&view, c));
+            store(t.to + c / PACK, dtype == FOVEA_E4M3 ? e4m3_to_packets(from)
+                                                       : round_to_packets(load_vector(from, dtype, 0),
+                                                                          load_vector(from, dtype, LANES)));
+        }
+        for (int32_t c = whole; c < padded(t.channels); c++) {
+            float x = c < t.channels ? load_element(view.data, dtype, row + channel_offset(&view, c)) : 0;
+            uint16_t half = float_to_bf16(x);
+            memcpy((char *)t.to + c * sizeof half, &half, sizeof half);
+        }
+    }
+}
+
+static void pack_rows(row_transfer t) {
+    if (t.view->dtype == FOVEA_BF16) copy_rows(t);
+    if (t.view->dtype == FOVEA_E4M3) widen_rows(FOVEA_E4M3, t);
+    if (t.view->dtype == FOVEA_E5M2) widen_rows(FOVEA_E5M2, t);
+}
+
 /* A packet holds two channels of one row, and must come to hold one channel of two rows. So each pair of rows
  * first trades halves, which gives a square of packets for the even channels and one for the odd. */
 static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t count, int32_t channels,
-                                   packet *room) {
+                                   packet *room, prefetch_queue *ahead) {
     enum { PITCH = KEY_BLOCK / PACK };
     for (int64_t first = 0; first < count; first += GRANULE) {
         for (int64_t c = 0; c < channels; c += GRANULE) {
@@ -47,7 +73,9 @@ static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t co
                 store(odd + i * LANES, high_halves(a, b));
             }
             packet *to = room + c * PITCH + first / PACK;
+            prefetch_step(ahead);
             transpose(even, LANES, to, 2 * PITCH);
+            prefetch_step(ahead);
             transpose(odd, LANES, to + PITCH, 2 * PITCH);
         }
     }
@@ -61,15 +89,8 @@ static const packet *pack_left(const float *from, int64_t count, packet *room) {
 }
 
 /* Rounds ties away from zero, in fewer steps than converting and then interleaving would take. */
-static const packet *pack_right(float *rows, int32_t depth, int32_t lanes) {
-    for (int64_t k = 0; k < depth / PACK; k++) {
-        for (int64_t lane = 0; lane < lanes; lane += LANES) {
-            const float *at = rows + PACK * k * lanes + lane;
-            store(rows + k * lanes + lane,
-                  high_halves((uvec)load(at) + 0x8000, (uvec)load(at + lanes) + 0x8000));
-        }
-    }
-    return rows;
+FORCE_INLINE vec pack_lanes(const vec x[PACK]) {
+    return high_halves((uvec)x[0] + 0x8000, (uvec)x[1] + 0x8000);
 }
 
 #endif

@@ -15,8 +15,8 @@ static void pack_rows(row_transfer t) {
 }
 
 static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t count, int32_t channels,
-                                   packet *room) {
-    (void)count, (void)channels, (void)room;
+                                   packet *room, prefetch_queue *ahead) {
+    (void)count, (void)channels, (void)room, (void)ahead;
     return (left_operand){rows, 1, pitch};
 }
 
@@ -25,9 +25,8 @@ static const packet *pack_left(const float *from, int64_t count, packet *room) {
     return from;
 }
 
-static const packet *pack_right(float *rows, int32_t depth, int32_t lanes) {
-    (void)depth, (void)lanes;
-    return rows;
+FORCE_INLINE vec pack_lanes(const vec x[PACK]) {
+    return x[0];
 }
 
 #endif

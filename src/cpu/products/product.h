@@ -57,12 +57,23 @@ static void pack_rows(row_transfer t);
 /* The transpose of `count` such rows, a multiple of GRANULE. `room` holds KEY_BLOCK elements for each
  * padded channel. */
 static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t count, int32_t channels,
-                                   packet *room);
+                                   packet *room, prefetch_queue *ahead);
 
 /* Rounds `count` floats, a multiple of GRANULE, that are in order of depth. `room` may be `from`. */
 static const packet *pack_left(const float *from, int64_t count, packet *room);
 
-/* Rounds floats [depth][lanes] to a right operand of the same pitch, in place. */
-static const packet *pack_right(float *rows, int32_t depth, int32_t lanes);
+/* Rounds vectors that are neighbours in depth to one vector of packets, for a right operand. */
+FORCE_INLINE vec pack_lanes(const vec x[PACK]);
+
+/* Does so to the whole granules `depth` of floats [depth][lanes], in place. The pitch stays the same. */
+static void pack_right(float *rows, fv_interval depth, int32_t lanes) {
+    for (int64_t k = depth.begin / PACK; PACK > 1 && k < depth.end / PACK; k++) {
+        for (int64_t lane = 0; lane < lanes; lane += LANES) {
+            vec x[PACK];
+            FOR_UNROLLED (i, PACK) x[i] = load(rows + (PACK * k + i) * lanes + lane);
+            store(rows + k * lanes + lane, pack_lanes(x));
+        }
+    }
+}
 
 #endif

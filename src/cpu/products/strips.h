@@ -43,7 +43,7 @@ FORCE_INLINE void multiply_lanes(int vectors, product p, int32_t first, prefetch
     float *to = p.sums + first;
     for (int32_t row = 0; row < p.rows; row += STRIP, p.left.data += STRIP * p.left.across) {
         vec sums[STRIP][PANEL_VECTORS];
-        prefetch_row(ahead);
+        prefetch_step(ahead);
         multiply_strip(vectors, p.left, p.right + first, p.right_pitch, ceil_div(p.depth, PACK), sums);
         if (p.adds) {
             FOR_UNROLLED (v, vectors) {

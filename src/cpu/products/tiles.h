@@ -61,7 +61,7 @@ FORCE_INLINE void multiply_square(bool tall, bool wide, product p, int64_t row, 
         if (tall) TILE_LOAD(5, left + TILE * p.left.across, p.left.across);
         if (tall) TILE_MULTIPLY_ADD(2, 5, 6);
         if (tall && wide) TILE_MULTIPLY_ADD(3, 5, 7);
-        prefetch_row(ahead);
+        prefetch_step(ahead);
     }
     TILE_STORE(0, top, p.sums_pitch);
     if (wide) TILE_STORE(1, top + TILE, p.sums_pitch);
@@ -72,6 +72,9 @@ FORCE_INLINE void multiply_square(bool tall, bool wide, product p, int64_t row, 
 /* Tiles cannot scale, so vectors do it beforehand. */
 static void apply_decay(product p) {
     for (int64_t lane = 0; lane < p.lanes; lane += LANES) {
+        bool idle = true; /* as is usual once a row has seen many keys */
+        for (int64_t i = lane; i < lane + LANES; i++) idle &= p.decay[i] == 1;
+        if (idle) continue;
         vec decay = load(p.decay + lane);
         for (int64_t row = 0; row < p.rows; row++) {
             float *at = p.sums + row * p.sums_pitch + lane;
