@@ -23,8 +23,8 @@ typedef struct {
 static symbol parallel = {"GOMP_parallel"}, max_threads = {"omp_get_max_threads"},
               pause_all = {"omp_pause_resource_all"};
 
-/* Each calling thread has a team of its own. This is the largest that there was room for. */
-static _Thread_local int32_t largest_team;
+/* Each calling thread has a team of its own. Threads beyond the latest one's size may have ended. */
+static _Thread_local int32_t latest_team;
 
 /* After a fork, GCC's runtime would wait for ever for the team that stayed with the parent. */
 static _Thread_local bool team_is_left_behind;
@@ -45,21 +45,19 @@ int32_t fv_openmp_threads(void) {
 bool fv_openmp_run(void (*work)(void *closure), void *closure, int32_t threads) {
     parallel_entry *run = (parallel_entry *)find(&parallel);
     if (!run || lost_team) return false;
-    if (threads > largest_team) {
-        /* A runtime that cannot start a thread ends the process. */
-        if (!fv_can_start_threads(threads - 1)) return false;
-        largest_team = threads;
-    }
+    /* A runtime that cannot start a thread ends the process. */
+    if (threads > latest_team && !fv_can_start_threads(threads - 1)) return false;
+    latest_team = threads;
     run(work, closure, (unsigned)threads, 0);
     return true;
 }
 
 /* A team that this library may have started is dismissed, so that it cannot hang the child's own regions. */
 static void before_fork(void) {
-    pause_entry *dismiss = largest_team ? (pause_entry *)find(&pause_all) : NULL;
+    pause_entry *dismiss = latest_team ? (pause_entry *)find(&pause_all) : NULL;
     bool dismissed = dismiss && dismiss(PAUSE_SOFT) == 0;
     team_is_left_behind = find(&parallel) && !dismissed;
-    largest_team = 0;
+    latest_team = 0;
 }
 
 static void in_child(void) {

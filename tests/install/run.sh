@@ -30,6 +30,14 @@ readelf -d prefix/lib/libfovea.so | grep -E 'SONAME.*libfovea\.so\.[0-9]+]'
 diff <(nm -D --defined-only --format=just-symbols prefix/lib/libfovea.so | sort) \
     <(sed -n 's/^FOVEA_API .*\(fovea_[a-z_0-9]*\)(.*/\1/p' prefix/include/fovea.h | sort)
 
+echo "-- nothing imported that prints, ends the process or belongs to an OpenMP runtime"
+imports=$(nm -D --undefined-only --format=just-symbols prefix/lib/libfovea.so | cut -d@ -f1)
+grep -x pthread_create <<<"$imports"
+if grep -xE '_?exit|abort|__assert_fail|std(out|err)|(__)?v?f?printf(_chk)?|f?puts|f?write|perror|(GOMP|omp|__kmpc)_.*' \
+    <<<"$imports"; then
+    exit 1
+fi
+
 echo "-- the header as C11 and as C++17"
 cc -std=c11 -Wall -Wextra -Wpedantic -Werror -fsyntax-only -x c prefix/include/fovea.h
 c++ -std=c++17 -Wall -Wextra -Wpedantic -Werror -fsyntax-only -x c++ prefix/include/fovea.h

@@ -122,13 +122,26 @@ static void unload(void) {
     }
 }
 
-static void no_room_for_threads(void) {
+static void forbid_new_threads(void) {
     pthread_attr_t too_large;
     pthread_attr_init(&too_large);
     EXPECT(pthread_attr_setstacksize(&too_large, (size_t)1 << 60) == 0);
     EXPECT(pthread_setattr_default_np(&too_large) == 0);
+}
+
+static void no_room_for_threads(void) {
+    forbid_new_threads();
     check_call();
     EXPECT(count_threads() == 1);
+}
+
+/* OpenMP ends the threads that a smaller team leaves out, and has to start them again for a larger one. */
+static void no_room_to_regrow(void) {
+    static float out[ELEMENTS];
+    check_call();
+    attend(out, 2);
+    forbid_new_threads();
+    check_call();
 }
 
 /* The library brings no OpenMP runtime, and no threads beside those of the program's. */
@@ -180,10 +193,15 @@ int main(int count, char **words) {
     const struct {
         const char *name;
         void (*run)(void);
-    } scenarios[] = {{"fork", fork_after_calls}, {"fork_after_region", fork_after_own_region},
-                     {"unload", unload},         {"no_room", no_room_for_threads},
-                     {"one_team", one_team},     {"callers", concurrent_callers},
-                     {"default", default_count}, {"tiles", tile_configuration}};
+    } scenarios[] = {{"fork", fork_after_calls},
+                     {"fork_after_region", fork_after_own_region},
+                     {"unload", unload},
+                     {"no_room", no_room_for_threads},
+                     {"regrow", no_room_to_regrow},
+                     {"one_team", one_team},
+                     {"callers", concurrent_callers},
+                     {"default", default_count},
+                     {"tiles", tile_configuration}};
     EXPECT(count == 3);
     library_path = words[2];
     alarm(PATIENCE_S);
