@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from fovea._arrays import library_of
@@ -28,7 +27,7 @@ def scaled_dot_product_attention(
 
     Tensors are [..., heads, tokens, dim], with leading axes that broadcast. `is_causal` is aligned to
     the top left. `attn_mask` is boolean, where true is visible, or is added to the scores, or is a
-    CausalBias. Jagged nested tensors work too. The result is ordered in memory as `query` is.
+    CausalBias. Jagged nested tensors work too. The result is ordered in memory as PyTorch's is.
     """
     if not query.is_floating_point() or query.element_size() == 1:
         raise TypeError(f"query has dtype {query.dtype}; 8-bit inputs and their scales go to fovea.attention")
@@ -66,7 +65,18 @@ def scaled_dot_product_attention(
         )
     library.prepare(arguments)
     out: Tensor = library.compute("attention", arguments, (True, False, False), None)[0]
-    return out if leading is None else out.reshape(*leading, *out.shape[2:])
+    # The calls that PyTorch's fused kernels do not serve have a contiguous result, and callers view() it.
+    if leading is not None:
+        return out.reshape(*leading, *out.shape[2:]).contiguous()
+    if query.is_cpu and (dropout_p or not _is_fused_on_cpu(query, key, value, attn_mask)):
+        return out.contiguous()
+    return out
+
+
+def _is_fused_on_cpu(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    has_adjacent_channels = query.stride(3) == key.stride(3) == value.stride(3) == 1
+    trains_mask = mask is not None and mask.requires_grad
+    return has_adjacent_channels and query.shape[3] == value.shape[3] and not trains_mask
 
 
 def _attend_jagged(
@@ -129,7 +139,7 @@ def _broadcast(
             tensor = tensor.repeat_interleave(count // tensor.shape[-3], -3)
         return tensor.expand(*batch, count, -1, -1).flatten(0, -4)
 
-    kv_heads = math.lcm(counts[1], counts[2])
+    kv_heads = counts[1] if counts[1] == counts[2] else heads
     if mask is not None and mask.ndim > 3:
         mask = fold(mask, mask.shape[-3])
     leading = (*batch, heads)[max(4 - rank, 0) :]

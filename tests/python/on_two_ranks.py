@@ -1,4 +1,4 @@
-"""DTensors give what whole tensors give. test_transforms.py runs this once for each of two ranks."""
+"""DTensors give what whole tensors give. test_transforms.py runs this, and it forks two ranks."""
 
 import sys
 from datetime import timedelta
@@ -69,4 +69,4 @@ def main(rank, store):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    torch.multiprocessing.start_processes(main, (sys.argv[1],), 2, start_method="fork")

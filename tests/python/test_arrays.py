@@ -71,6 +71,8 @@ def test_numpy_mistakes():
         fovea.attention(x, x, x, out=np.broadcast_to(x.copy(), x.shape))
     with pytest.raises(ValueError, match=r"k must be .* byte order"):
         fovea.attention(x, x.astype(x.dtype.newbyteorder()), x)
+    with pytest.raises(TypeError, match="v is a masked array"):
+        fovea.attention(x, x, np.ma.masked_equal(x, 0))
     with pytest.raises(ValueError, match="needs a dropout_seed"):
         fovea.attention(x, x, x, dropout_p=0.5)
     with pytest.raises(TypeError, match="q has dtype float64"):

@@ -323,6 +323,22 @@ def test_a_refused_call_leaves_the_cache_alone():
     assert torch.equal(k_cache, before)
 
 
+def test_appending_to_tensors_without_memory():
+    def step(q, k, v, k_cache, v_cache):
+        return fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=9), k_cache
+
+    inputs = *operands("cpu", queries=3, keys=3), *operands("cpu", keys=40)[1:]
+    assert step(*[x.to("meta") for x in inputs])[0].shape == inputs[0].shape
+    mapped = torch.vmap(step)(*[x[None].clone() for x in inputs])
+    assert all(torch.equal(ours[0], theirs) for ours, theirs in zip(mapped, step(*inputs), strict=True))
+
+
+def test_a_page_table_that_the_batch_shares(device):
+    q, k, v = operands(device, queries=3, keys=16)
+    out = fa2.flash_attn_with_kvcache(q, k, v, block_table=ints([0, 1], device).expand(2, 2))
+    assert_close(out, attend(q, *(x.flatten(0, 1).expand(2, -1, -1, -1) for x in (k, v)))[0])
+
+
 def test_combine(device):
     q, k, v = operands(device)
     parts = [attend(q, k[:, keys], v[:, keys]) for keys in (slice(30), slice(30, 70))]

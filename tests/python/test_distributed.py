@@ -1,4 +1,4 @@
-"""Context parallelism against the one-process result. Run as a script, this file is one rank."""
+"""Context parallelism against the one-process result. Run as a script, this file starts the ranks."""
 
 import datetime
 import os
@@ -103,7 +103,7 @@ def check_decode(group, dtype, device):
     assert_matches(distributed.sharded_decode(q, k, v, page_table=table, **options), expected)
 
 
-def run_rank(backend, store, rank, ranks):
+def run_rank(rank, backend, store, ranks):
     device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
@@ -132,13 +132,7 @@ def run_ranks(backend, store, ranks):
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
-    commands = ([sys.executable, __file__, backend, store, str(rank), str(ranks)] for rank in range(ranks))
-    processes = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+    subprocess.run([sys.executable, __file__, backend, store, str(ranks)], env=environment, check=True)
 
 
 def test_two_and_four_gloo_ranks(tmp_path):
@@ -201,4 +195,6 @@ def test_shapes_that_cannot_be_sharded_are_refused():
 
 
 if __name__ == "__main__":
-    run_rank(*sys.argv[1:3], *map(int, sys.argv[3:]))
+    count = int(sys.argv[3])
+    # Forked, so that PyTorch is imported once.
+    torch.multiprocessing.start_processes(run_rank, (*sys.argv[1:3], count), count, start_method="fork")

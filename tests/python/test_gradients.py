@@ -246,6 +246,18 @@ def test_an_empty_part_of_a_merge_has_no_gradient(device):
     assert not (d_outs[1].any() or d_lses[1].any() or d_outs[0, 4].any() or d_lses[0, 4].any())
 
 
+def test_an_infinite_sink_has_the_same_gradients_in_merge_as_in_attention(device):
+    def merged(q, k, v, sinks):
+        out, lse = fovea.attention(q, k, v, return_lse=True)
+        return fovea.merge([out], [lse], sinks=sinks)[0]
+
+    sinks = torch.tensor([torch.inf, -torch.inf, 0, 1], device=device)
+    inputs = [*operands(device, dtype=torch.float32), sinks]
+    d_out = [torch.randn_like(inputs[0])]
+    expected = gradients(lambda q, k, v, sinks: fovea.attention(q, k, v, sinks=sinks), inputs, d_out)
+    assert_gradients_close(gradients(merged, inputs, d_out), expected)
+
+
 def test_into_the_callers_out(device):
     def ours(q, k, v):
         out = torch.empty_like(q)

@@ -41,13 +41,29 @@ def test_refusals():
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1)], ids=str)
-@pytest.mark.parametrize("dim_v", [64, 32])
-def test_the_result_is_ordered_in_memory_as_the_query_is(device, order, dim_v):
+def test_the_result_is_ordered_in_memory_as_the_query_is(device, order):
     q = torch.empty_permuted((2, 4, 20, 64), (*order, 3), device=device, dtype=torch.bfloat16).normal_()
-    v = q[..., :dim_v]
-    out = fovea.scaled_dot_product_attention(q, q, v)
-    assert_close(out, torch.nn.functional.scaled_dot_product_attention(*map(exact, (q, q, v))))
-    assert out.permute(*order, 3).is_contiguous()
+    for v in (q, q[..., :32]) if device == "cuda" else (q,):
+        out = fovea.scaled_dot_product_attention(q, q, v)
+        assert_close(out, torch.nn.functional.scaled_dot_product_attention(*map(exact, (q, q, v))))
+        assert out.permute(*order, 3).is_contiguous()
+
+
+UNFUSED = {
+    "three_axes": lambda x: (x[0], x[0], x[0]),
+    "five_axes": lambda x: (x[None], x, x),
+    "shared_keys": lambda x: (x, x[:1], x[:1]),
+    "narrow_values": lambda x: (x, x, x[..., :8]),
+    "channels_apart": lambda x: (x, x.mT.contiguous().mT, x),
+    "learned_mask": lambda x: (x, x, x, torch.zeros(5, 5, requires_grad=True)),
+    "dropout": lambda x: (x, x, x, None, 0.5),
+}
+
+
+@pytest.mark.parametrize("case", UNFUSED)
+def test_the_result_is_contiguous_where_pytorchs_is(case):
+    arguments = UNFUSED[case](torch.randn(2, 5, 4, 16).transpose(1, 2))
+    assert fovea.scaled_dot_product_attention(*arguments).is_contiguous()
 
 
 def test_jagged_tensors(device):

@@ -20,13 +20,14 @@ SCHEMAS = [torch._C.parse_schema(x) for x in Path(__file__).with_name("schemas.t
 
 
 def decode_step(q, k, v, k_cache, v_cache, lengths):
-    """Uses each of the four operations."""
+    """Uses each of the four operations, and the stand-in for SDPA where it broadcasts."""
     fovea.append(k, v, k_cache, v_cache, lengths=lengths, new_lengths=lengths)
     old = fovea.attention(
         q, k_cache, v_cache, kv_lengths=lengths, window=(20, None), out_scale=2.0, return_lse=True
     )
     new = fovea.attention(q, k, v, quantize="int8", causal=True, return_lse=True)
-    return fovea.merge([old[0], new[0]], [old[1], new[1]])
+    out, lse = fovea.merge([old[0], new[0]], [old[1], new[1]])
+    return fovea.scaled_dot_product_attention(out[0], out[0], out[1]), lse
 
 
 def decode_inputs(device, batch=2, tokens=3, capacity=40):
@@ -119,15 +120,12 @@ def test_opcheck(device):
 
 @pytest.mark.compiler
 def test_one_graph_serves_every_size(device):
-    from torch._dynamo.testing import CompileCounterWithBackend  # slow to import
-
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(decode_step, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(decode_step, backend="aot_eager", fullgraph=True, dynamic=True)
     for sizes in [(3, 5, 40), (7, 6, 50)]:
         inputs, eager_inputs = decode_inputs(device, *sizes), decode_inputs(device, *sizes)
-        assert_same((compiled(*inputs), inputs), (decode_step(*eager_inputs), eager_inputs))
-    assert counter.frame_count == 1
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_same((compiled(*inputs), inputs), (decode_step(*eager_inputs), eager_inputs))
 
 
 @pytest.mark.compiler

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 transformers = pytest.importorskip("transformers")
 
@@ -225,6 +226,14 @@ def test_an_exported_model():
     options = {"attention_mask": padding("left", "cpu"), "use_cache": False}
     exported = torch.export.export(model, (ids,), options, strict=False).module()
     assert_close(exported(ids, **options).logits[:, 9:], model(ids, **options).logits[:, 9:])
+
+
+def test_a_padded_batch_under_vmap_and_with_fake_tensors():
+    model, ids, mask = small_model("llama", "cpu"), tokens("cpu"), padding("right", "cpu")
+    expected = model(ids, attention_mask=mask).logits
+    assert_close(torch.vmap(lambda *x: model(*x).logits[0])(ids[:, None], mask[:, None]), expected)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert model(ids, attention_mask=mask).logits.shape == expected.shape
 
 
 def lazy_and_eager_masks(padded):

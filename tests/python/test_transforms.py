@@ -80,9 +80,4 @@ def test_nested_vmap_of_sdpa(device):
 
 def test_dtensors(tmp_path):
     script = Path(__file__).with_name("on_two_ranks.py")
-    ranks = [subprocess.Popen([sys.executable, script, str(rank), tmp_path / "store"]) for rank in range(2)]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run([sys.executable, script, tmp_path / "store"], check=True)

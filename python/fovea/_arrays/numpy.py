@@ -40,6 +40,8 @@ def prepare(arguments: Arguments) -> None:
 
 def export(array: Array, name: str) -> Description:
     require_type(array, name, np.ndarray, "NumPy")
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored: pass its filled()")
     if not array.dtype.isnative or not array.flags.aligned:
         raise ValueError(f"{name} must be aligned and in this machine's byte order")
     strides = tuple(stride // array.itemsize for stride in array.strides)

@@ -158,6 +158,7 @@ class _Merge(_Node):
         sinks, *parts = ctx.saved_tensors
         outs, lses = parts if ctx.stacked else (parts[: len(parts) // 2], parts[len(parts) // 2 :])
         sink = d_lse.new_full((), -torch.inf) if sinks is None else sinks
+        sink = sink.clamp(max=torch.finfo(sink.dtype).max)  # softmax would give NaN for +inf
         scores = torch.stack([*lses, sink.expand_as(d_lse)])
         # An empty part may hold NaN, and so may the gradients of a row whose parts are all empty.
         is_empty = scores.isneginf()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import fovea
+from fovea._torch.calls import plain_tensors
 from fovea.compat._shared import attend
 
 
@@ -51,10 +52,11 @@ def _append(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: NewTokens, options
     lengths = options["kv_lengths"]
     if new.k is None or new.v is None or lengths is None:
         raise ValueError("appending to the cache needs k, v and cache_seqlens")
-    if not torch.compiler.is_compiling():
-        fovea.plan(q, k_cache, v_cache, **options)  # a call that attention refuses must write nothing
+    # A call that attention refuses must write nothing. Planning needs memory, which a traced tensor lacks.
+    if plain_tensors({"q": q, "k": k_cache, "v": v_cache, **options}) is not None:
+        fovea.plan(q, k_cache, v_cache, **options)
 
-    options["kv_lengths"] = torch.empty_like(lengths)
+    options["kv_lengths"] = k_cache.new_empty(*lengths.shape, dtype=lengths.dtype)  # mapped, under vmap
     rotated = fovea.append(
         new.k,
         new.v,

@@ -10,7 +10,7 @@ import fovea
 
 Window = Sequence[int]
 
-# FlashAttention takes these with any strides, and Fovea reads them in place.
+# FlashAttention takes these with any strides, and Fovea needs them contiguous.
 _VECTORS = ("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots")
 _OFF_BELOW_ZERO = ("softcap", "chunk", "splits")
 _SCALES = ("q_scale", "k_scale", "v_scale")
@@ -27,8 +27,9 @@ def translate(k: Tensor, window_size: Window, **options: Any) -> dict[str, Any]:
     for name in _OFF_BELOW_ZERO:
         if (options.get(name) or 0) < 0:
             del options[name]
-    if options.get("page_table") is not None and options["page_table"].stride(-1) != 1:
-        options["page_table"] = options["page_table"].contiguous()
+    table = options.get("page_table")
+    if table is not None and (table.stride(-1) != 1 or table.stride(0) < table.shape[-1]):
+        options["page_table"] = table.contiguous()
     if k.element_size() > 1:  # engines pass their descales whatever the cache's type
         for name in _SCALES:
             options.pop(name, None)

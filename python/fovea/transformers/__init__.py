@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from fovea.transformers._attend import attend
@@ -32,8 +33,11 @@ _LISTS_POSITIONS = "q_length" not in inspect.signature(masking_utils.sdpa_mask).
 
 
 def _may_read(device: torch.device) -> bool:
-    """Whether the host may branch on a tensor's contents, which a graph could not record."""
+    """Whether the host may branch on a tensor's contents. A graph could not record that, a fake tensor has
+    none, and under vmap it has several."""
     if torch.compiler.is_compiling() or torch._C._get_tracing_state() or device.type == "meta":
+        return False
+    if active_fake_mode() is not None or torch._C._are_functorch_transforms_active():
         return False
     return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
