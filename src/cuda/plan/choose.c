@@ -22,11 +22,18 @@ static bool takes_types(const fv_variant *v, const fv_attention *a) {
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
 }
 
+/* The error of linear weights is near enough to the bound that it must average out over many rows. Neither a
+ * hint nor, in batch-invariant mode, any length may change a result by that much. */
+static bool allows_linear(const fv_attention *a) {
+    return !(a->flags & (FOVEA_EXACT_EXP | FOVEA_BATCH_INVARIANT)) &&
+           query_tokens(a) * a->group >= (int64_t)LEAST_LINEAR_ROWS * a->batch;
+}
+
 static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
     bool lacks_latent = v->features & FEATURE_LATENT && !(a->features & FEATURE_LATENT);
     return v->pass == pass && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
            uses_only(a, v->features) && !lacks_latent && takes_scales(v, a) &&
-           (!v->streams_bias || fv_bias_is_streamable(a, v));
+           (!v->streams_bias || fv_bias_is_streamable(a, v)) && (!v->linear || allows_linear(a));
 }
 
 /* The most keys, dividing a block, that are always together in one page. */

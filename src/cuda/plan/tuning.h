@@ -8,6 +8,10 @@ enum {
      * kernels on `prefill`. */
     STEP_OVERHEAD_ROWS = 128,
 
+    /* With fewer rows for each KV head of a sequence, memory is the limit, and linear weights gain nothing.
+     */
+    LEAST_LINEAR_ROWS = 64,
+
     /* The copy engine takes about 20 ns for a box, so boxes of fewer keys make it the limit. From `decode`
      * with small pages. */
     LEAST_BOX_KEYS = 8,

@@ -38,7 +38,8 @@ enum {
     PORTABLE = 32,
     WITH_BIAS = 64,
     WITH_DROPOUT = 128,
-    OPTION_SETS = 256
+    WITHOUT_LSE = 256,
+    OPTION_SETS = 512
 };
 enum { PER_SHAPE = COUNT_OF(types) * COUNT_OF(dims) * OPTION_SETS, CATALOGUE = PER_SHAPE * COUNT_OF(shapes) };
 
@@ -69,6 +70,7 @@ static problem from_catalogue(int index) {
     }
     if (index & WITH_DROPOUT) p.dropout = 0.25;
     if (index & PORTABLE) p.flags |= FOVEA_PORTABLE;
+    p.no_lse = index & WITHOUT_LSE;
     return p;
 }
 
@@ -92,6 +94,7 @@ static const char *planned_kernel(const problem *p) {
         a.v = a.k;
         a.v.shape[3] = p->dim_v;
     }
+    if (!p->no_lse) a.lse = fovea_contiguous(NULL, FOVEA_F32, 1, p->queries.length, p->heads, 1);
     if (p->mask.dtype) a.mask = fovea_contiguous(NULL, p->mask.dtype, 1, p->queries.length, 1, keys);
     if (p->bias.dtype) a.bias = fovea_contiguous(NULL, p->bias.dtype, 1, p->queries.length, 1, keys);
     if (p->k.scale)

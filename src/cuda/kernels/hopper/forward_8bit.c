@@ -32,24 +32,30 @@ enum {
     INTEGER_VALUES = V_V_TYPE == FOVEA_I8,
     MODIFIED_KEYS = V_DIM_V <= 128 ? V_KEYS : 32, /* at a time: a bias is loaded into what O leaves */
 
+    /* In a linear kernel, 8 more channels follow each block of V, so that P V sums the weights too. They hold
+     * a quarter, in E4M3: each of a row's four lanes gets the sum, and finishing a row adds those up. */
+    COUNTING_BYTES = 8 * PANEL_BYTES,
+    QUARTERS = 0x28282828,
+
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM / 2),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM / 2),
-    V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V / 2),
+    V_BUFFER_BYTES = V_BYTES + (V_LINEAR ? COUNTING_BYTES : 0),
     BUFFER_BYTES = (V_SHARED_KB - 1) * 1024 - MAX_DEPTH * (int)sizeof(job_factors),
     Q_DEPTH = V_DIM <= PANEL_BYTES ? 2 : 1,
     V_DEPTH = V_DIM_V <= 128 ? 4 : 3, /* one each to load, transpose and multiply */
     /* Two blocks of K come next; then staging for the output, and more blocks of K. */
-    SPARE_BYTES = BUFFER_BYTES - Q_DEPTH * Q_BYTES - V_DEPTH * V_BYTES - 2 * K_BYTES,
+    SPARE_BYTES = BUFFER_BYTES - Q_DEPTH * Q_BYTES - V_DEPTH * V_BUFFER_BYTES - 2 * K_BYTES,
     STAGING_FIT = SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
     STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : V_DIM_V / 64,
     K_FIT = 2 + (SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64)) / K_BYTES,
     K_DEPTH = K_FIT < MAX_DEPTH ? K_FIT : MAX_DEPTH,
 
+    TAKES_TURNS = !V_LINEAR, /* which keep the groups' exponentials apart */
     LEAST_OPEN_BLOCKS = 8
 };
 
 typedef struct {
-    uint8_t q[Q_DEPTH][Q_BYTES], k[K_DEPTH][K_BYTES], v[V_DEPTH][V_BYTES];
+    uint8_t q[Q_DEPTH][Q_BYTES], k[K_DEPTH][K_BYTES], v[V_DEPTH][V_BUFFER_BYTES];
     uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
     pipeline control;
     uint64_t turned[V_DEPTH];
@@ -63,7 +69,7 @@ static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memo
 INLINE operand_rings find_rings(const shared_state *s) {
     operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, Q_DEPTH),
                            make_ring(&s->control.k, s->k, K_BYTES, K_DEPTH),
-                           make_ring(&s->control.v, s->v, V_BYTES, V_DEPTH)};
+                           make_ring(&s->control.v, s->v, V_BUFFER_BYTES, V_DEPTH)};
     return rings;
 }
 
@@ -78,8 +84,7 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
     for (; open_job(&reader); close_job(&reader)) {
         job_loads loads = begin_loads(&p->tiled, &reader, true);
         const fv_tile *tile = &loads.job->tile;
-        gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, loads.job, loads.live,
-                       V_SCORED ? 1 : a->scale);
+        gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, loads.job, loads.live);
         box_window k_window = no_boxes(), v_window = no_boxes();
         while (reader.visit) {
             block_load block = next_load(&reader, &loads);
@@ -105,9 +110,11 @@ INLINE void produce_bytes(const fv_hopper *p, shared_state *s, int32_t warp) {
 
 /* The registers of a product. Integers are converted in place. */
 typedef union {
-    float real[V_KEYS / 2];
+    float real[V_KEYS / 2 + 4];
     int32_t whole[V_KEYS / 2];
 } product;
+
+enum { COUNTS = V_KEYS / 2 }; /* the first of the four registers for the counting channels */
 
 typedef struct {
     float out[V_DIM_V / 2];
@@ -115,11 +122,9 @@ typedef struct {
     score_rules rules;
 
     /* The current block. */
-    product sums; /* S, and then P V */
     const block_factors *factors;
     block_levels levels;
     uint32_t weights[4 * SLICES];
-    float block_weight[2];
 
     const fv_tiled *t;
     const shared_state *s;
@@ -127,6 +132,10 @@ typedef struct {
     operand_rings rings;
     int32_t group, warp_row;
 } consumer;
+
+INLINE const job_factors *current_factors(const consumer *c) {
+    return &c->s->factors[ring_stage(&c->reader.ring)];
+}
 
 /* Once a product is complete, gives its `count` registers from `first` as floats. */
 INLINE float *finish_product(product *x, int first, int count, bool integer) {
@@ -139,52 +148,56 @@ INLINE float *finish_product(product *x, int first, int count, bool integer) {
     return x->real + first;
 }
 
-INLINE void issue_scores(consumer *c) {
+INLINE void issue_scores(consumer *c, product *scores) {
     uint32_t q = ring_buffer(&c->rings.q) + (uint32_t)c->group * 64 * PANEL_BYTES;
     uint32_t k = ring_buffer(&c->rings.k);
+    forget_floats(scores->real, V_KEYS / 2);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 32) {
         uint64_t left = channel_slice(q, V_ROWS, i), right = channel_slice(k, V_KEYS, i);
         if (INTEGER_SCORES)
-            WGMMA_SS_I8(V_KEYS, c->sums.whole, left, right, i > 0);
+            WGMMA_SS_I8(V_KEYS, scores->whole, left, right, i > 0);
         else
-            WGMMA_SS(V_KEYS, V_Q_TYPE, c->sums.real, left, right, i > 0, 0);
+            WGMMA_SS(V_KEYS, V_Q_TYPE, scores->real, left, right, i > 0, 0);
     }
     wgmma_commit();
+    if (TAKES_TURNS) pass_turn(c->group);
 }
 
-/* A unit of 0 would make NaN of a hidden key's -inf. No product is large enough to tell it from this. */
-#define LEAST_UNIT 0x1p-100f
-
-/* Waits for a block's product and readies it for weighing. The factors of Q and K stay in the
- * units unless scores are modified. */
-INLINE void finish_scores(consumer *c, key_block block) {
-    const job_factors *factors = &c->s->factors[ring_stage(&c->reader.ring)];
-    c->factors = &factors->blocks[(uint32_t)block.first_key / V_KEYS % 32];
-    float factor[SPANS][2];
+/* The factors of Q and K stay in the units, unless scores are modified or the unit is not safe: 0 or NaN
+ * would make NaN of a hidden key's -inf. `known_safe` is a constant. */
+INLINE void apply_factors(consumer *c, float *scores, float factor[SPANS][2], bool known_safe) {
+    bool all_safe = true;
     FOR_UNROLLED (s, SPANS)
         FOR_UNROLLED (r, 2) {
-            factor[s][r] = factors->q[lane_row(c->warp_row, r)] * c->factors->k[s];
-            c->levels.unit[r][s] = V_SCORED ? c->rules.unit : fmaxf(factor[s][r], LEAST_UNIT);
+            float unit = factor[s][r] * c->t->problem.scale;
+            bool safe = known_safe || unit_is_safe(unit);
+            c->levels.unit[r][s] = V_SCORED ? c->rules.unit : safe ? unit : 1;
+            if (!V_SCORED) factor[s][r] = safe ? 1 : unit;
+            all_safe &= safe;
         }
+    if (V_SCORED || (!known_safe && RARELY(any_lane(!all_safe)))) {
+        FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
+    }
+}
+
+/* Waits for a block's Q K, and turns it into weights. */
+INLINE void weigh_block(consumer *c, product *products, key_block block, bool known_safe) {
+    c->factors = &current_factors(c)->blocks[(uint32_t)block.first_key / V_KEYS % 32];
+    float factor[SPANS][2], sum[2];
+    FOR_UNROLLED (s, SPANS)
+        FOR_UNROLLED (r, 2) factor[s][r] = current_factors(c)->q[lane_row(c->warp_row, r)] * c->factors->k[s];
     WGMMA_WAIT(0);
-    float *scores = finish_product(&c->sums, 0, V_KEYS / 2, INTEGER_SCORES);
+    float *scores = finish_product(products, 0, V_KEYS / 2, INTEGER_SCORES);
     if (!INTEGER_SCORES && needs_exact_scores(&c->t->problem, block.is_edge))
         find_exact_scores(scores, ring_buffer(&c->rings.q), ring_buffer(&c->rings.k), c->warp_row);
     release(&c->rings.k);
-    if (V_SCORED) {
-        FOR_UNROLLED (s, SPANS) scale_rows(scores + s * SPAN_SCORES, V_SCALE_KEYS, factor[s]);
-    }
+    apply_factors(c, scores, factor, known_safe);
     make_scores(scores, MODIFIED_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
-    find_levels(&c->levels, scores, c->factors);
-    float headroom = V_SCORED && c->t->problem.row_max.dtype ? 0 : HEADROOM;
-    prepare_rows(&c->rows, &c->levels, scores, headroom, c->out, V_DIM_V);
-}
-
-INLINE void weigh_block(consumer *c) {
-    float sum[2];
-    FOR_UNROLLED (i, SLICES) weigh_slice(c->weights, sum, c->sums.real, &c->levels, c->factors, i);
-    count_block(&c->rows, c->block_weight, sum, &c->levels, c->factors);
+    find_levels(&c->levels, &c->rows, scores, c->factors, c->out);
+    FOR_UNROLLED (i, SLICES) weigh_slice(c->weights, sum, scores, &c->levels, c->factors, i);
+    FOR_UNROLLED (r, V_LINEAR ? 0 : 2)
+        c->rows.sum[r] = fmaf(sum[r], block_weight(&c->levels, r), c->rows.sum[r]);
 }
 
 INLINE void await_values(const consumer *c) {
@@ -196,28 +209,42 @@ INLINE int first_register(int part) {
 }
 
 INLINE void issue_values(consumer *c, product *sums, int part) {
-    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * PART * PANEL_BYTES;
+    uint32_t v = ring_buffer(&c->rings.v);
     int at = first_register(part);
+    bool counts = V_LINEAR && part == PARTS - 1;
+    if (part < 2) forget_floats(sums->real + at, PART / 2);
+    if (counts) forget_floats(sums->real + COUNTS, 4);
     pin_words(c->weights, 4 * SLICES);
     wgmma_fence();
     FOR_UNROLLED (i, SLICES) {
-        uint64_t right = channel_slice(v, PART, i);
+        const uint32_t *left = c->weights + 4 * i;
+        uint64_t right = channel_slice(v + (uint32_t)part * PART * PANEL_BYTES, PART, i);
         if (INTEGER_VALUES)
-            WGMMA_RS_U8(PART, sums->whole + at, c->weights + 4 * i, right, i > 0);
+            WGMMA_RS_U8(PART, sums->whole + at, left, right, i > 0);
+        else if (counts && PART == V_KEYS)
+            WGMMA_RS_MIXED(136, FOVEA_E4M3, V_V_TYPE, sums->real, left, right, i > 0);
         else
-            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, sums->real + at, c->weights + 4 * i, right, i > 0);
+            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, sums->real + at, left, right, i > 0);
     }
+    FOR_UNROLLED (i, counts && PART < V_KEYS ? SLICES : 0)
+        WGMMA_RS_MIXED(8, FOVEA_E4M3, V_V_TYPE, sums->real + COUNTS, c->weights + 4 * i,
+                       channel_slice(v + V_BYTES, 8, i), i > 0);
     wgmma_commit();
 }
 
 /* Each part of P V is added to O while the next one runs. */
 INLINE void add_values(consumer *c, bool awaits_keys) {
-    /* The copy costs no instruction. ptxas serialises a product that follows two in its own registers. */
-    product halves = c->sums, *sums = PART < V_KEYS ? &halves : &c->sums;
-    issue_values(c, sums, 0);
+    product sums;
+    float weight[2], factor[2];
+    if (TAKES_TURNS) take_turn(c->group);
     FOR_UNROLLED (part, PARTS) {
-        if (part + 1 < PARTS) issue_values(c, sums, part + 1);
-        if (part == 0 && awaits_keys) await_full(&c->rings.k);
+        if (part == 0) issue_values(c, &sums, part);
+        if (part + 1 < PARTS) issue_values(c, &sums, part + 1);
+        if (part == 0) {
+            FOR_UNROLLED (r, 2) weight[r] = block_weight(&c->levels, r);
+            FOR_UNROLLED (r, 2) factor[r] = weight[r] * c->factors->v;
+            if (awaits_keys) await_full(&c->rings.k);
+        }
         if (part + 1 < PARTS) {
             WGMMA_WAIT(1);
         } else {
@@ -225,41 +252,41 @@ INLINE void add_values(consumer *c, bool awaits_keys) {
             pin_words(c->weights, 4 * SLICES);
             release(&c->rings.v);
         }
-        const float *values = finish_product(sums, first_register(part), PART / 2, INTEGER_VALUES);
+        const float *values = finish_product(&sums, first_register(part), PART / 2, INTEGER_VALUES);
         float *out = c->out + part * PART / 2;
-        FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values[i], c->block_weight[row_of(i)], out[i]);
+        FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values[i], factor[row_of(i)], out[i]);
     }
+    if (!V_LINEAR) return;
+    const float *counts = finish_product(&sums, COUNTS, 4, false);
+    FOR_UNROLLED (r, 2) c->rows.sum[r] = fmaf(counts[2 * r], weight[r], c->rows.sum[r]);
 }
 
 /* The job's next block, of any kind. Like a step of run_open_blocks, it starts and ends within a turn, and
  * with the next K loaded. Returns whether the tile has another. */
 INLINE bool run_block(consumer *c) {
-    issue_scores(c);
-    pass_turn(c->group);
-    finish_scores(c, take_block(&c->reader, c->t, c->warp_row, V_KEYS));
-    weigh_block(c);
-    bool more = c->reader.visit || continue_tile(&c->reader);
+    product scores;
+    issue_scores(c, &scores);
+    weigh_block(c, &scores, take_block(&c->reader, c->t, c->warp_row, V_KEYS), false);
+    bool more = tile_has_blocks(&c->reader);
     if (!more) release(&c->rings.q);
     await_values(c);
-    take_turn(c->group);
     add_values(c, more);
-    return more;
+    return c->reader.visit || continue_tile(&c->reader);
 }
 
 /* Blocks that need no test, short of the job's last. A step is a chain of latencies, so here its operands
  * are awaited while a product runs. For a few blocks, fetching the loop's code costs more than it saves. */
 INLINE void run_open_blocks(consumer *c) {
     uint32_t all = c->reader.visit, open = 0;
-    if (count_bits(all) > LEAST_OPEN_BLOCKS) open = take_open_blocks(&c->reader) & (all - 1);
+    if (count_bits(all) > LEAST_OPEN_BLOCKS && all_lanes(current_factors(c)->are_safe))
+        open = take_open_blocks(&c->reader) & (all - 1);
     c->reader.visit = all ^ open;
     NO_UNROLL while (open) {
         key_block block = {take_last(&open) * V_KEYS, false, {{0, 0}}}; /* its place in the job is enough */
-        issue_scores(c);
-        pass_turn(c->group);
+        product scores;
+        issue_scores(c, &scores);
         await_values(c);
-        finish_scores(c, block);
-        weigh_block(c);
-        take_turn(c->group);
+        weigh_block(c, &scores, block, true);
         add_values(c, true);
     }
 }
@@ -267,11 +294,11 @@ INLINE void run_open_blocks(consumer *c) {
 INLINE void run_blocks(consumer *c) {
     await_full(&c->rings.q);
     await_full(&c->rings.k);
-    take_turn(c->group);
+    if (TAKES_TURNS) take_turn(c->group);
     do {
         if (!V_SCORED) run_open_blocks(c);
     } while (run_block(c));
-    pass_turn(c->group);
+    if (TAKES_TURNS) pass_turn(c->group);
 }
 
 INLINE void run_tile(consumer *c, const fv_hopper *p) {
@@ -296,10 +323,10 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->group = warp / 4;
     c->warp_row = 16 * warp;
     if (!open_job(&c->reader)) return;
-    start_turns(c->group);
+    if (TAKES_TURNS) start_turns(c->group);
     do run_tile(c, p);
     while (open_job(&c->reader));
-    end_turns(c->group);
+    if (TAKES_TURNS) end_turns(c->group);
     tma_store_wait_read();
 }
 
@@ -308,6 +335,11 @@ KERNEL(fv_hopper, p) {
     if (thread_index() == 0) {
         init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + 1 + TRANSPOSING_WARPS);
         FOR_UNROLLED (i, V_DEPTH) barrier_init(shared_address(&s->turned[i]), TRANSPOSING_WARPS);
+    }
+    if (V_LINEAR && thread_index() < V_DEPTH * COUNTING_BYTES / 16) {
+        int32_t at = 16 * thread_index();
+        store_shared_128(shared_address(&s->v[at / COUNTING_BYTES][V_BYTES + at % COUNTING_BYTES]), QUARTERS,
+                         QUARTERS, QUARTERS, QUARTERS);
     }
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
     if (warp < 4) {

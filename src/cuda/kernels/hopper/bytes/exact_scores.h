@@ -15,7 +15,7 @@
 INLINE bool needs_exact_scores(const fv_attention *a, bool is_edge) {
     if (V_SCORED && (a->row_max.dtype || (a->lse.dtype && (a->alibi_slopes.dtype || a->bias.dtype))))
         return true;
-    return is_edge && a->lse.dtype;
+    return V_SERVES(FEATURE_LSE) && is_edge && a->lse.dtype;
 }
 
 /* Two of the four channels in a word. */

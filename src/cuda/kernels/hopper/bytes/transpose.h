@@ -14,7 +14,8 @@
 enum {
     TRANSPOSING_WARPS = 2,
     SQUARE = 32, /* keys and channels that a warp turns at a time */
-    V_PANEL_BYTES = PANEL_BYTES * PANEL_BYTES
+    V_PANEL_BYTES = PANEL_BYTES * PANEL_BYTES,
+    V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V / 2)
 };
 
 /* Goes down a multiple of 8 rows, and flips bits of the chunk's index. */
@@ -72,8 +73,8 @@ INLINE void load_channel_rows(const fv_hopper *p, const fv_tile *tile, ring *v, 
         place = find_token(seqs, seqs->v_pages, tile->sequence.kv, first_key);
     await_empty(v);
     if (elect_one()) {
-        barrier_expect(full_barrier(v), v->bytes);
-        FOR_UNROLLED (i, (int)v->bytes / V_PANEL_BYTES)
+        barrier_expect(full_barrier(v), V_BYTES);
+        FOR_UNROLLED (i, V_BYTES / V_PANEL_BYTES)
             tma_load_5d(ring_buffer(v) + (uint32_t)i * V_PANEL_BYTES, &p->v.boxes.map, full_barrier(v),
                         place.token, i * PANEL_BYTES, tile->kv_head, place.entry, 0, policy);
     }
@@ -121,7 +122,7 @@ INLINE void run_transposer(const fv_attention *a, const job_board *board, ring v
                 fv_sequence s = current->tile.sequence;
                 order_keys(ring_buffer(&v), band_union(a, s, 0, s.q.length - 1), first_key, warp);
             } else {
-                NO_UNROLL for (uint32_t at = 0; at < v.bytes; at += V_PANEL_BYTES) {
+                NO_UNROLL for (uint32_t at = 0; at < V_BYTES; at += V_PANEL_BYTES) {
                     if (warp == 0)
                         transpose_panel(ring_buffer(&v) + at, V_DIM_V, 0);
                     else
