@@ -15,6 +15,10 @@ typedef struct {
     int32_t most_workers, most_rows, fewest_keys;
 } fv_choice;
 
+INLINE int64_t query_tokens(const fv_attention *a) {
+    return (int64_t)a->q_seqs.capacity * (a->q_seqs.offsets ? 1 : a->batch);
+}
+
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin);
 
 /* Of a family's kernels for a pass, the one that offers least beyond the problem; KERNEL_COUNT if none

@@ -10,10 +10,6 @@ typedef struct {
     int64_t summarize, schedule, attention, combine;
 } fv_grids;
 
-INLINE int64_t query_tokens(const fv_attention *a) {
-    return (int64_t)a->q_seqs.capacity * (a->q_seqs.offsets ? 1 : a->batch);
-}
-
 /* Whether the host knows every sequence's lengths, and where it lies. */
 INLINE bool lengths_are_known(const fv_attention *a) {
     return lengths_are_static(&a->q_seqs) && lengths_are_static(&a->kv_seqs) && !a->kv_seqs.slots;

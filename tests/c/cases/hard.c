@@ -225,12 +225,13 @@ static void small_weights(problem p, int64_t heavy) {
     check_attention(&a);
 }
 
-static void long_8_bit_cases(const char *name, int queries, int dim) {
+static void long_8_bit_cases(const char *name, int queries, int dim, bool no_lse) {
     enum { KEYS = 131072 };
     problem p = {.dim = dim,
                  .q = {FOVEA_E4M3},
                  .queries = {queries},
                  .keys = {by_size(KEYS / 8, KEYS, KEYS)},
+                 .no_lse = no_lse,
                  .splits = 1};
     CASE ("hard/8-bit-drift/%s", name) {
         fovea_attention_args a = make_attention(&p);
@@ -241,6 +242,7 @@ static void long_8_bit_cases(const char *name, int queries, int dim) {
     CASE ("hard/8-bit-underflow/%s/first", name) small_weights(p, 0);
     CASE ("hard/8-bit-underflow/%s/last", name) small_weights(p, p.keys.length - 1);
     CASE ("hard/8-bit-long/%s/e4m3", name) check_problem(&p);
+    if (p.no_lse) return; /* which changes the kernel for e4m3 alone */
     p.q = p.k = p.v = (operand){FOVEA_I8, .scale = HOST_SCALE};
     CASE ("hard/8-bit-long/%s/i8", name) check_problem(&p);
     CASE ("hard/int32-overflow/%s", name) {
@@ -259,6 +261,7 @@ void hard_cases(void) {
     range_cases();
     size_cases();
     serving_cases();
-    long_8_bit_cases("prefill", by_size(128, 16, 128), by_size(64, 32, 128));
-    if (settings.sizes == GPU_SIZES) long_8_bit_cases("decode", 1, 64);
+    long_8_bit_cases("prefill", by_size(128, 16, 128), by_size(64, 32, 128), false);
+    if (settings.device != FOVEA_CPU) long_8_bit_cases("linear", 128, by_size(64, 32, 128), true);
+    if (settings.sizes == GPU_SIZES) long_8_bit_cases("decode", 1, 64, false);
 }

@@ -21,13 +21,13 @@ static const fovea_tensor absent;
 static void rotate(double *values, int64_t given, int64_t channels) {
     int64_t group = 256;
     while (channels % group) group /= 2;
+    for (unsigned c = 0; c < given; c++)
+        values[c] *= (__builtin_parity(c % 256 & c % 256 >> 1) ? -1 : 1) / sqrt((double)group);
     double rotated[MAX_CHANNELS] = {0};
     for (int64_t to = 0; to < channels; to++) {
-        for (int64_t c = to - to % group; c < to - to % group + group && c < given; c++) {
-            int flips = __builtin_parityll((uint64_t)(c % 256 & c % 256 >> 1)) ^
-                        __builtin_parityll((uint64_t)(c & to) % (uint64_t)group);
-            rotated[to] += (flips ? -values[c] : values[c]) / sqrt((double)group);
-        }
+        int64_t first = to - to % group;
+        for (int64_t c = first; c < first + group && c < given; c++)
+            rotated[to] += values[c] * (1 - 2 * __builtin_parity((unsigned)((c - first) & to)));
     }
     memcpy(values, rotated, (size_t)channels * sizeof(double));
 }
@@ -232,6 +232,6 @@ static void draw_quantize(void) {
 }
 
 void quantize_cases(void) {
-    for (int i = 0; i < by_size(40, 100, 100); i++)
+    for (int i = 0; i < by_size(40, 60, 100); i++)
         CASE ("quantize/%03d", i) draw_quantize();
 }

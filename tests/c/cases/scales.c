@@ -7,7 +7,8 @@
 typedef struct {
     const char *name;
     int qk_type, v_type;
-    int block; /* of K's and V's scales; each size takes another kernel on Hopper */
+    int block;   /* of K's and V's scales; each size takes another kernel on Hopper */
+    bool no_lse; /* and so does this */
 } mode;
 
 static problem scaled_problem(const mode *m) {
@@ -17,6 +18,7 @@ static problem scaled_problem(const mode *m) {
                      .queries = {150},
                      .keys = {420},
                      .flags = FOVEA_CAUSAL,
+                     .no_lse = m->no_lse,
                      .q = {m->qk_type, .scale = BLOCK_SCALE, .block = 16},
                      .k = {m->qk_type, .scale = BLOCK_SCALE, .block = m->block},
                      .v = {m->v_type, .scale = BLOCK_SCALE, .block = m->block}};
@@ -55,6 +57,27 @@ static void factor_cases(const mode *m) {
     }
 }
 
+/* Factors near the ends of fp32's range, which leave the scores and the output within it. */
+static void extreme_cases(const mode *m) {
+    static const struct {
+        const char *name;
+        float q, k, v, scale;
+    } extremes[] = {{"tiny-keys", 1e33f, 1e-33f, 1, 0.1f},    {"tiny-queries", 1e-33f, 1e33f, 1, 0.1f},
+                    {"tiny-scores", 1e-20f, 1e-20f, 1, 0.1f}, {"tiny-products", 1e-16f, 1e-16f, 1, 1e31f},
+                    {"tiny-values", 1, 1, 1e-35f, 0.1f},      {"huge-values", 8, 1, 1e35f, 0.1f}};
+    for (int i = 0; i < COUNT_OF(extremes); i++) {
+        CASE ("scales/%s/%s", extremes[i].name, m->name) {
+            problem p = scaled_problem(m);
+            p.heads = 1, p.flags |= FOVEA_HAS_SCALE, p.scale = extremes[i].scale;
+            fovea_attention_args a = make_attention(&p);
+            multiply_entries(&a.q.scale, 0, 1, extremes[i].q);
+            multiply_entries(&a.k.scale, 0, 1, extremes[i].k);
+            multiply_entries(&a.v.scale, 0, 1, extremes[i].v);
+            check_attention(&a);
+        }
+    }
+}
+
 static void check_in_place(const problem *p) {
     fovea_attention_args a = make_attention(p), on_device = attention_on_device(&a);
     fovea_plan plan = {.size = sizeof plan};
@@ -79,11 +102,13 @@ static void key_contiguous_cases(const mode *m) {
 
 void scale_cases(void) {
     static const mode modes[] = {{"e4m3-128", FOVEA_E4M3, FOVEA_E4M3, 128},
+                                 {"e4m3-linear", FOVEA_E4M3, FOVEA_E4M3, 128, true},
                                  {"e4m3-32", FOVEA_E4M3, FOVEA_E4M3, 32},
                                  {"i8-e4m3-64", FOVEA_I8, FOVEA_E4M3, 64},
                                  {"i8-32", FOVEA_I8, FOVEA_I8, 32}};
     for (int i = 0; i < COUNT_OF(modes); i++) {
         factor_cases(&modes[i]);
+        extreme_cases(&modes[i]);
         key_contiguous_cases(&modes[i]);
     }
 }
