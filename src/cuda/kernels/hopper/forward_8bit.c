@@ -193,6 +193,7 @@ INLINE void weigh_block(consumer *c, product *products, key_block block, bool kn
         find_exact_scores(scores, ring_buffer(&c->rings.q), ring_buffer(&c->rings.k), c->warp_row);
     release(&c->rings.k);
     apply_factors(c, scores, factor, known_safe);
+    block.is_edge = block.is_edge && any_lane(~(block.visible.row[0] & block.visible.row[1]));
     make_scores(scores, MODIFIED_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
     find_levels(&c->levels, &c->rows, scores, c->factors, c->out);
     FOR_UNROLLED (i, SLICES) weigh_slice(c->weights, sum, scores, &c->levels, c->factors, i);
@@ -261,9 +262,9 @@ INLINE void add_values(consumer *c, bool awaits_keys) {
     FOR_UNROLLED (r, 2) c->rows.sum[r] = fmaf(counts[2 * r], weight[r], c->rows.sum[r]);
 }
 
-/* The job's next block, of any kind. Like a step of run_open_blocks, it starts and ends within a turn, and
- * with the next K loaded. Returns whether the tile has another. */
-INLINE bool run_block(consumer *c) {
+/* The job's next block, of any kind. Like the other steps, it starts and ends within a turn, and with the next
+ * K loaded. */
+INLINE void run_block(consumer *c) {
     product scores;
     issue_scores(c, &scores);
     weigh_block(c, &scores, take_block(&c->reader, c->t, c->warp_row, V_KEYS), false);
@@ -271,7 +272,19 @@ INLINE bool run_block(consumer *c) {
     if (!more) release(&c->rings.q);
     await_values(c);
     add_values(c, more);
-    return c->reader.visit || continue_tile(&c->reader);
+}
+
+/* Under causality the first rows of a tall tile end a block before its last ones, and a sequence's last tile
+ * may have whole groups without a row. */
+INLINE void pass_hidden_blocks(consumer *c) {
+    NO_UNROLL for (int32_t left = take_hidden_blocks(&c->reader, &c->t->tiling, 64 * c->group); left; left--) {
+        if (TAKES_TURNS) pass_turn(c->group);
+        release(&c->rings.k);
+        await_values(c);
+        if (TAKES_TURNS) take_turn(c->group);
+        release(&c->rings.v);
+        await_full(&c->rings.k);
+    }
 }
 
 /* Blocks that need no test, short of the job's last. A step is a chain of latencies, so here its operands
@@ -296,8 +309,12 @@ INLINE void run_blocks(consumer *c) {
     await_full(&c->rings.k);
     if (TAKES_TURNS) take_turn(c->group);
     do {
-        if (!V_SCORED) run_open_blocks(c);
-    } while (run_block(c));
+        pass_hidden_blocks(c);
+        do {
+            if (!V_SCORED) run_open_blocks(c);
+            run_block(c);
+        } while (c->reader.visit);
+    } while (continue_tile(&c->reader));
     if (TAKES_TURNS) pass_turn(c->group);
 }
 

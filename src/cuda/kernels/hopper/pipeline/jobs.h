@@ -95,6 +95,20 @@ INLINE uint32_t take_open_blocks(job_reader *reader) {
     return open;
 }
 
+/* Takes the current job's next blocks while the 64 rows from `first_row` see nothing of them, but never its
+ * last block. Returns how many. */
+INLINE int32_t take_hidden_blocks(job_reader *reader, const fv_tiling *tiling, int32_t first_row) {
+    const job *current = current_job(reader);
+    int32_t first_query = first_row * tiling->pack_inverse >> 16;
+    int32_t last_query = (first_row + 63) * tiling->pack_inverse >> 16;
+    int32_t end = current->band.last_query < 0 ? MAX_EXTENT : current->band.end + last_query;
+    if (first_query >= current->tile.queries) end = 0;
+    uint32_t seen = low_bits(ceil_div(max_i32(end, 0), V_KEYS) - current->blocks.first);
+    uint32_t hidden = reader->visit & (reader->visit - 1) & ~(uint32_t)shuffle((int32_t)seen, 0);
+    reader->visit ^= hidden;
+    return count_bits(hidden);
+}
+
 /* Takes the current job's next block, which must exist. */
 INLINE key_block take_block(job_reader *reader, const fv_tiled *t, int32_t warp_row, int keys) {
     const job *current = current_job(reader);
