@@ -29,6 +29,10 @@ static void steps(int dtype, int dim) {
         p.q.dtype = dtype;
         p.dim = dim;
         CASE ("basic/%s/%d/%s", fovea_dtype_name(dtype), dim, steps[i].name) check_problem(&p);
+        if (dtype == FOVEA_E4M3) {
+            p.no_lse = true;
+            CASE ("basic/linear/%d/%s", dim, steps[i].name) check_problem(&p);
+        }
         if (!is_8_bit(dtype))
             CASE ("backward/basic/%s/%d/%s", fovea_dtype_name(dtype), dim, steps[i].name)
                 check_backward_problem(&p);

@@ -127,6 +127,10 @@ static void long_sum_cases(void) {
         long_sum((problem){.dim = 16, .q = {FOVEA_F16}, .queries = {32}, .keys = {keys}, .row_max = true});
     CASE ("extremes/long-sum/fp8-cache")
         long_sum((problem){.dim = 16, .q = {FOVEA_F16}, .k = {FOVEA_E4M3}, .queries = {2}, .keys = {keys}});
+    CASE ("extremes/long-sum/e4m3")
+        long_sum((problem){.dim = 16, .q = {FOVEA_E4M3}, .queries = {2}, .keys = {keys}, .row_max = true});
+    CASE ("extremes/long-sum/linear")
+        long_sum((problem){.dim = 16, .q = {FOVEA_E4M3}, .queries = {64}, .keys = {keys}, .no_lse = true});
     CASE ("extremes/long-sum/wide")
         long_sum((problem){.dim = 16,
                            .dim_v = 264,
@@ -150,6 +154,7 @@ void extreme_cases(void) {
     nan_cases("row-max", (problem){.queries = {70}, .keys = {200}, .row_max = true});
     nan_cases("split-row-max", (problem){.queries = {4}, .keys = {600}, .splits = 3, .row_max = true});
     nan_cases("e4m3", (problem){.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .row_max = true});
+    nan_cases("linear", (problem){.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .no_lse = true});
     score_cases("prefill", prefill);
     score_cases("split", split);
     score_cases("f32", f32);

@@ -58,7 +58,7 @@ static void factor_cases(const mode *m) {
 }
 
 /* Factors near the ends of fp32's range, which leave the scores and the output within it. */
-static void extreme_cases(const mode *m) {
+static void extreme_factor_cases(const mode *m) {
     static const struct {
         const char *name;
         float q, k, v, scale;
@@ -75,6 +75,30 @@ static void extreme_cases(const mode *m) {
             multiply_entries(&a.v.scale, 0, 1, extremes[i].v);
             check_attention(&a);
         }
+    }
+}
+
+/* Scores of `step` times a small whole number. Their spread grows from the last key to the first, which is
+ * the order in which kernels visit them, and there are enough keys for the loop over unmasked blocks. */
+static void steep_scores(const mode *m, int offset, float step) {
+    problem p = {.dim = 128, .queries = {64}, .keys = {1400}, .q = {m->qk_type}, .v = {m->v_type}};
+    p.no_lse = m->no_lse;
+    p.k = (operand){m->qk_type, .scale = BLOCK_SCALE, .block = m->block};
+    p.flags = FOVEA_HAS_SCALE, p.scale = 1;
+    fovea_attention_args a = make_attention(&p);
+    a.q.scale.value = step, a.k.scale.value = 1;
+    for (int64_t i = 0; i < a.k.scale.stride[0]; i++) a.k.scale.data[i] = 1;
+    set_all(&a.q, 0);
+    for (int i = 0; i < p.queries.length; i++) set(&a.q, (place){0, i, 0}, 0, 1 + i % 2);
+    for (int j = 0; j < p.keys.length; j++)
+        set(&a.k, (place){0, j, 0}, 0, offset + draw(0, 8 - 8 * j / p.keys.length));
+    check_attention(&a);
+}
+
+static void steep_cases(const mode *m) {
+    for (int power = 3; power <= 27; power += 12) {
+        CASE ("scales/steep/2^%d/positive/%s", power, m->name) steep_scores(m, 8, ldexpf(1, power));
+        CASE ("scales/steep/2^%d/negative/%s", power, m->name) steep_scores(m, -16, ldexpf(1, power));
     }
 }
 
@@ -108,7 +132,8 @@ void scale_cases(void) {
                                  {"i8-32", FOVEA_I8, FOVEA_I8, 32}};
     for (int i = 0; i < COUNT_OF(modes); i++) {
         factor_cases(&modes[i]);
-        extreme_cases(&modes[i]);
+        extreme_factor_cases(&modes[i]);
+        steep_cases(&modes[i]);
         key_contiguous_cases(&modes[i]);
     }
 }

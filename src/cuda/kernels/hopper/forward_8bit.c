@@ -305,6 +305,7 @@ INLINE void run_open_blocks(consumer *c) {
 }
 
 INLINE void run_blocks(consumer *c) {
+    float aside[ASIDE_FLOATS(V_DIM_V)];
     await_full(&c->rings.q);
     await_full(&c->rings.k);
     if (TAKES_TURNS) take_turn(c->group);
@@ -314,7 +315,7 @@ INLINE void run_blocks(consumer *c) {
             if (!V_SCORED) run_open_blocks(c);
             run_block(c);
         } while (c->reader.visit);
-    } while (continue_tile(&c->reader));
+    } while (continue_sums(&c->reader, aside, &c->rows, c->out, V_DIM_V, LOG2_E));
     if (TAKES_TURNS) pass_turn(c->group);
 }
 
