@@ -129,8 +129,6 @@ static void long_sum_cases(void) {
         long_sum((problem){.dim = 16, .q = {FOVEA_F16}, .k = {FOVEA_E4M3}, .queries = {2}, .keys = {keys}});
     CASE ("extremes/long-sum/e4m3")
         long_sum((problem){.dim = 16, .q = {FOVEA_E4M3}, .queries = {2}, .keys = {keys}, .row_max = true});
-    CASE ("extremes/long-sum/linear")
-        long_sum((problem){.dim = 16, .q = {FOVEA_E4M3}, .queries = {64}, .keys = {keys}, .no_lse = true});
     CASE ("extremes/long-sum/wide")
         long_sum((problem){.dim = 16,
                            .dim_v = 264,

@@ -73,6 +73,7 @@ static void extreme_factor_cases(const mode *m) {
             multiply_entries(&a.q.scale, 0, 1, extremes[i].q);
             multiply_entries(&a.k.scale, 0, 1, extremes[i].k);
             multiply_entries(&a.v.scale, 0, 1, extremes[i].v);
+            a.out_scale.value = fmaxf(1 / extremes[i].v, 1); /* a tiny output would pass whatever it held */
             check_attention(&a);
         }
     }

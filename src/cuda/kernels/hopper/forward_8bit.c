@@ -262,8 +262,8 @@ INLINE void add_values(consumer *c, bool awaits_keys) {
     FOR_UNROLLED (r, 2) c->rows.sum[r] = fmaf(counts[2 * r], weight[r], c->rows.sum[r]);
 }
 
-/* The job's next block, of any kind. Like the other steps, it starts and ends within a turn, and with the next
- * K loaded. */
+/* The job's next block, of any kind. Like the other steps, it starts and ends within a turn, and with the
+ * next K loaded. */
 INLINE void run_block(consumer *c) {
     product scores;
     issue_scores(c, &scores);
@@ -277,7 +277,8 @@ INLINE void run_block(consumer *c) {
 /* Under causality the first rows of a tall tile end a block before its last ones, and a sequence's last tile
  * may have whole groups without a row. */
 INLINE void pass_hidden_blocks(consumer *c) {
-    NO_UNROLL for (int32_t left = take_hidden_blocks(&c->reader, &c->t->tiling, 64 * c->group); left; left--) {
+    NO_UNROLL for (int32_t left = take_hidden_blocks(&c->reader, &c->t->tiling, 64 * c->group); left;
+                   left--) {
         if (TAKES_TURNS) pass_turn(c->group);
         release(&c->rings.k);
         await_values(c);
