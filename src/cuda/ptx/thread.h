@@ -173,9 +173,9 @@ INLINE void forget_floats(float *x, int n) {
 /* For an accumulator that its first product overwrites. Before CUDA 13, ptxas serialises wgmma unless it has
  * a value by then. Later versions need none, and schedule the main loop worse with one. */
 INLINE void define_accumulator(float *x, int n) {
-    if (__CUDACC_VER_MAJOR__ >= 13) return;
-    FOR_UNROLLED (i, n) x[i] = 0;
-    pin_floats(x, n);
+    int defined = __CUDACC_VER_MAJOR__ < 13 ? n : 0;
+    FOR_UNROLLED (i, defined) x[i] = 0;
+    pin_floats(x, defined);
 }
 
 INLINE void pin_words(uint32_t *x, int n) {
