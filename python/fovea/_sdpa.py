@@ -75,8 +75,8 @@ def scaled_dot_product_attention(
 
 def _is_fused_on_cpu(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     has_adjacent_channels = query.stride(3) == key.stride(3) == value.stride(3) == 1
-    trains_mask = mask is not None and mask.requires_grad
-    return has_adjacent_channels and query.shape[3] == value.shape[3] and not trains_mask
+    takes_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
+    return has_adjacent_channels and query.shape[3] == value.shape[3] and takes_mask
 
 
 def _attend_jagged(

@@ -10,6 +10,7 @@ from reference import (
     BOUND_8_BIT,
     assert_close,
     assert_matches,
+    assert_same,
     attend,
     attend_each,
     exact,
@@ -241,7 +242,7 @@ def test_paged_cache_with_packed_tokens(device):
 
 
 @pytest.mark.parametrize("module", [fa2, fa3], ids=["fa2", "fa3"])
-@pytest.mark.parametrize("number", [np.int64, np.int32, torch.tensor], ids=["int64", "int32", "0-d"])
+@pytest.mark.parametrize("number", [np.int64, np.array, np.int32, torch.tensor], ids=lambda x: x.__name__)
 def test_any_kind_of_integer(device, module, number):
     q, k, v = operands(device, queries=3, keys=40)
     expected = module.flash_attn_with_kvcache(q, k, v, cache_seqlens=30, window_size=(9, -1), num_splits=2)
@@ -259,6 +260,17 @@ def test_any_kind_of_integer(device, module, number):
     assert torch.equal(out, module.flash_attn_varlen_func(*packed, 3, 40))
 
 
+def test_autocast_casts_only_what_the_original_refuses(device):
+    def calls(q, k, v):
+        return fa2.flash_attn_func(q, k, v), fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=9)
+
+    halves = operands(device, dtype=torch.float16)
+    with torch.autocast(device, torch.bfloat16):
+        kept, cast = calls(*halves), calls(halves[0].float(), *halves[1:])
+    assert_same(kept, calls(*halves))
+    assert_same(cast, calls(*[x.bfloat16() for x in halves]))
+
+
 def test_vectors_with_gaps(device):
     q, k, v = operands(device, queries=3, keys=40)
     columns = ints([[1, 30, 4], [0, 20, 0]], device)
@@ -268,6 +280,8 @@ def test_vectors_with_gaps(device):
     )
     assert_close(out[0], attend(q[0], k[1, 4:30], v[1, 4:30])[0])
     assert_close(out[1], attend(q[1], k[0, :20], v[0, :20])[0])
+    sinks = torch.randn(8, device=device)[::2]
+    assert_close(fa3.flash_attn_func(q, k, v, sinks=sinks), attend(q, k, v, sinks=sinks)[0])
 
 
 @pytest.mark.parametrize("appended", [False, True])

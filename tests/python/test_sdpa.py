@@ -56,6 +56,7 @@ UNFUSED = {
     "narrow_values": lambda x: (x, x, x[..., :8]),
     "channels_apart": lambda x: (x, x.mT.contiguous().mT, x),
     "learned_mask": lambda x: (x, x, x, torch.zeros(5, 5, requires_grad=True)),
+    "mask_of_three_axes": lambda x: (x, x, x, torch.zeros(4, 5, 5)),
     "dropout": lambda x: (x, x, x, None, 0.5),
 }
 

@@ -144,7 +144,7 @@ def test_compiled_wrappers_and_autocast():
     def layers(q, k, v):
         with torch.autocast("cpu", torch.bfloat16):
             q = fovea.scaled_dot_product_attention(q, q, q, is_causal=True)
-        q = fa2.flash_attn_func(q, k, v, window_size=(4, -1))
+            q = fa2.flash_attn_func(q, k, v, window_size=(4, -1))
         return fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=9)
 
     inputs = randn(2, 5, 4, 64, dtype=torch.float32), *operands("cpu")[1:]
@@ -181,13 +181,14 @@ def test_a_compiled_call_takes_a_hint_of_any_kind(device, number):
 
 
 @pytest.mark.compiler
-def test_a_compiled_call_takes_numpys_numbers(device):
+def test_a_compiled_call_takes_arrays_as_numbers(device):
     def call(q, k, v, left, scale):
         return fovea.attention(q, k, v, window=(left, 0), scale=scale)
 
     torch.compiler.reset()
-    inputs = *operands(device), np.int64(5), np.float32(0.25)
-    assert_same(torch.compile(call, backend="aot_eager")(*inputs), call(*inputs))
+    compiled, inputs = torch.compile(call, backend="aot_eager"), operands(device)
+    for numbers in [(np.int64(5), np.float32(0.25)), (torch.tensor(7), torch.tensor(0.5))]:
+        assert_same(compiled(*inputs, *numbers), call(*inputs, *numbers))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")

@@ -18,6 +18,7 @@ def test_forward_mode_is_refused(device):
     calls = {
         "v": lambda x: fovea.attention(q, q, x),
         "bias": lambda x: fovea.attention(q, k[:, :64], v[:, :64], bias=x[0, :, 0]),
+        "scale": lambda x: fovea.attention(q, k, v, scale=x.mean()),
         "outs": lambda x: fovea.merge([q, x], [lse, lse])[0],
         "k": lambda x: fovea.quantize(k=x).k_scale.data,
     }

@@ -28,7 +28,7 @@ from fovea._torch.calls import (
     plain_tensors,
     written_tensors,
 )
-from fovea._torch.schemas import KINDS, RESULTS, Signature
+from fovea._torch.schemas import KINDS, RESULTS, Signature, refuse_tangent
 from fovea._types import Arguments, DType, Results, Wanted
 
 _LIBRARY = torch.library.Library("fovea", "FRAGMENT")  # the registrations last as long as this object
@@ -101,8 +101,7 @@ def _way_on(arguments: Arguments) -> tuple[Way, bool]:
         return DIRECTLY, autograd.needs_gradient(tensors)
     tensors = []
     for name, tensor in named_tensors(arguments):
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise UnsupportedError(f"{name} has a tangent, but Fovea has no forward-mode derivative")
+        refuse_tangent(name, tensor)
         tensors.append(tensor)
     if not autograd.needs_gradient(tensors):
         return _BELOW_AUTOGRAD, False

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from fovea import _native
@@ -75,6 +76,11 @@ class Signature:
         return arguments
 
 
+def refuse_tangent(name: str, tensor: Tensor) -> None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise _native.UnsupportedError(f"{name} has a tangent, but Fovea has no forward-mode derivative")
+
+
 def _tensor(name: str, value: Any) -> Any:
     if is_causal_bias(value):
         raise TypeError(f"{name} is a CausalBias, which holds no values: pass causal=True instead")
@@ -82,15 +88,17 @@ def _tensor(name: str, value: Any) -> Any:
     return value
 
 
-def _integer(value: Any) -> Any:
+def as_integer(value: Any) -> Any:
     if value is None or isinstance(value, (int, torch.SymInt)):
         return value
     return value.item() if isinstance(value, Tensor) else operator.index(value)
 
 
 def _number(name: str, value: Any) -> Any:
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-        raise _native.UnsupportedError(f"Fovea has no backward pass for {name}: detach it")
+    if isinstance(value, Tensor):
+        if value.requires_grad and torch.is_grad_enabled():
+            raise _native.UnsupportedError(f"Fovea has no backward pass for {name}: detach it")
+        refuse_tangent(name, value)
     return value if isinstance(value, (float, torch.SymFloat)) else float(value)
 
 
@@ -112,20 +120,18 @@ def flatten(operation: str, arguments: Arguments) -> dict[str, Any]:
         if kind == "list":
             flat[name] = [_tensor(name, part) for part in value]
         elif kind == "window":
-            flat[name + "_left"], flat[name + "_right"] = [_integer(side) for side in _pair(name, value)]
+            flat[name + "_left"], flat[name + "_right"] = [as_integer(side) for side in _pair(name, value)]
         elif kind in ("int", "hint"):
-            flat[name] = _integer(value)
+            flat[name] = as_integer(value)
         elif kind == "seed" and not (isinstance(value, Tensor) and value.ndim):
-            flat[name + "_value"] = (
-                _integer(value) + 2**63
-            ) % 2**64 - 2**63  # a schema's integers are signed
+            flat[name + "_value"] = (as_integer(value) + 2**63) % 2**64 - 2**63  # a schema's are signed
         elif kind == "float":
             flat[name] = _number(name, value)
         elif kind == "bool":
             flat[name] = bool(value)
         elif kind.endswith("scale") and isinstance(value, (tuple, list)):
             data, block = _pair(name, value)
-            flat[name], flat[name + "_block"] = _tensor(name, data), _integer(block)
+            flat[name], flat[name + "_block"] = _tensor(name, data), as_integer(block)
         elif kind.endswith("scale") and not isinstance(value, Tensor):
             flat[name + "_value"] = _number(name, value)
         else:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import fovea
 from fovea._torch.calls import plain_tensors
-from fovea.compat._shared import attend
+from fovea._torch.schemas import as_integer
+from fovea.compat._shared import attend, own_types
 
 
 class NewTokens(NamedTuple):
@@ -28,7 +29,7 @@ def _contiguous(vector: Tensor | None) -> Tensor | None:
 
 def _each_length(lengths: int | Tensor, batch: int, device: torch.device) -> Tensor:
     if not isinstance(lengths, Tensor):
-        return torch.full((batch,), lengths, dtype=torch.int32, device=device)
+        return torch.full((batch,), as_integer(lengths), dtype=torch.int32, device=device)
     return (lengths if lengths.ndim else lengths.to(device, torch.int32).expand(batch)).contiguous()
 
 
@@ -54,7 +55,8 @@ def _append(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: NewTokens, options
         raise ValueError("appending to the cache needs k, v and cache_seqlens")
     # A call that attention refuses must write nothing. Planning needs memory, which a traced tensor lacks.
     if plain_tensors({"q": q, "k": k_cache, "v": v_cache, **options}) is not None:
-        fovea.plan(q, k_cache, v_cache, **options)
+        with own_types(q, k_cache, v_cache):
+            fovea.plan(q, k_cache, v_cache, **options)
 
     options["kv_lengths"] = k_cache.new_empty(*lengths.shape, dtype=lengths.dtype)  # mapped, under vmap
     rotated = fovea.append(

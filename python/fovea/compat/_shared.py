@@ -1,6 +1,7 @@
 """What FlashAttention-2 and FlashAttention-3 have in common."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import fovea
 Window = Sequence[int]
 
 # FlashAttention takes these with any strides, and Fovea needs them contiguous.
-_VECTORS = ("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots")
+_VECTORS = ("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "sinks")
 _OFF_BELOW_ZERO = ("softcap", "chunk", "splits")
 _SCALES = ("q_scale", "k_scale", "v_scale")
 
@@ -59,13 +60,22 @@ def locate_sequences(
     }
 
 
+def own_types(q: Tensor, k: Tensor, v: Tensor) -> AbstractContextManager[Any]:
+    """FlashAttention ignores autocast. So this turns it off, but for the types that the original refuses."""
+    device = "cuda" if q.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and q.dtype == k.dtype == v.dtype != torch.float32:
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, with_lse: bool, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """fovea.attention, with the heads of its lse before the queries."""
-    if not with_lse:
-        return fovea.attention(q, k, v, **options), None
-    out, lse = fovea.attention(q, k, v, return_lse=True, **options)
+    with own_types(q, k, v):
+        if not with_lse:
+            return fovea.attention(q, k, v, **options), None
+        out, lse = fovea.attention(q, k, v, return_lse=True, **options)
     return out, lse.transpose(-1, -2).contiguous()
 
 
