@@ -5,6 +5,7 @@
 #ifndef FOVEA_CUDA_SHARED_BACKWARD_H
 #define FOVEA_CUDA_SHARED_BACKWARD_H
 
+#include "core/rules/dropout.h"
 #include "cuda/shared/params.h"
 
 enum { QUERY_BLOCK = 64, PREPARE_WARPS = 8 };
@@ -19,6 +20,7 @@ typedef struct {
 /* What the prepare kernel leaves for a block of queries of one head. */
 typedef struct {
     fv_row_terms terms;
+    fv_dropout_row dropout[QUERY_BLOCK];       /* in the queries' own order; unset without dropout */
     uint32_t added;                            /* how many tiles of keys have added to its dQ */
     float d_sink[PREPARE_WARPS];               /* in parts */
     uint32_t rest_of_line[31 - PREPARE_WARPS]; /* so that waiting for `added` disturbs nothing else */

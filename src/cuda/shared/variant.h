@@ -68,6 +68,7 @@ typedef struct {
     int32_t q_type, k_type, v_type;
     int32_t dim, dim_v; /* the widest heads that it takes */
     int32_t rows, keys; /* a tile's query rows, and keys per step */
+    int32_t strips;     /* of 16 keys, that a warp of a portable backward kernel holds */
     int32_t scale_keys; /* blocks of K's and V's scales must be multiples of this; 0 takes any */
     int32_t linear;     /* 1 if its exponential is linear between powers of two; see hopper/bytes/weights.h */
     int32_t features;   /* those that it serves */

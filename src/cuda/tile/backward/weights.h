@@ -75,22 +75,14 @@ INLINE void replace_unless(float *x, int columns, uint32_t bits, float value) {
         if (!(bits & bit_of(i))) x[i] = value;
 }
 
-/* The registers whose weight dropout keeps. `stream` is from dropout_stream. */
-INLINE uint32_t kept_bits(const fv_attention *a, const patch *at, int columns, uint64_t stream) {
-    fv_dropout_row rows[2];
-    FOR_UNROLLED (r, 2)
-        rows[r] = dropout_row(stream, at->index, at->head,
-                              HOLDS_KEYS ? at->query + 2 * lane_index() + r : lane_row(at->query, r));
+/* The registers whose weight dropout keeps. `rows` is fv_query_block.dropout, or a copy of it in shared
+ * memory, from the patch's first query on. */
+INLINE uint32_t kept_bits(const fv_attention *a, const patch *at, int columns, const fv_dropout_row *rows) {
+    const fv_dropout_row *own = (const fv_dropout_row *)__builtin_assume_aligned(
+        rows + (HOLDS_KEYS ? lane_column() : lane_row(0, 0)), HOLDS_KEYS ? 16 : 8);
     uint32_t bits = 0;
     FOR_UNROLLED (i, columns / 2) {
-        fv_dropout_row row = rows[HOLDS_KEYS ? i % 2 : row_of(i)];
-        if (HOLDS_KEYS) {
-            if (row_of(i)) continue; /* both of a query's keys share these shuffles */
-            row.flip = (uint32_t)shuffle((int32_t)row.flip, i + lane_index() % 4 - i % 2);
-            row.factor = (uint32_t)shuffle((int32_t)row.factor, i + lane_index() % 4 - i % 2);
-            if (dropout_keeps(a->dropout.threshold, row, dropout_code(key_of(at, i + 2))))
-                bits |= bit_of(i + 2);
-        }
+        fv_dropout_row row = own[HOLDS_KEYS ? column_of(i) : 8 * row_of(i)];
         if (dropout_keeps(a->dropout.threshold, row, dropout_code(key_of(at, i)))) bits |= bit_of(i);
     }
     return bits;
@@ -101,33 +93,26 @@ INLINE float term_of(const float *terms, int i) {
     return terms[HOLDS_KEYS ? i / 4 * 2 + i % 2 : row_of(i)];
 }
 
-/* Past the last query or column it reads the last: those weights are zero for other reasons. */
-INLINE void load_bias(float *x, int columns, const fv_attention *a, const patch *at) {
+/* Starts to load the bias of a patch that has a visible key, as bits for decode_addends. Past the last query
+ * or column it reads the last: those weights are zero for other reasons. */
+INLINE void fetch_bias(float *x, int columns, const fv_attention *a, const patch *at) {
     const fv_view *bias = &a->bias;
     fv_span queries = at->sequence.q;
     int64_t head = row_offset(bias, queries.entry, queries.first, at->head);
 #define BIAS_AT(i)                                                               \
     (head + min_i32(query_of(at, i), queries.length - 1) * bias->stride[TOKEN] + \
      min_i32(key_of(at, i), bias->shape[CHANNEL] - 1) * bias->stride[CHANNEL])
-    if (bias->dtype == FOVEA_F32) {
+    if (!bias->dtype) {
+        FOR_UNROLLED (i, columns / 2) x[i] = 0;
+    } else if (bias->dtype == FOVEA_F32) {
         FOR_UNROLLED (i, columns / 2) x[i] = ((const float *)bias->data)[BIAS_AT(i)];
-    } else if (bias->dtype == FOVEA_BF16) {
-        FOR_UNROLLED (i, columns / 2)
-            x[i] = unpack_pair(FOVEA_BF16, ((const uint16_t *)bias->data)[BIAS_AT(i)], 0);
     } else {
-        FOR_UNROLLED (i, columns / 2)
-            x[i] = unpack_pair(FOVEA_F16, ((const uint16_t *)bias->data)[BIAS_AT(i)], 0);
+        FOR_UNROLLED (i, columns / 2) x[i] = bits_float(((const uint16_t *)bias->data)[BIAS_AT(i)]);
     }
 #undef BIAS_AT
 }
 
-/* ALiBi plus bias, which need no product, for a patch that has a visible key. */
-INLINE void find_addends(float *x, int columns, const fv_attention *a, const patch *at) {
-    if (a->bias.dtype) {
-        load_bias(x, columns, a, at);
-    } else {
-        FOR_UNROLLED (i, columns / 2) x[i] = 0;
-    }
+INLINE void add_alibi(float *x, int columns, const fv_attention *a, const patch *at) {
     if (!a->alibi_slopes.dtype) return;
     float slope =
         -((const float *)a->alibi_slopes.data)[row_offset(&a->alibi_slopes, at->index, 0, at->head)];
@@ -136,6 +121,16 @@ INLINE void find_addends(float *x, int columns, const fv_attention *a, const pat
         int further = HOLDS_KEYS ? column_of(i) - 8 * row_of(i) : 8 * row_of(i) - column_of(i);
         x[i] = fmaf(slope, fabsf(distance + (float)further), x[i]);
     }
+}
+
+/* Turns what fetch_bias left into bias plus ALiBi. Work between the two hides the loads. */
+INLINE void decode_addends(float *x, int columns, const fv_attention *a, const patch *at) {
+    if (a->bias.dtype == FOVEA_BF16) {
+        FOR_UNROLLED (i, columns / 2) x[i] = unpack_pair(FOVEA_BF16, float_bits(x[i]), 0);
+    } else if (a->bias.dtype == FOVEA_F16) {
+        FOR_UNROLLED (i, columns / 2) x[i] = unpack_pair(FOVEA_F16, float_bits(x[i]), 0);
+    }
+    add_alibi(x, columns, a, at);
 }
 
 /* `minus_lse` is as for term_of. */

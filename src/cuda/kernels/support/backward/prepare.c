@@ -71,6 +71,9 @@ INLINE void prepare_block(const fv_backward_tiled *t, fv_query_block *block, slo
             lse == -INFINITY ? lse : -lse * (t->lse_unit == 1 ? 1 : LOG2_E);
         block->terms.minus_delta[term_index(row)] = lse == -INFINITY ? 0 : -delta;
     }
+    if (has_dropout(a) && thread_index() < QUERY_BLOCK)
+        block->dropout[thread_index()] =
+            dropout_row(dropout_stream(&a->dropout), owner.index, head, owner.query + thread_index());
     if (thread_index() == 0) block->added = 0;
     if (b->d_sinks) {
         float sum = sink_gradient(a->sinks[head], lse, delta);
