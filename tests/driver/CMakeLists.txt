@@ -32,5 +32,6 @@ if(FOVEA_CUDA_INCLUDE)
     add_executable(test_driver_on_gpu on_gpu.c)
     target_include_directories(test_driver_on_gpu SYSTEM PRIVATE ${FOVEA_CUDA_INCLUDE})
     target_link_libraries(test_driver_on_gpu PRIVATE fovea_static fovea_options)
-    add_driver_scenarios(test_driver_on_gpu gpu own_context green_context no_pools)
+    add_driver_scenarios(test_driver_on_gpu gpu own_context green_context no_pools
+                         same_gradients_beside_other_work same_gradients_on_few_multiprocessors)
 endif()

@@ -25,6 +25,11 @@ static void work_cases(void) {
     CASE ("backward/hard/only-the-bias")
         CHECK_BACKWARD(.batch = 3, .heads = 4, .queries = {50}, .keys = {77},
                        .bias = {FOVEA_BF16, .broadcast = OVER_BATCH}, .gradients = {WANT_D_BIAS});
+    CASE ("backward/hard/many-steps") /* on one multiprocessor, where no tile of keys is cut into parts */
+        CHECK_BACKWARD(.heads = 8, .kv_heads = 1, .dim = 16, .queries = {330}, .keys = {250},
+                       .mask = {FOVEA_BIT, .hidden_share = 50, .tile = 128}, .sm_margin = 1000);
+    CASE ("backward/hard/dropout-of-everything")
+        CHECK_BACKWARD(.queries = {70}, .keys = {90}, .dropout = 1, .gradients = {.d_lse = true});
     CASE ("backward/hard/dropout-counters") /* more than 2^32 weights */
         if (needs_sizes(CPU_SIZES))
             CHECK_BACKWARD(.heads = 2, .dim = 16, .queries = {65536}, .keys = {65536}, .flags = FOVEA_CAUSAL,
@@ -103,6 +108,62 @@ static void part_of_the_keys(void) {
     expect_verdict(judge_gradients(&b, case_sample()));
 }
 
+/* The call on one half of the keys, whose results are merged into those of `whole`. It has the gradients that
+ * come back through the merge, and a `dq` of its own. */
+static fovea_backward_args half_of_merge(const fovea_backward_args *whole, int half) {
+    fovea_backward_args b = *whole;
+    fovea_attention_args *a = new_scratch(sizeof *a);
+    *a = *whole->forward;
+    b.forward = a;
+    int64_t keys = a->k.shape[1] / 2;
+    fovea_tensor *halved[] = {&a->k, &a->v, &b.dk, &b.dv}, *own[] = {&a->out, &a->lse, &b.d_out, &b.d_lse};
+    for (int i = 0; i < COUNT_OF(halved); i++) *halved[i] = slice(*halved[i], 1, half * keys, keys, 1);
+    for (int i = 0; i < COUNT_OF(own); i++) *own[i] = new_tensor_like(own[i % 2], INPUT, FOVEA_F32, DENSE);
+    b.dq = new_tensor_like(&b.dq, OUTPUT, FOVEA_F32, DENSE);
+    write_attention(a);
+    for (int64_t r = 0; r < row_count(&a->out); r++) {
+        place at = nth_row(&a->out, r);
+        double weight = exp(get(&a->lse, at, 0) - get(&whole->forward->lse, at, 0)), d_lse = 0;
+        for (int c = 0; c < a->out.shape[3]; c++) {
+            double d_out = weight * get(&whole->d_out, at, c);
+            set(&b.d_out, at, c, d_out);
+            d_lse += d_out * (get(&a->out, at, c) - get(&whole->forward->out, at, c));
+        }
+        set(&b.d_lse, at, 0, d_lse);
+    }
+    return b;
+}
+
+static void merged_halves(void) {
+    fovea_backward_args whole =
+        make_backward(&(problem){.heads = 2, .queries = {100}, .keys = {180}, .q = {FOVEA_F32}});
+    write_attention(whole.forward);
+    set_all(&whole.dq, 0);
+    for (int half = 0; half < 2; half++) {
+        fovea_backward_args b = half_of_merge(&whole, half);
+        if (!run_backward(&b)) return;
+        accept_gradients(&b);
+        for (int64_t r = 0; r < row_count(&b.dq); r++) {
+            place at = nth_row(&b.dq, r);
+            for (int c = 0; c < b.dq.shape[3]; c++)
+                set(&whole.dq, at, c, get(&whole.dq, at, c) + get(&b.dq, at, c));
+        }
+    }
+    expect_verdict(judge_gradients(&whole, case_sample()));
+}
+
+/* As in a graph that is replayed: the same arguments, and another state each time. */
+static void dropout_state(void) {
+    fovea_backward_args b = make_backward(&(problem){.queries = {70}, .keys = {90}, .dropout = 0.5});
+    uint64_t *state = new_array(2 * sizeof *state, INPUT);
+    forward_of(&b)->dropout_state = state;
+    expect_verdict(judge_both_passes(b));
+    double before = get(&b.dv, (place){0}, 0);
+    state[1] += 4;
+    expect_verdict(judge_both_passes(b));
+    EXPECT(get(&b.dv, (place){0}, 0) != before);
+}
+
 /* Terms of one sign, so that an accumulator which truncates drifts. */
 static void long_sum(int dtype) {
     enum { QUERIES = 1 << 19 };
@@ -125,6 +186,8 @@ void backward_hard_cases(void) {
     CASE ("backward/hard/low-scores/75") low_scores(75);
     CASE ("backward/hard/common-part") common_part();
     CASE ("backward/hard/part-of-the-keys") part_of_the_keys();
+    CASE ("backward/hard/merged-halves") merged_halves();
+    CASE ("backward/hard/dropout-state") dropout_state();
     CASE ("backward/hard/d-lse")
         CHECK_BACKWARD(.queries = {100}, .keys = {150}, .sinks = true, .gradients = {.d_lse = true});
     const int types[] = {FOVEA_BF16, FOVEA_F16, FOVEA_F32};
