@@ -28,6 +28,9 @@ INLINE softmax_rows empty_rows(void) {
     return rows;
 }
 
+/* Beside a larger factor of V, a weight far above 1 could overflow the output's sums. */
+#define HUGE_VALUE_FACTOR 0x1p60f
+
 /* The largest sum of a lane's weights in one block. When the maxima are wanted, nothing passes. */
 INLINE float weight_limit(int dtype, bool exact_maxima) {
     return exact_maxima ? -1.0f : dtype == FOVEA_F16 ? 0x1p15f : 0x1p30f;

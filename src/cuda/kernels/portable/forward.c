@@ -108,11 +108,21 @@ INLINE void find_scores(const warp_state *w, strip_scores *scores, uint32_t buff
                   find_visible(w->t, tile, w->row + 16 * strip, first_key, WARP_KEYS, block.masked));
 }
 
+INLINE bool has_huge_values(const warp_state *w, int32_t first_key) {
+    const fv_scale *scale = &w->t->problem.v_scale;
+    bool huge = false;
+    FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS)
+        huge |=
+            scale_of_keys(scale, w->job, first_key + group * SCALE_KEYS, w->units.unit) > HUGE_VALUE_FACTOR;
+    return huge;
+}
+
 INLINE void find_weights(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
                          listed_block block) {
     strip_scores scores[STRIPS];
     find_scores(w, scores, buffer, first_key, block);
-    float limit = weight_limit(MMA_TYPE, V_SCORED && w->t->problem.row_max.dtype);
+    bool exact_maxima = (V_SCORED && w->t->problem.row_max.dtype) || (BYTES && has_huge_values(w, first_key));
+    float limit = weight_limit(MMA_TYPE, exact_maxima);
     FOR_UNROLLED (strip, STRIPS)
         softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE,
                      w->rules[0].unit * LOG2_E, limit, w->out[strip], WARP_COLUMNS);

@@ -4,6 +4,7 @@
 #define FOVEA_CUDA_KERNELS_HOPPER_BYTES_FACTORS_H
 
 #include "cuda/kernels/hopper/pipeline/jobs.h"
+#include "cuda/tile/softmax.h"
 #include "ptx/math.h"
 
 enum { SPANS = V_KEYS / V_SCALE_KEYS };
@@ -24,8 +25,6 @@ typedef struct {
 } job_factors;
 
 #define HEADROOM 20.0f
-/* Beside a larger factor of V, a weight of exp(HEADROOM) could overflow the output's sums. */
-#define LARGEST_WITH_HEADROOM 0x1p60f
 /* A ratio of 0 would take a span's weights out of the row's sum as well. */
 #define LEAST_RATIO 0x1p-60f
 #define LARGEST_RATIO 0x1p40f
@@ -63,7 +62,7 @@ INLINE block_factors find_block_factors(const fv_attention *a, const fv_tile *ti
     FOR_UNROLLED (s, SPANS) largest = fmaxf(largest, v[s]);
     float base = SPANS > 1 ? choose_base(v, largest) : v[0];
     bool wants_maxima = V_SERVES(FEATURE_ROW_MAX) && a->row_max.dtype; /* which are the references */
-    f.headroom = wants_maxima || largest * a->v_scale.value > LARGEST_WITH_HEADROOM ? 0 : HEADROOM;
+    f.headroom = wants_maxima || largest * a->v_scale.value > HUGE_VALUE_FACTOR ? 0 : HEADROOM;
     f.v = base * a->v_scale.value;
     FOR_UNROLLED (s, SPANS) {
         float ratio = SPANS > 1 ? fmaxf(ratio_of(v[s], base), LEAST_RATIO) : 1;
