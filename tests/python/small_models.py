@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 
 BATCH, TOKENS, WINDOW, WIDTH, HEADS = 3, 20, 8, 64, 4
 WORDS, SPECIAL_TOKENS = 96, 32
-MOST_PARAMETERS = 26_000_000
+MOST_PARAMETERS = 30_000_000
 # An architecture is built from the first of these that has it.
 FAMILIES = [
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -53,10 +53,18 @@ IF_UNSET = {
     "pad_token_id": 0,
 }
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 OVERRIDES = {
+    **{name: {"rope_parameters": THREE_AXES} for name in ("glm4v_text", "glm_image_text", "hunyuan_vl_text")},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": WORDS}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {f"n_{part}_layers": 2 for part in ("input", "recurrent", "output")}
+    | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp"] * 2 + ["full_attention", "mlp"]},
+    "esmc": {"vocab_size": WORDS},
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "minimax_m3_vl_text": {
         "sparse_attention_config": {"sparse_attention_freq": [0, 1]},
         "layer_types": None,
@@ -64,9 +72,14 @@ OVERRIDES = {
         "mlp_layer_types": None,
         "num_hidden_layers": 2,
     },
+    "moonshine": {"encoder_num_key_value_heads": HEADS, "decoder_num_key_value_heads": HEADS},
+    "olmo_hybrid": {"linear_num_key_heads": HEADS},
+    "qwen4_exp_text": {f"indexer_{name}": 2 for name in ("n_heads", "compress_ratio")}
+    | {"indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": WINDOW},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "swin": {"depths": [2, 2], "num_heads": [2, 4], "window_size": 2},
     "xmod": {"default_language": "en_XX"},
+    "zamba2": {"num_query_groups": HEADS, "attention_hidden_size": 2 * WIDTH, "mamba_headdim": 16},
 }
 
 
@@ -104,11 +117,11 @@ def shrink_depth(settings, name):
         settings["per_layer_config"] = {kept.index(int(i)): own[i] for i in own if int(i) in kept}
 
 
-def shrink(settings, narrow):
+def shrink(settings, narrow, shallow):
     small = {}
     for name, value in settings.items():
         if type(value) is dict:
-            small[name] = shrink(value, narrow)
+            small[name] = shrink(value, narrow, shallow)
         elif type(name) is not str:
             small[name] = value
         elif type(value) is int:
@@ -118,17 +131,17 @@ def shrink(settings, narrow):
         elif name not in ("out_features", "out_indices", "stage_names"):  # which follow from the depth
             small[name] = IF_UNSET.get(name) if value is None else value
     for name, value in list(small.items()):
-        if type(value) is int and value > 2 and re.fullmatch(DEPTHS, str(name)):
+        if shallow and type(value) is int and value > 2 and re.fullmatch(DEPTHS, str(name)):
             shrink_depth(small, name)
     return small
 
 
-def small_config(architecture, narrow):
-    """The model's class and its configuration."""
+def small_config(architecture, narrow, shallow=True):
+    """The model's class and its configuration. Some name their layers by index, and cannot be `shallow`."""
     name = next(family[architecture] for family in FAMILIES if architecture in family)
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
-    settings = shrink(model_class.config_class().to_dict(), narrow) | OVERRIDES.get(architecture, {})
-    config = model_class.config_class.from_dict(settings)
+    settings = shrink(model_class.config_class().to_dict(), narrow, shallow)
+    config = model_class.config_class.from_dict(settings | OVERRIDES.get(architecture, {}))
     with torch.device("meta"):
         count = model_class._from_config(copy.deepcopy(config)).num_parameters()
     if count > MOST_PARAMETERS:
@@ -145,6 +158,10 @@ def build(model_class, config, implementation):
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter += torch.randn_like(parameter) * max(WIDTH, parameter.shape[1:].numel()) ** -0.5
+    # Where an input is nearly zero, the last bit of rounding would switch a ReLU's gradient on or off.
+    for module in model.modules():
+        if isinstance(module, torch.nn.ReLU):
+            module.forward = torch.nn.functional.silu
     return model.eval()
 
 

@@ -74,9 +74,9 @@ def run(scenario, model):
 def eager_results(architecture):
     """A small model's class and configuration, and the results of the scenarios that it passes."""
     reason = "its results are not finite"
-    for narrow in (True, False):
+    for narrow, shallow in [(True, True), (False, True), (True, False)]:
         try:
-            blueprint = small_config(architecture, narrow)
+            blueprint = small_config(architecture, narrow, shallow)
             model = build(*blueprint, "eager")
         except Exception as error:
             reason = repr(error)
