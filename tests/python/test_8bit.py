@@ -50,6 +50,16 @@ def test_each_form_of_scale(device):
     assert_close(out, 3 * expected, BOUND_8_BIT)
 
 
+def test_exact_exp_keeps_the_exponential(device):
+    q, k, v = operands(device, queries=300, keys=600, dim=128, dtype=E4M3)
+    out = fovea.attention(q, k, v, exact_exp=True)
+    assert error(out, attend(q, k, v)[0]) < 0.025
+    kernel = fovea.plan(q, k, v, exact_exp=True).kernel
+    assert kernel == fovea.plan(q, k, v, return_lse=True).kernel
+    assert not kernel.endswith("linear")
+    assert fovea.plan(q, k, v).kernel.endswith("linear") == kernel.startswith("hopper")
+
+
 def test_16_bit_queries_on_an_8_bit_cache(device):
     q, k, v = operands(device, queries=1, dim=128)
     k, v = k.to(E4M3), v.to(E4M3)
