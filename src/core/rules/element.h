@@ -131,4 +131,15 @@ INLINE float divide_by_scale(float value, float scale) {
     return scale == 0 ? 0.0f : value / scale;
 }
 
+/* Calls function(dtype, ...) with an 8-bit type that is a constant. */
+#define WITH_BYTE_TYPE(dtype, function, ...)   \
+    do {                                       \
+        if ((dtype) == FOVEA_E4M3)             \
+            function(FOVEA_E4M3, __VA_ARGS__); \
+        else if ((dtype) == FOVEA_E5M2)        \
+            function(FOVEA_E5M2, __VA_ARGS__); \
+        else                                   \
+            function(FOVEA_I8, __VA_ARGS__);   \
+    } while (0)
+
 #endif

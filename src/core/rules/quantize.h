@@ -12,9 +12,9 @@ enum { MOST_ROTATED_CHANNELS = 256 };
  * signs are the Rudin-Shapiro sequence, whose transform is flat: a part that all channels have in common
  * stays spread over them. */
 INLINE float channel_gain(const fv_quantized *t, int32_t channel) {
-    int32_t bits = channel % MOST_ROTATED_CHANNELS, pairs = bits & bits >> 1;
+    uint32_t bits = (uint32_t)channel % MOST_ROTATED_CHANNELS, pairs = bits & bits >> 1;
     bool odd = 0x6996 >> ((pairs ^ pairs >> 4) & 15) & 1; /* the constant has the parity of each nibble */
-    return !t->rotated_channels ? 1 : odd ? -t->rotation_gain : t->rotation_gain;
+    return odd ? -t->rotation_gain : t->rotation_gain;
 }
 
 INLINE void butterfly(float *low, float *high) {

@@ -1,5 +1,5 @@
 /* Launches fovea_quantize: up to three rounds of tasks, of which block scales without a mean need only the
- * last. */
+ * first. */
 #include "cuda/ops/ops.h"
 
 #include "core/rules/quantize.h"
@@ -9,6 +9,8 @@
 enum {
     TILE_TOKENS = 64,          /* where the scale's blocks do not decide */
     CACHED_ELEMENTS = 1 << 16, /* a tile up to this size is still in a cache when it is read again */
+    MOST_TEAM_TILES = 4,       /* a team takes up to this many tiles in turn, */
+    LEAST_WAVES = 2,           /* while the teams fill the GPU this many times */
     SPARE_TEAMS = 1 << 14      /* launched for packed sequences that may be longer than their mean */
 };
 
@@ -63,11 +65,17 @@ static fovea_status add_tiles(pending *p, int32_t tensor, uint32_t steps, int32_
 
     fv_quantize_task task = {.tensor = tensor, .steps = steps, .tile_tokens = tokens};
     task.most_tiles = steps == (QUANTIZE_MEASURE | QUANTIZE_CONVERT) ? t->scale.blocks : MAX_EXTENT;
-    task.head_teams = (int32_t)max_i64(teams, 1);
-    task.count = heads * task.head_teams;
     task.column_shift = shift_for(ceil_div(t->out.shape[CHANNEL], VEC8), WARP_SHIFT);
     int64_t threads = (int64_t)ceil_div(min_i32(tokens, typical), CHUNK_DEPTH) << task.column_shift;
-    task.team_shift = max_i32(shift_for(threads, block_shift(kernel_for(p, tensor))), WARP_SHIFT);
+    fv_kernel kernel = kernel_for(p, tensor);
+    task.team_shift = max_i32(shift_for(threads, block_shift(kernel)), WARP_SHIFT);
+
+    int64_t wave = (int64_t)p->stream->gpu->multiprocessors * fv_variants[kernel].resident *
+                       fv_variants[kernel].threads >>
+                   task.team_shift;
+    int64_t turns = min_i64(heads * teams / (LEAST_WAVES * wave), MOST_TEAM_TILES);
+    task.head_teams = (int32_t)max_i64(ceil_div_i64(teams, max_i64(turns, 1)), 1);
+    task.count = heads * task.head_teams;
     return add_task(p, task);
 }
 
@@ -83,14 +91,15 @@ static bool spans_tiles(const fv_quantized *t, int32_t batch) {
 }
 
 /* Where an entry may be raised, or may cover no token. */
-static fovea_status add_clearing(pending *p, int32_t tensor) {
-    const fv_quantized *t = nth_tensor(&p->params.problem, tensor);
-    int32_t batch = p->params.problem.batch;
+static bool needs_clearing(const fv_quantized *t, int32_t batch) {
     bool all_written = batch && lengths_are_static(&t->seqs) && !spans_tiles(t, batch) &&
                        t->scale.blocks == ceil_div(t->seqs.capacity, entry_tokens(t));
-    if (!t->scale.data || all_written) return FOVEA_OK;
-    return add_task(
-        p, (fv_quantize_task){.tensor = tensor, .steps = QUANTIZE_CLEAR, .count = count_entries(t, batch)});
+    return t->scale.data && !all_written;
+}
+
+/* Whether converting a tensor needs the results of an earlier round. */
+static bool must_wait(const fv_quantize *z, int32_t tensor) {
+    return needs_clearing(nth_tensor(z, tensor), z->batch) || (tensor == QUANTIZED_K && z->k_mean.dtype);
 }
 
 static fovea_status add_mean(pending *p) {
@@ -123,6 +132,19 @@ static fovea_status add_converting(pending *p, int32_t tensor) {
     return add_tiles(p, tensor, QUANTIZE_MEASURE | QUANTIZE_CONVERT, entry_tokens(t));
 }
 
+static fovea_status add_first_task(pending *p, int32_t tensor) {
+    const fv_quantize *z = &p->params.problem;
+    const fv_quantized *t = nth_tensor(z, tensor);
+    if (!must_wait(z, tensor)) return add_converting(p, tensor);
+    if (!needs_clearing(t, z->batch)) return FOVEA_OK;
+    return add_task(p, (fv_quantize_task){
+                           .tensor = tensor, .steps = QUANTIZE_CLEAR, .count = count_entries(t, z->batch)});
+}
+
+static fovea_status add_last_task(pending *p, int32_t tensor) {
+    return must_wait(&p->params.problem, tensor) ? add_converting(p, tensor) : FOVEA_OK;
+}
+
 static fovea_status run_round(pending *p, fovea_status (*add)(pending *, int32_t tensor)) {
     for (int32_t tensor = 0; tensor < QUANTIZED_COUNT; tensor++) TRY(add(p, tensor));
     return launch(p);
@@ -130,10 +152,10 @@ static fovea_status run_round(pending *p, fovea_status (*add)(pending *, int32_t
 
 static fovea_status run_rounds(pending *p) {
     TRY(add_mean(p));
-    TRY(run_round(p, add_clearing));
+    TRY(run_round(p, add_first_task));
     TRY(run_round(p, add_measuring));
     if (p->params.problem.q_dot_mean.dtype) TRY(add_tiles(p, QUANTIZED_Q, QUANTIZE_DOT, TILE_TOKENS));
-    return run_round(p, add_converting);
+    return run_round(p, add_last_task);
 }
 
 fovea_status fv_cuda_quantize(const fv_quantize *problem, const fovea_executor *on) {

@@ -51,6 +51,11 @@ INLINE void prefetch_to_l2(const void *from, int32_t bytes) {
                      "l"(EVICT_FIRST));
 }
 
+/* Asks L2 for the bytes around `from`, on any architecture. */
+INLINE void prefetch_line(const void *from) {
+    __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 /* Volatile, or ptxas keeps the value in a register rather than read it again. */
 INLINE uint32_t load_shared_16(uint32_t address) {
     uint32_t x;

@@ -46,6 +46,10 @@ INLINE void prefetch_to_l2(const void *from, int32_t bytes) {
     sim_require_allocated(from, (size_t)bytes);
 }
 
+INLINE void prefetch_line(const void *from) {
+    sim_require_allocated(from, 1);
+}
+
 INLINE uint32_t load_shared_16(uint32_t address) {
     return *(const uint16_t *)sim_shared(address, 2, 2);
 }

@@ -19,9 +19,9 @@
 
 /* ---- Limits and shared memory ---- */
 
-/* The channels of one product with V. Those of a wide V take turns in two halves of S's registers. */
+/* The channels of one product with V. A wider V takes two, one after the other. */
 #if V_DIM_V > 128
-#define PART 64
+#define PART 128
 #else
 #define PART V_DIM_V
 #endif
@@ -205,55 +205,44 @@ INLINE void await_values(const consumer *c) {
     barrier_wait(turned_barrier(c->s->turned, &c->rings.v), ring_phase(&c->rings.v));
 }
 
-INLINE int first_register(int part) {
-    return part % 2 * PART / 2;
-}
-
 INLINE void issue_values(consumer *c, product *sums, int part) {
-    uint32_t v = ring_buffer(&c->rings.v);
-    int at = first_register(part);
+    uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)part * V_PANEL_BYTES;
     bool counts = V_LINEAR && part == PARTS - 1;
-    if (part < 2) forget_floats(sums->real + at, PART / 2);
+    forget_floats(sums->real, PART / 2);
     if (counts) forget_floats(sums->real + COUNTS, 4);
     pin_words(c->weights, 4 * SLICES);
     wgmma_fence();
     FOR_UNROLLED (i, SLICES) {
         const uint32_t *left = c->weights + 4 * i;
-        uint64_t right = channel_slice(v + (uint32_t)part * PART * PANEL_BYTES, PART, i);
+        uint64_t right = channel_slice(v, PART, i);
         if (INTEGER_VALUES)
-            WGMMA_RS_U8(PART, sums->whole + at, left, right, i > 0);
-        else if (counts && PART == V_KEYS)
+            WGMMA_RS_U8(PART, sums->whole, left, right, i > 0);
+        else if (counts && PART == 128)
             WGMMA_RS_MIXED(136, FOVEA_E4M3, V_V_TYPE, sums->real, left, right, i > 0);
         else
-            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, sums->real + at, left, right, i > 0);
+            WGMMA_RS_MIXED(PART, FOVEA_E4M3, V_V_TYPE, sums->real, left, right, i > 0);
     }
-    FOR_UNROLLED (i, counts && PART < V_KEYS ? SLICES : 0)
+    FOR_UNROLLED (i, counts && PART < 128 ? SLICES : 0) /* a narrow V leaves a gap before them */
         WGMMA_RS_MIXED(8, FOVEA_E4M3, V_V_TYPE, sums->real + COUNTS, c->weights + 4 * i,
                        channel_slice(v + V_BYTES, 8, i), i > 0);
     wgmma_commit();
 }
 
-/* Each part of P V is added to O while the next one runs. */
 INLINE void add_values(consumer *c, bool awaits_keys) {
     product sums;
     float weight[2], factor[2];
     if (TAKES_TURNS) take_turn(c->group);
     FOR_UNROLLED (part, PARTS) {
-        if (part == 0) issue_values(c, &sums, part);
-        if (part + 1 < PARTS) issue_values(c, &sums, part + 1);
+        issue_values(c, &sums, part);
         if (part == 0) {
             FOR_UNROLLED (r, 2) weight[r] = block_weight(&c->levels, r);
             FOR_UNROLLED (r, 2) factor[r] = weight[r] * c->factors->v;
             if (awaits_keys) await_full(&c->rings.k);
         }
-        if (part + 1 < PARTS) {
-            WGMMA_WAIT(1);
-        } else {
-            WGMMA_WAIT(0);
-            pin_words(c->weights, 4 * SLICES);
-            release(&c->rings.v);
-        }
-        const float *values = finish_product(&sums, first_register(part), PART / 2, INTEGER_VALUES);
+        WGMMA_WAIT(0);
+        pin_words(c->weights, 4 * SLICES);
+        if (part == PARTS - 1) release(&c->rings.v);
+        const float *values = finish_product(&sums, 0, PART / 2, INTEGER_VALUES);
         float *out = c->out + part * PART / 2;
         FOR_UNROLLED (i, PART / 2) out[i] = fmaf(values[i], factor[row_of(i)], out[i]);
     }
@@ -299,8 +288,10 @@ INLINE void run_open_blocks(consumer *c) {
         key_block block = {take_last(&open) * V_KEYS, false, {{0, 0}}}; /* its place in the job is enough */
         product scores;
         issue_scores(c, &scores);
-        await_values(c);
+        if (!TAKES_TURNS) await_values(c);
         weigh_block(c, &scores, block, true);
+        if (TAKES_TURNS)
+            await_values(c); /* its loop stops ptxas from taking the turn before the exponentials */
         add_values(c, true);
     }
 }

@@ -5,11 +5,13 @@
 #include "core/rules/append.h"
 #include "cuda/kernels/ops/vec8.h"
 
-INLINE void store_moved(const fv_view *to, fv_head_move head, int32_t channel, const float *values) {
-    if (dtype_bytes(to->dtype) == 1)
-        store_scaled_vec8(true, to, head.target, channel, values, divisor_of(head.divisor));
-    else
+INLINE void store_moved(const fv_view *to, fv_head_move head, int32_t channel, float *values) {
+    if (dtype_bytes(to->dtype) > 1) {
         store_wide_vec8(true, to, head.target, channel, values);
+        return;
+    }
+    divide_values(values, VEC8, head.divisor);
+    WITH_BYTE_TYPE(to->dtype, store_encoded, to, head.target, channel, values);
 }
 
 /* Rotates pairs `unit` to `unit + 7`, which fill two vec8s under either pairing. */

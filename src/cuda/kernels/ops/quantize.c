@@ -3,7 +3,9 @@
  * A team measures the tile that an entry of the scale covers and converts it straight away: from its
  * registers if the tile is one chunk, and otherwise from a cache. An entry that spans tiles is cleared,
  * raised by an atomic maximum and then used, in three launches. Sums have a fixed order and maxima need none,
- * so the bits never vary. */
+ * so the bits never vary.
+ *
+ * Registers hold no second tile, so a team keeps memory busy by asking L2 for its next one. */
 #include "cuda/kernels/kernel.h"
 
 #include "core/rules/quantize.h"
@@ -24,13 +26,24 @@ typedef struct {
     const fv_quantized *tensor;
     int32_t sequence, head;
     fv_span span;
+    int64_t from, to; /* the offsets of the sequence's first row, in the tensor's views */
     fv_interval tokens;
     int32_t row, rows; /* the thread takes every rows-th token */
     int32_t column;    /* and this vec8 of each slice of channels */
 } thread_part;
 
-INLINE int64_t token_offset(const fv_view *view, const thread_part *s, int32_t token) {
-    return row_offset(view, s->span.entry, s->span.first, s->head) + (uint32_t)token * view->stride[TOKEN];
+INLINE int64_t first_row(const fv_view *view, const thread_part *s) {
+    return row_offset(view, s->span.entry, s->span.first, s->head);
+}
+
+INLINE void find_rows(thread_part *s) {
+    s->span = find_span(&s->tensor->seqs, s->sequence);
+    s->from = first_row(&s->tensor->in, s);
+    s->to = first_row(&s->tensor->out, s);
+}
+
+INLINE int64_t later_row(const fv_view *view, int64_t row, int32_t tokens) {
+    return row + (uint32_t)tokens * view->stride[TOKEN];
 }
 
 /* The thread's d-th token in the chunk that starts at `first`. */
@@ -46,7 +59,7 @@ INLINE void load_tokens(const thread_part *s, int32_t first, int32_t channel, fl
     if (channel < in->shape[CHANNEL]) {
         FOR_UNROLLED (d, DEPTH) {
             int32_t token = min_i32(own_token(s, first, d), s->tokens.end - 1);
-            fetch_vec8(V_Q_TYPE, in, token_offset(in, s, token), channel, &raw[d]);
+            fetch_vec8(V_Q_TYPE, in, later_row(in, s->from, token), channel, &raw[d]);
         }
     }
     FOR_UNROLLED (d, DEPTH) decode_vec8(V_Q_TYPE, &raw[d], values[d]);
@@ -71,7 +84,7 @@ INLINE void find_mean(const fv_quantize *z, int64_t index) {
                      .head = (int32_t)(index / slices % in->shape[HEAD]),
                      .row = thread / COLUMNS,
                      .rows = ROWS};
-    s.span = find_span(&z->k.seqs, s.sequence);
+    find_rows(&s);
     s.tokens.end = min_i32(s.span.length, z->mean_keys);
 
     float sums[VEC8] = {0}, values[DEPTH][VEC8], weight = 1 / (float)s.tokens.end;
@@ -110,7 +123,9 @@ INLINE void dot_with_mean(const fv_quantize *z, const thread_part *s) {
         FOR_UNROLLED (d, DEPTH) {
             int32_t token = own_token(s, first, d);
             if (token < s->tokens.end && s->column == 0)
-                ((float *)z->q_dot_mean.data)[token_offset(&z->q_dot_mean, s, token)] = dots[d];
+                ((float *)
+                     z->q_dot_mean.data)[later_row(&z->q_dot_mean, first_row(&z->q_dot_mean, s), token)] =
+                    dots[d];
         }
     }
 }
@@ -135,18 +150,31 @@ INLINE void transform(float values[DEPTH][VEC8], int32_t channels) {
 INLINE void load_chunk(const fv_quantize *z, const thread_part *s, int32_t first, int32_t channel,
                        float values[DEPTH][VEC8]) {
     float mean[VEC8] = {0};
-    if (s->tensor == &z->k) load_mean(&z->k_mean, s->sequence, s->head, channel, mean);
+    bool has_mean = s->task->tensor == QUANTIZED_K && z->k_mean.dtype;
+    if (has_mean) load_mean(&z->k_mean, s->sequence, s->head, channel, mean);
     load_tokens(s, first, channel, values);
-    FOR_UNROLLED (i, VEC8) {
-        float gain = channel_gain(s->tensor, channel + i), offset = -mean[i] * gain;
-        FOR_UNROLLED (d, DEPTH) values[d][i] = fmaf(values[d][i], gain, offset);
+    if (s->tensor->rotated_channels) {
+        FOR_UNROLLED (i, VEC8) {
+            float gain = channel_gain(s->tensor, channel | i), offset = -mean[i] * gain;
+            FOR_UNROLLED (d, DEPTH) values[d][i] = fmaf(values[d][i], gain, offset);
+        }
+        transform(values, s->tensor->rotated_channels);
+    } else if (has_mean) {
+        FOR_UNROLLED (i, DEPTH * VEC8) values[i / VEC8][i % VEC8] -= mean[i % VEC8];
     }
-    if (s->tensor->rotated_channels) transform(values, s->tensor->rotated_channels);
 }
 
-INLINE int32_t highest_rank(const float *values, int32_t rank) {
-    FOR_UNROLLED (i, VEC8) rank = max_i32(rank, magnitude_rank(values[i]));
-    return rank;
+/* The largest magnitude_rank. As signed integers the positive values come out on top, and as unsigned ones
+ * the negative, which spares clearing each sign. */
+INLINE int32_t highest_rank(const float *values, int count) {
+    int32_t positive = 0;
+    uint32_t negative = 0;
+    FOR_UNROLLED (i, count) {
+        uint32_t bits = float_to_bits(values[i]);
+        positive = max_i32(positive, (int32_t)bits);
+        negative = bits > negative ? bits : negative;
+    }
+    return max_i32(positive, magnitude_rank(bits_to_float(negative)));
 }
 
 INLINE int32_t team_max(int32_t team_shift, int32_t x) {
@@ -160,9 +188,13 @@ INLINE int32_t team_max(int32_t team_shift, int32_t x) {
     return warp_max(of_warp[team * warps + (lane_index() & (warps - 1))]);
 }
 
+INLINE float *find_entry(const thread_part *s, int32_t token) {
+    return s->tensor->scale.data + scale_offset(&s->tensor->scale, s->sequence, token, s->head);
+}
+
 /* Finds and stores the entry of a token that has its own. `entries` is that of the tile's first token. */
 INLINE float measure_token(const thread_part *s, int32_t token, const float *values, float *entries) {
-    int32_t rank = highest_rank(values, 0);
+    int32_t rank = highest_rank(values, VEC8);
     NO_UNROLL for (int32_t lane = 1; lane < 1 << s->task->column_shift; lane *= 2) rank =
         max_i32(rank, (int32_t)shuffle_xor((uint32_t)rank, lane));
     float entry = entry_for_rank(s->tensor, rank);
@@ -171,47 +203,98 @@ INLINE float measure_token(const thread_part *s, int32_t token, const float *val
     return entry;
 }
 
-INLINE void store_chunk(const thread_part *s, int32_t first, int32_t channel, float values[DEPTH][VEC8],
-                        float entry, float *entries) {
-    const fv_quantized *t = s->tensor;
-    scale_divisor by = divisor_of(t->scale.value * entry);
+/* Finds the entry of the team's tile. Stores it, or raises the stored one if that covers more. */
+INLINE float measure_tile(const thread_part *s, int32_t rank) {
+    float entry = entry_for_rank(s->tensor, team_max(s->task->team_shift, rank));
+    if (s->row != 0 || s->column != 0) return entry;
+    float *stored = find_entry(s, s->tokens.begin);
+    if (s->task->steps & QUANTIZE_CONVERT)
+        *stored = entry;
+    else
+        atomic_max((int32_t *)stored, magnitude_rank(entry));
+    return entry;
+}
+
+INLINE void store_tokens(int type, const thread_part *s, int32_t first, int32_t channel,
+                         float values[DEPTH][VEC8]) {
+    const fv_view *out = &s->tensor->out;
     FOR_UNROLLED (d, DEPTH) {
         int32_t token = own_token(s, first, d);
-        if (s->task->steps & QUANTIZE_TOKENS)
-            by = divisor_of(t->scale.value * measure_token(s, token, values[d], entries));
-        if (token < s->tokens.end && channel < t->out.shape[CHANNEL])
-            store_scaled_vec8(ALIGNED, &t->out, token_offset(&t->out, s, token), channel, values[d], by);
+        if (token >= s->tokens.end) break;
+        if (type)
+            store_encoded(type, out, later_row(out, s->to, token), channel, values[d]);
+        else
+            store_elements(out, later_row(out, s->to, token), channel, values[d]);
     }
 }
 
-/* Visits the chunks to measure them, and again to convert them. The last of the first round is also the first
- * of the second, and is loaded once. */
-INLINE void quantize_tile(const fv_quantize *z, const thread_part *s) {
-    const fv_scale *scale = &s->tensor->scale;
-    uint32_t steps = s->task->steps;
-    bool measures = steps & QUANTIZE_MEASURE, converts = steps & QUANTIZE_CONVERT;
-    float *stored =
-        scale->data ? scale->data + scale_offset(scale, s->sequence, s->tokens.begin, s->head) : NULL;
-    float entry = stored && steps == QUANTIZE_CONVERT ? *stored : 1;
+INLINE void store_chunk(const thread_part *s, int32_t first, int32_t channel, float values[DEPTH][VEC8],
+                        float entry) {
+    const fv_quantized *t = s->tensor;
+    if (s->task->steps & QUANTIZE_TOKENS) {
+        float *entries = find_entry(s, s->tokens.begin);
+        FOR_UNROLLED (d, DEPTH) {
+            entry = measure_token(s, own_token(s, first, d), values[d], entries);
+            divide_values(values[d], VEC8, t->scale.value * entry);
+        }
+    } else {
+        divide_values((float *)values, DEPTH * VEC8, t->scale.value * entry);
+    }
+    if (channel >= t->out.shape[CHANNEL]) return;
+    if (ALIGNED)
+        WITH_BYTE_TYPE(t->out.dtype, store_tokens, s, first, channel, values);
+    else
+        store_tokens(0, s, first, channel, values);
+}
 
-    int32_t slices = max_i32(ceil_div(s->tensor->out.shape[CHANNEL], CHUNK_CHANNELS), 1), rank = 0;
-    int64_t last = (int64_t)ceil_div(s->tokens.end - s->tokens.begin, DEPTH * s->rows) * slices - 1;
-    NO_UNROLL for (int64_t visit = measures ? 0 : last; visit <= (converts ? 2 * last : last); visit++) {
-        int64_t chunk = visit <= last ? visit : 2 * last - visit;
-        int32_t first = s->tokens.begin + (int32_t)(chunk / slices) * DEPTH * s->rows;
-        int32_t channel = (int32_t)(chunk % slices) * CHUNK_CHANNELS + s->column * VEC8;
+/* Where a chunk starts. */
+typedef struct {
+    int32_t token, channel;
+} chunk;
+
+/* After the tile's last chunk, this goes back to its first and returns false. */
+INLINE bool next_chunk(const thread_part *s, chunk *at) {
+    at->channel += CHUNK_CHANNELS;
+    if (at->channel < s->tensor->out.shape[CHANNEL]) return true;
+    at->channel = 0;
+    at->token += DEPTH * s->rows;
+    if (at->token < s->tokens.end) return true;
+    at->token = s->tokens.begin;
+    return false;
+}
+
+/* Visits the chunks to measure them, and again to convert them. A lone chunk is loaded once. */
+INLINE void quantize_tile(const fv_quantize *z, const thread_part *s) {
+    uint32_t steps = s->task->steps;
+    bool measuring = steps & QUANTIZE_MEASURE;
+    float entry = s->tensor->scale.data && steps == QUANTIZE_CONVERT ? *find_entry(s, s->tokens.begin) : 1;
+    int32_t rank = 0;
+    chunk at = {s->tokens.begin, 0};
+    NO_UNROLL for (bool is_first = true;; is_first = false) {
+        int32_t first = at.token, channel = at.channel + s->column * VEC8;
         float values[DEPTH][VEC8];
         load_chunk(z, s, first, channel, values);
-        if (measures && visit <= last) {
-            FOR_UNROLLED (d, DEPTH) rank = highest_rank(values[d], rank);
+        bool is_last = !next_chunk(s, &at);
+        if (measuring) {
+            rank = max_i32(rank, highest_rank((const float *)values, DEPTH * VEC8));
+            if (!is_last) continue;
+            entry = measure_tile(s, rank);
+            if (!(steps & QUANTIZE_CONVERT)) return;
+            measuring = false;
+            if (!is_first) continue;
         }
-        if (measures && visit == last) {
-            entry = entry_for_rank(s->tensor, team_max(s->task->team_shift, rank));
-            bool leader = s->row == 0 && s->column == 0;
-            if (leader && converts) *stored = entry;
-            if (leader && !converts) atomic_max((int32_t *)stored, magnitude_rank(entry));
-        }
-        if (converts && visit >= last) store_chunk(s, first, channel, values, entry, stored);
+        store_chunk(s, first, channel, values, entry);
+        if (is_last) return;
+    }
+}
+
+/* The first chunk of the tile that starts at `first`. */
+INLINE void prefetch_chunk(const thread_part *s, int32_t first) {
+    const fv_view *in = &s->tensor->in;
+    if (!ALIGNED || s->column * VEC8 >= in->shape[CHANNEL]) return;
+    FOR_UNROLLED (d, DEPTH) {
+        int32_t token = min_i32(own_token(s, first, d), s->span.length - 1);
+        prefetch_line(vec8_address(V_Q_TYPE, in, later_row(in, s->from, token), s->column * VEC8));
     }
 }
 
@@ -226,13 +309,15 @@ INLINE void run_team(const fv_quantize *z, const fv_quantize_task *task, int64_t
                      .row = member >> task->column_shift,
                      .rows = 1 << (task->team_shift - task->column_shift),
                      .column = member & ((1 << task->column_shift) - 1)};
-    s.span = find_span(&t->seqs, s.sequence);
+    find_rows(&s);
 
     int32_t tiles = min_i32(ceil_div(s.span.length, task->tile_tokens), task->most_tiles);
     for (int32_t tile = (int32_t)(place - (int64_t)s.sequence * task->head_teams); tile < tiles;
          tile += task->head_teams) {
         s.tokens.begin = tile * task->tile_tokens;
         s.tokens.end = tile == tiles - 1 ? s.span.length : s.tokens.begin + task->tile_tokens;
+        if (tile + task->head_teams < tiles)
+            prefetch_chunk(&s, (tile + task->head_teams) * task->tile_tokens);
         if (task->steps == QUANTIZE_DOT)
             dot_with_mean(z, &s);
         else

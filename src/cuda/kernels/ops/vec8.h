@@ -86,12 +86,11 @@ INLINE void store_encoded(int type, const fv_view *view, int64_t row, int32_t ch
     store_raw_vec8(type, view, row, channel, &raw);
 }
 
-INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, const float *values,
-                           float scale) {
+INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, const float *values) {
     float waiting[VEC8];
     FOR_UNROLLED (i, VEC8) waiting[i] = values[i];
     NO_UNROLL for (int32_t c = channel; c < min_i32(channel + VEC8, view->shape[CHANNEL]); c++) {
-        store_channel(view, row, c, divide_by_scale(waiting[0], scale));
+        store_channel(view, row, c, waiting[0]);
         FOR_UNROLLED (i, VEC8 - 1) waiting[i] = waiting[i + 1];
     }
 }
@@ -100,7 +99,7 @@ INLINE void store_elements(const fv_view *view, int64_t row, int32_t channel, co
 INLINE void store_wide_vec8(bool aligned, const fv_view *view, int64_t row, int32_t channel,
                             const float *values) {
     if (!aligned)
-        store_elements(view, row, channel, values, 1);
+        store_elements(view, row, channel, values);
     else if (view->dtype == FOVEA_F32)
         store_encoded(FOVEA_F32, view, row, channel, values);
     else if (view->dtype == FOVEA_F16)
@@ -109,40 +108,18 @@ INLINE void store_wide_vec8(bool aligned, const fv_view *view, int64_t row, int3
         store_encoded(FOVEA_BF16, view, row, channel, values);
 }
 
-/* A scale to divide many values by. */
-typedef struct {
-    float scale, reciprocal;
-    bool moderate; /* no step of fast_quotient() can leave the normal range where it matters */
-} scale_divisor;
-
-INLINE scale_divisor divisor_of(float scale) {
-    scale_divisor result = {scale, 1.0f / scale, scale > 1e-18f && scale < 1e18f};
-    return result;
-}
-
-/* A product with the reciprocal misses exact ties, so its remainder corrects it. That takes 5
- * instructions where a division takes 18, which is more than the speed of memory allows. */
-INLINE float fast_quotient(float value, scale_divisor d) {
-    float estimate = value * d.reciprocal;
-    float corrected = fmaf(-fmaf(estimate, d.scale, -value), d.reciprocal, estimate);
-    return fabsf(estimate) < 1e6f ? corrected : estimate; /* infinity has no remainder */
-}
-
-/* For a view of 8 bits: stores each value over a scale. */
-INLINE void store_scaled_vec8(bool aligned, const fv_view *view, int64_t row, int32_t channel,
-                              const float *values, scale_divisor d) {
-    if (!aligned || !d.moderate) {
-        store_elements(view, row, channel, values, d.scale);
-        return;
+/* divide_by_scale for many values. A division takes 18 instructions, which is more than the speed of memory
+ * allows, and a product with the reciprocal misses exact ties. So the reciprocal has two parts, which are
+ * both positive, to keep an infinity infinite. */
+INLINE void divide_values(float *values, int count, float scale) {
+    NO_UNROLL while (RARELY(scale < 0x1p-60f || scale > 0x1p60f)) {
+        float inwards = scale < 1 ? 0x1p64f : scale < INFINITY ? 0x1p-64f : 0;
+        FOR_UNROLLED (i, count) values[i] = scale == 0 ? 0 : values[i] * inwards;
+        scale = scale == 0 || scale == INFINITY ? 1 : scale * inwards;
     }
-    float stored[VEC8];
-    FOR_UNROLLED (i, VEC8) stored[i] = fast_quotient(values[i], d);
-    if (view->dtype == FOVEA_E4M3)
-        store_encoded(FOVEA_E4M3, view, row, channel, stored);
-    else if (view->dtype == FOVEA_E5M2)
-        store_encoded(FOVEA_E5M2, view, row, channel, stored);
-    else if (view->dtype == FOVEA_I8)
-        store_encoded(FOVEA_I8, view, row, channel, stored);
+    float estimate = fast_reciprocal(scale), high = estimate * (1 - 0x1p-21f);
+    float low = fmaf(-high, scale, 1) * estimate;
+    FOR_UNROLLED (i, count) values[i] = fmaf(values[i], high, values[i] * low);
 }
 
 #endif

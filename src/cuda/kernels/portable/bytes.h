@@ -15,17 +15,6 @@
 /* Keys that always share their scales. */
 enum { SCALE_KEYS = 32 };
 
-/* Calls function(dtype, ...) with an 8-bit type that is a constant. */
-#define WITH_BYTE_TYPE(dtype, function, ...)   \
-    do {                                       \
-        if ((dtype) == FOVEA_E4M3)             \
-            function(FOVEA_E4M3, __VA_ARGS__); \
-        else if ((dtype) == FOVEA_E5M2)        \
-            function(FOVEA_E5M2, __VA_ARGS__); \
-        else                                   \
-            function(FOVEA_I8, __VA_ARGS__);   \
-    } while (0)
-
 /* E5M2 is the high byte of an F16, so one permutation takes a pair straight from its word. */
 INLINE void widen_words(int dtype, uint32_t *pairs, const uint32_t *words, int count) {
     FOR_UNROLLED (i, 2 * count)
