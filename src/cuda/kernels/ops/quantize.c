@@ -291,7 +291,7 @@ INLINE void quantize_tile(const fv_quantize *z, const thread_part *s) {
 /* The first chunk of the tile that starts at `first`. */
 INLINE void prefetch_chunk(const thread_part *s, int32_t first) {
     const fv_view *in = &s->tensor->in;
-    if (!ALIGNED || s->column * VEC8 >= in->shape[CHANNEL]) return;
+    if (s->column * VEC8 >= in->shape[CHANNEL]) return;
     FOR_UNROLLED (d, DEPTH) {
         int32_t token = min_i32(own_token(s, first, d), s->span.length - 1);
         prefetch_line(vec8_address(V_Q_TYPE, in, later_row(in, s->from, token), s->column * VEC8));
@@ -316,7 +316,7 @@ INLINE void run_team(const fv_quantize *z, const fv_quantize_task *task, int64_t
          tile += task->head_teams) {
         s.tokens.begin = tile * task->tile_tokens;
         s.tokens.end = tile == tiles - 1 ? s.span.length : s.tokens.begin + task->tile_tokens;
-        if (tile + task->head_teams < tiles)
+        if (ALIGNED && tile + task->head_teams < tiles)
             prefetch_chunk(&s, (tile + task->head_teams) * task->tile_tokens);
         if (task->steps == QUANTIZE_DOT)
             dot_with_mean(z, &s);
