@@ -48,6 +48,9 @@ void sim_copy_wait(int32_t pending);
 /* tma.c */
 void sim_tma_load(uint32_t to, const tensor_map *map, uint32_t barrier, const int32_t *corner);
 void sim_tma_store(uint32_t from, const tensor_map *map, const int32_t *corner);
+void sim_tma_prefetch(const tensor_map *map, const int32_t *corner);
+void sim_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier);
+void sim_bulk_store(float *to, uint32_t from, uint32_t bytes, bool adds);
 void sim_tma_store_commit(void);
 void sim_tma_store_wait(void);
 
@@ -56,7 +59,7 @@ enum { SIM_U8 = 0 }; /* an operand type that is no fovea_dtype */
 
 typedef struct {
     int32_t n, a_type, b_type;
-    bool accumulate, transpose_b;
+    bool accumulate, transpose_b, transpose_a;
 } sim_wgmma_form;
 
 /* F32 stands for TF32. */

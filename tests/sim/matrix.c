@@ -195,6 +195,13 @@ static void decode_a(uint32_t serial) {
     }
     operand a = parse_descriptor(p->a);
     uint32_t first_row = (uint32_t)sim_self->index / WARP % 4 * ROWS;
+    if (p->form.transpose_a) {
+        for (uint32_t k = 0; k < K_BYTES / 2; k++)
+            for (uint32_t row = 0; row < ROWS; row += 8)
+                decode(&a_tile[row][k], K_BYTES, n_major_chunk(&a, k, (first_row + row) / 8), 16, values,
+                       true);
+        return;
+    }
     for (uint32_t row = 0; row < ROWS; row++)
         for (uint32_t chunk = 0; chunk < 2; chunk++)
             decode(&a_tile[row][chunk * 16 >> wide], 1, k_major_chunk(&a, first_row + row, chunk), 16, values,

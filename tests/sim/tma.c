@@ -21,6 +21,10 @@ typedef struct {
     map_contents map;
     int32_t corner[RANK];
     uint32_t shared, barrier;
+    /* A bulk copy has no map, and moves these bytes as they are. */
+    void *range;
+    uint32_t range_bytes;
+    bool adds;
 } transfer;
 
 typedef enum { SPOIL, LOAD, STORE } action;
@@ -120,6 +124,28 @@ static void move_box(const transfer *t, action what) {
     }
 }
 
+static void move(const transfer *t, action what) {
+    if (!t->range) {
+        move_box(t, what);
+        return;
+    }
+    float *shared = sim_shared(t->shared, t->range_bytes, CHUNK), *global = t->range;
+    if (what == SPOIL)
+        memset(shared, NAN_BYTE, t->range_bytes);
+    else if (what == LOAD)
+        memcpy(shared, global, t->range_bytes);
+    else if (!t->adds)
+        memcpy(global, shared, t->range_bytes);
+    else
+        for (uint32_t i = 0; i < t->range_bytes / sizeof(float); i++) global[i] += shared[i];
+}
+
+static transfer describe_range(uint32_t shared, const void *range, uint32_t bytes, bool adds) {
+    if (bytes % CHUNK) sim_fault("a bulk copy cannot move %u bytes", bytes);
+    return (transfer){
+        .shared = shared, .range = sim_global(range, bytes, CHUNK), .range_bytes = bytes, .adds = adds};
+}
+
 static transfer describe(uint32_t shared, const tensor_map *map, const int32_t *corner) {
     transfer t = {.shared = shared};
     uintptr_t offset = (uintptr_t)map - (uintptr_t)sim_running->params;
@@ -135,13 +161,25 @@ static transfer describe(uint32_t shared, const tensor_map *map, const int32_t *
     return t;
 }
 
-void sim_tma_load(uint32_t to, const tensor_map *map, uint32_t barrier, const int32_t *corner) {
+static void start_load(transfer t, uint32_t barrier) {
     if (load_count == (int32_t)COUNT_OF(loads)) sim_fault("more than %d TMA loads are in flight", load_count);
     transfer *load = &loads[load_count++];
-    *load = describe(to, map, corner);
+    *load = t;
     load->barrier = barrier;
-    move_box(load, SPOIL);
+    move(load, SPOIL);
     sim_yield();
+}
+
+void sim_tma_load(uint32_t to, const tensor_map *map, uint32_t barrier, const int32_t *corner) {
+    start_load(describe(to, map, corner), barrier);
+}
+
+void sim_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
+    start_load(describe_range(to, from, bytes, false), barrier);
+}
+
+void sim_tma_prefetch(const tensor_map *map, const int32_t *corner) {
+    describe(0, map, corner);
 }
 
 void sim_reset_loads(void) {
@@ -154,8 +192,8 @@ int32_t sim_pending_loads(void) {
 
 void sim_complete_a_load(void) {
     transfer *load = &loads[sim_random((uint32_t)load_count)];
-    move_box(load, LOAD);
-    sim_barrier_deliver(load->barrier, box_bytes(&load->map));
+    move(load, LOAD);
+    sim_barrier_deliver(load->barrier, load->range ? load->range_bytes : box_bytes(&load->map));
     *load = loads[--load_count];
 }
 
@@ -166,6 +204,11 @@ void sim_tma_store(uint32_t from, const tensor_map *map, const int32_t *corner) 
         describe(from, map, corner);
 }
 
+void sim_bulk_store(float *to, uint32_t from, uint32_t bytes, bool adds) {
+    stores[sim_self->index][pipeline_issue(&sim_self->stores, STORES_IN_FLIGHT)] =
+        describe_range(from, to, bytes, adds);
+}
+
 void sim_tma_store_commit(void) {
     pipeline_commit(&sim_self->stores);
 }
@@ -174,5 +217,5 @@ void sim_tma_store_wait(void) {
     sim_pipeline *pipeline = &sim_self->stores;
     sim_yield();
     for (uint32_t due = pipeline_due(pipeline, 0); pipeline->completed < due; pipeline->completed++)
-        move_box(&stores[sim_self->index][pipeline->completed % STORES_IN_FLIGHT], STORE);
+        move(&stores[sim_self->index][pipeline->completed % STORES_IN_FLIGHT], STORE);
 }

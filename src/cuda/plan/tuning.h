@@ -56,7 +56,6 @@ enum {
     BIAS_PART_WAVES = 1,
     MAX_BIAS_PARTS = 128,
 
-    TAIL_WAVES = 2, /* see fv_walk.tail_items */
     MAX_BUNDLE = 8, /* beside one long sequence, the rest of a bundle is nearly all empty items */
 
     /* The tensor cores truncate their sums, by about 7e-8 for every 16 terms of one sign. After this many

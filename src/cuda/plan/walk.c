@@ -72,15 +72,11 @@ static void order_tiles(const fv_attention *a, const fv_variant *v, tile_costs t
         adds_dq && hides_keys_only_by(a, FEATURE_WINDOW_RIGHT) && !are_even(tiles) && walk->heads == 1;
     /* In a window each tile starts two blocks from the last, and should find those blocks still in L2. */
     walk->heads_outermost = are_even(tiles);
-    walk->tail_items = TAIL_WAVES * workers * (narrow ? 2 : 1);
-    if (!adds_dq)
-        walk->section_items = 1;
-    else if (walk->upward)
-        walk->section_items = narrow ? TAIL_WAVES * workers : 1;
-    else if (are_even(tiles) && tiles.sequence_tiles <= 16)
-        walk->section_items = walk->tail_items = 3 * workers / (narrow ? 1 : 2);
-    else
-        walk->section_items = walk->tail_items / walk->heads;
+    /* Sections of more than one wave overflow L2. Tiles with many heads are long, and start far apart anyway.
+     */
+    walk->tail_items = workers;
+    bool needs_spacing = adds_dq && (narrow || !walk->upward);
+    walk->section_items = needs_spacing ? workers / min_i32(walk->heads, 2) : 1;
 
     int64_t sequence_items = (int64_t)walk->runs * tiles.sequence_tiles;
     walk->bundle = 1;

@@ -29,6 +29,15 @@ INLINE void wgmma_commit(void) {
 #define WGMMA_RS(n, dtype, d, a, b, accumulate, transpose_b) \
     WGMMA_FLOAT(FORM_RS, n, dtype, dtype, d, a, b, accumulate, transpose_b)
 
+/* For 16-bit types, with m contiguous in A and n contiguous in B. */
+#define WGMMA_SS_TRANSPOSED(n, dtype, d, a, b, accumulate)                                     \
+    do {                                                                                       \
+        if ((dtype) == FOVEA_F16)                                                              \
+            NUMBERED(n, FORM_SS, "k16.f32.f16.f16", "+f", TAIL_BOTH, d, a, b, accumulate, 1);   \
+        else                                                                                   \
+            NUMBERED(n, FORM_SS, "k16.f32.bf16.bf16", "+f", TAIL_BOTH, d, a, b, accumulate, 1); \
+    } while (0)
+
 /* One FP8 type for A and another for B. */
 #define WGMMA_SS_MIXED(n, a_type, b_type, d, a, b, accumulate) \
     WGMMA_FLOAT(FORM_SS, n, a_type, b_type, d, a, b, accumulate, 0)
@@ -60,6 +69,7 @@ INLINE void wgmma_commit(void) {
 
 /* The immediates that end an instruction: the signs of A and B, then which of them are transposed. */
 #define TAIL_16(transposes) ", 1, 1, " transposes
+#define TAIL_BOTH(transposes) ", 1, 1, 1, 1"
 #define TAIL_FP8(transposes) ", 1, 1"
 #define TAIL_INT(transposes) ""
 

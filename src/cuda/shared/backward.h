@@ -109,6 +109,7 @@ typedef struct {
     fv_map dq; /* a warp's 16 rows at a time; only encoded if dq_is_staged */
     fv_key_maps k, v;
     fv_backward_tiled tiled;
+    int32_t zero; /* see end_basic_block */
 } fv_hopper_backward;
 
 /* The slot of a sequence's first block of queries. A packed batch leaves room for a short block after each

@@ -153,8 +153,9 @@ static void workspace_is_bounded(void) {
             fail("%d x %d x %d needs more workspace than %d x %d x %d", small[0], small[1], small[2],
                  large[0], large[1], large[2]);
     }
-    /* Four times the tokens take about four times the memory, and not sixteen. */
-    EXPECT(workspace_bytes(k, 1, 1 << 20, 1 << 20, 0) <= 5 * workspace_bytes(k, 1, 1 << 18, 1 << 18, 0));
+    /* Four times the tokens take about four times the memory, and not sixteen. Both sizes are past the
+     * step at which long sums begin to go through fp32. */
+    EXPECT(workspace_bytes(k, 1, 1 << 22, 1 << 22, 0) <= 5 * workspace_bytes(k, 1, 1 << 20, 1 << 20, 0));
 }
 
 void backward_promise_cases(void) {

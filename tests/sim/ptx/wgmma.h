@@ -23,6 +23,8 @@ INLINE void wgmma_commit(void) {
     FORM_SS(d, a, b, n, dtype, dtype, accumulate, transpose_b)
 #define WGMMA_RS(n, dtype, d, a, b, accumulate, transpose_b) \
     FORM_RS(d, a, b, n, dtype, dtype, accumulate, transpose_b)
+#define WGMMA_SS_TRANSPOSED(n, dtype, d, a, b, accumulate) \
+    FORM_SS(d, a, b, n, dtype, dtype, accumulate, true, true)
 #define WGMMA_SS_MIXED(n, a_type, b_type, d, a, b, accumulate) FORM_SS(d, a, b, n, a_type, b_type, accumulate)
 #define WGMMA_RS_MIXED(n, a_type, b_type, d, a, b, accumulate) FORM_RS(d, a, b, n, a_type, b_type, accumulate)
 #define WGMMA_SS_I8(n, d, a, b, accumulate) FORM_SS(d, a, b, n, FOVEA_I8, FOVEA_I8, accumulate)

@@ -85,9 +85,9 @@ INLINE bool find_backward_tile(const fv_backward_tiled *t, int32_t item, backwar
     if (at >= runs * b.tiles) return false;
 
     int32_t section = runs_for_items(walk->section_items, b.tiles);
-    int32_t tail = max_i32(runs - runs_for_items(walk->tail_items, b.tiles), 0) / section * section;
-    int32_t first = min_i32(at / (b.tiles * section) * section, tail);
-    int32_t width = first == tail ? runs - first : section;
+    int32_t tail = max_i32(runs - runs_for_items(walk->tail_items, b.tiles), 0);
+    int32_t first = at >= tail * b.tiles ? tail : at / (b.tiles * section) * section;
+    int32_t width = first == tail ? runs - first : min_i32(section, tail - first);
     at -= first * b.tiles;
     int32_t run = first + at % width, place = b.first + run / walk->runs;
     run %= walk->runs;
