@@ -157,7 +157,7 @@ static fovea_status plan_bias_tiles(const fv_gpu *gpu, fv_backward_plan *plan) {
                             room / max_i64(tiles, 1));
     plan->workspace_bound += room * v->rows * v->keys * (int64_t)sizeof(float);
     if (parts > 1) plan->workspace_bound -= plan_parts(plan, D_BIAS, (int32_t)parts);
-    grid->blocks = tiles * max_i64(parts, 1);
+    grid->blocks = min_i64(tiles * max_i64(parts, 1), room);
     return FOVEA_OK;
 }
 

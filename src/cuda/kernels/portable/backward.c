@@ -14,6 +14,7 @@
 #include "cuda/tile/backward/gradients.h"
 #include "cuda/tile/backward/weights.h"
 #include "ptx/counter.h"
+#include "ptx/sums.h"
 
 enum { NO_BLOCK = -1, WAITING_THREAD = 32, STRIP_WORDS = PATCH / SLICE * 4 };
 
@@ -38,20 +39,31 @@ INLINE void copy_keys(const warp_state *w) {
     copy_tokens(w->s->v, &a->v, rows, V_KEYS, 0, V_DIM_V);
 }
 
+typedef struct {
+    row_source q, d_out;
+    const uint8_t *block;
+} slab_source;
+
 /* Slabs are numbered through the job. */
-INLINE void copy_slab(const warp_state *w, uint32_t slab) {
+INLINE slab_source find_slab(const warp_state *w, uint32_t slab) {
     const fv_backward *b = &w->t->problem;
     const step *at = &w->job->steps[slab / SLABS];
     fv_span span = w->job->tile.sequence.q;
-    token_rows rows = {span, {INT32_MIN, span.length}, at->query + (int32_t)(slab % SLABS) * SLAB, at->head};
-    const uint8_t *block = (const uint8_t *)&w->t->blocks[at->block];
+    token_rows rows = {span, {0, span.length}, at->query + (int32_t)(slab % SLABS) * SLAB, at->head};
+    slab_source found = {find_source(&b->forward.q, rows, 0), find_source(&b->d_out, rows, 0),
+                         (const uint8_t *)&w->t->blocks[at->block]};
+    return found;
+}
+
+INLINE void copy_slab(const warp_state *w, const slab_source *from) {
+    const fv_backward *b = &w->t->problem;
     shared_state *to = w->s;
-    copy_tokens(to->q, &b->forward.q, rows, SLAB, 0, V_DIM);
-    copy_tokens(to->d_out, &b->d_out, rows, SLAB, 0, V_DIM_V);
+    copy_rows(to->q, &b->forward.q, from->q, SLAB, V_DIM);
+    copy_rows(to->d_out, &b->d_out, from->d_out, SLAB, V_DIM_V);
     int32_t byte = 16 * thread_index();
     bool drops = V_SCORED && has_dropout(&b->forward);
     if (byte < (int32_t)(sizeof to->terms + (drops ? sizeof to->dropout : 0)))
-        copy_async_16(shared_address(&to->terms) + byte, block + byte, true);
+        copy_async_16(shared_address(&to->terms) + byte, from->block + byte, true);
 }
 
 /* ---- P and dS ---- */
@@ -72,17 +84,30 @@ INLINE patch find_patch(const warp_state *w, const step *at, int32_t query, int 
     return found;
 }
 
+/* Whether the problem asks for more than a scale. In fp32 the shorter way would be less accurate. */
+INLINE bool has_scores(const fv_attention *a) {
+    return IS_F32 || a->features & SCORE_FEATURES;
+}
+
 /* Turns a strip of S into P after dropout, and one of dP into dS. `weights` is from fetch_bias. */
 INLINE void weigh_with_options(const warp_state *w, float *s, float *dp, float *weights, const step *at,
                                int32_t query, int strip) {
     const fv_attention *a = &w->t->problem.forward;
     patch where = find_patch(w, at, query, strip);
+    uint32_t visible = at->is_edge ? visible_bits(a, &where) : 0;
     float terms[PATCH / 4];
-    decode_addends(weights, PATCH, a, &where);
     load_terms(terms, w->s->terms.minus_lse, query);
-    subtract_lse(weights, PATCH, terms, w->t->lse_unit);
-    if (at->is_edge) replace_unless(weights, PATCH, visible_bits(a, &where), -INFINITY);
-    weigh_scored(s, weights, PATCH, a);
+    if (has_scores(a)) {
+        decode_addends(weights, PATCH, a, &where);
+        subtract_lse(weights, PATCH, terms, w->t->lse_unit);
+        if (at->is_edge) replace_unless(weights, PATCH, visible, -INFINITY);
+        weigh_scored(s, weights, PATCH, a);
+    } else {
+        if (at->is_edge) replace_unless(s, PATCH, visible, -INFINITY);
+        FOR_UNROLLED (i, PATCH / 4) terms[i] *= w->t->lse_unit * LOG2_E;
+        FOR_UNROLLED (i, PATCH / 2)
+            weights[i] = s[i] = fast_exp2(fmaf(s[i], a->scale * LOG2_E, term_of(terms, i)));
+    }
     if (has_dropout(a)) {
         uint32_t kept = kept_bits(a, &where, PATCH, w->s->dropout + query);
         replace_unless(weights, PATCH, kept, 0);
@@ -158,15 +183,19 @@ INLINE void weigh_patch(const warp_state *w, uint32_t *p_words, uint32_t *ds_wor
 /* ---- dK and dV ---- */
 
 /* Over `count` queries from `row` of the slab. */
-INLINE void add_to_keys(warp_state *w, operand p, operand ds, int32_t row, int count) {
-    accumulate(w->dv, V_STRIPS, V_COLUMNS, count, p,
-               find_operand(w->s->d_out, V_PITCH, row, w->share * V_COLUMNS, RIGHT, OVER_ROWS));
-    accumulate(w->dk, V_STRIPS, K_COLUMNS, count, ds,
-               find_operand(w->s->q, K_PITCH, row, w->share * K_COLUMNS, RIGHT, OVER_ROWS));
+INLINE void add_to_values(warp_state *w, operand p, int32_t row, int count) {
+    multiply(w->dv, V_STRIPS, V_COLUMNS, count, p,
+             find_operand(w->s->d_out, V_PITCH, row, w->share * V_COLUMNS, RIGHT, OVER_ROWS));
 }
 
-/* For the slab from query `first` of its block. Leaves dS in shared memory. */
-INLINE void run_slab(warp_state *w, const step *at, int32_t first) {
+INLINE void add_to_keys(warp_state *w, operand ds, int32_t row, int count) {
+    multiply(w->dk, V_STRIPS, K_COLUMNS, count, ds,
+             find_operand(w->s->q, K_PITCH, row, w->share * K_COLUMNS, RIGHT, OVER_ROWS));
+}
+
+/* For the slab from query `first` of its block. Leaves dS in shared memory, and P too if warps share it.
+ * Otherwise both go to dV and dK at once, from registers. */
+INLINE void weigh_slab(warp_state *w, const step *at, int32_t first) {
     shared_state *s = w->s;
     NO_UNROLL for (int32_t i = 0; i < SLAB; i += SHARING_WARPS * PATCH) {
         int32_t row = i + w->share * PATCH;
@@ -178,12 +207,9 @@ INLINE void run_slab(warp_state *w, const step *at, int32_t first) {
                 store_strip(s->p, P_PITCH, w->key + 16 * strip, row, p + strip * STRIP_WORDS, PATCH);
             store_strip(s->ds, P_PITCH, w->key + 16 * strip, row, ds + strip * STRIP_WORDS, PATCH);
         }
-        if (!SHARES_P) add_to_keys(w, register_operand(p), register_operand(ds), row, PATCH);
-    }
-    if (SHARES_P) {
-        sync_block();
-        add_to_keys(w, find_operand(s->p, P_PITCH, w->key, 0, LEFT, OVER_COLUMNS),
-                    find_operand(s->ds, P_PITCH, w->key, 0, LEFT, OVER_COLUMNS), 0, SLAB);
+        if (SHARES_P) continue;
+        add_to_values(w, register_operand(p), row, PATCH);
+        add_to_keys(w, register_operand(ds), row, PATCH);
     }
 }
 
@@ -226,35 +252,37 @@ INLINE void await_turn(const warp_state *w, const step *at, uint32_t peeked) {
         await_counter(&w->t->blocks[at->block].added, at->turn);
 }
 
-/* The first tile stores the sums, those between add to them in L2, and the last writes dQ. Each thread has
- * the same sums in every tile, so they are in the order of its registers. */
-INLINE void add_to_queries(const warp_state *w, const step *at, int32_t first) {
-    enum { COUNT = DQ_STRIPS * DQ_GROUP / 2 };
+/* The first tile starts the sums, those between add to them, and the last writes dQ. Each thread has the same
+ * sums in every tile, so they are in the order of its registers. */
+INLINE void add_to_queries(const warp_state *w, step at, int32_t first) {
+    enum {
+        COUNT = DQ_STRIPS * DQ_GROUP / 2,
+        PIECES = COUNT / SUM_WIDTH,
+        PIECE_STRIDE = V_THREADS * SUM_WIDTH
+    };
     const fv_backward_tiled *t = w->t;
-    int32_t row = w->warp % DQ_ROW_WARPS * 16 * DQ_STRIPS;
+    int32_t row = (w->warp & (DQ_ROW_WARPS - 1)) * 16 * DQ_STRIPS;
     NO_UNROLL for (int32_t group = 0; group < DQ_COLUMNS / DQ_GROUP; group++) {
-        int32_t column = w->warp / DQ_ROW_WARPS * DQ_COLUMNS + group * DQ_GROUP;
-        float *sums = t->dq_sums + ((int64_t)at->block * V_ROWS + first) * V_DIM +
-                      (group * COUNT * V_THREADS + thread_index());
+        int32_t column = (int32_t)((uint32_t)w->warp / DQ_ROW_WARPS) * DQ_COLUMNS + group * DQ_GROUP;
+        float *sums = t->dq_sums + ((int64_t)at.block * V_ROWS + first) * V_DIM +
+                      (group * COUNT * V_THREADS + thread_index() * SUM_WIDTH);
         float dq[COUNT] = {0};
-        if (at->is_last && at->turn) {
-            FOR_UNROLLED (i, COUNT) dq[i] = bits_float(load_from_l2(sums + i * V_THREADS));
+        if (at.is_last && at.turn) {
+            FOR_UNROLLED (i, PIECES) load_sums(dq + i * SUM_WIDTH, sums + i * PIECE_STRIDE);
         }
         multiply(dq, DQ_STRIPS, DQ_GROUP, V_KEYS, find_operand(w->s->ds, P_PITCH, 0, row, LEFT, OVER_ROWS),
                  find_operand(w->s->k, K_PITCH, 0, column, RIGHT, OVER_ROWS));
-        if (!at->is_last) {
-            if (at->turn) {
-                FOR_UNROLLED (i, COUNT) add_float_if(true, sums + i * V_THREADS, dq[i]);
-            } else {
-                FOR_UNROLLED (i, COUNT) sums[i * V_THREADS] = dq[i];
+        if (RARELY(at.is_last)) {
+            FOR_UNROLLED (strip, DQ_STRIPS) {
+                gradient_rows rows = {w->job->tile.sequence.q, at.query + first + row + 16 * strip, at.head,
+                                      0, column};
+                store_gradient(&t->dq, rows, dq + strip * DQ_GROUP / 2, DQ_GROUP, V_Q_TYPE,
+                               t->problem.forward.scale, false);
             }
-            continue;
-        }
-        FOR_UNROLLED (strip, DQ_STRIPS) {
-            gradient_rows rows = {w->job->tile.sequence.q, at->query + first + row + 16 * strip, at->head, 0,
-                                  column};
-            store_gradient(&t->dq, rows, dq + strip * DQ_GROUP / 2, DQ_GROUP, V_Q_TYPE,
-                           t->problem.forward.scale, false);
+        } else if (at.turn) {
+            FOR_UNROLLED (i, PIECES) add_to_sums(sums + i * PIECE_STRIDE, dq + i * SUM_WIDTH);
+        } else {
+            FOR_UNROLLED (i, PIECES) start_sums(sums + i * PIECE_STRIDE, dq + i * SUM_WIDTH);
         }
     }
 }
@@ -271,13 +299,23 @@ INLINE void run_job(warp_state *w, uint32_t slabs) {
         sync_block();
         announce_dq(w);
         uint32_t peeked = peek_at_turn(w, at);
-        run_slab(w, at, first);
-        if (wants_dq && first == 0) await_turn(w, at, peeked);
+        weigh_slab(w, at, first);
+        if (SHARES_P) sync_block();
+
+        /* Worked out ahead of the barrier, after which the tensor cores would wait for it. */
+        bool more = slab + 1 < slabs;
+        slab_source next = find_slab(w, slab + more);
+        step current = *at;
+        if (SHARES_P) {
+            add_to_values(w, find_operand(w->s->p, P_PITCH, w->key, 0, LEFT, OVER_COLUMNS), 0, SLAB);
+            add_to_keys(w, find_operand(w->s->ds, P_PITCH, w->key, 0, LEFT, OVER_COLUMNS), 0, SLAB);
+        }
+        if (wants_dq && first == 0) await_turn(w, &current, peeked);
         sync_block();
-        if (slab + 1 < slabs) copy_slab(w, slab + 1);
+        if (more) copy_slab(w, &next);
         if (!wants_dq) continue;
-        add_to_queries(w, at, first);
-        if (first == V_ROWS - SLAB && !at->is_last) w->unannounced = at->block;
+        add_to_queries(w, current, first);
+        if (first == V_ROWS - SLAB && !current.is_last) w->unannounced = current.block;
     }
 }
 
@@ -299,7 +337,10 @@ KERNEL(fv_backward_tiled, t) {
         w->job = next;
         int32_t count = shuffle(next->count, 0);
         if (count > 0 && next->starts) copy_keys(w);
-        if (count > 0) copy_slab(w, 0);
+        if (count > 0) {
+            slab_source first = find_slab(w, 0);
+            copy_slab(w, &first);
+        }
         announce_dq(w);
         if (number && shuffle(done->stores, 0)) { /* while those copies are under way */
             store_keys(w, done);

@@ -6,7 +6,7 @@
 #include "cuda/tile/backward/walk.h"
 
 /* A block of queries that the tile visits. */
-typedef struct {
+typedef struct __attribute__((aligned(16))) {
     int32_t query, head;
     int32_t block;      /* among fv_backward_tiled.blocks */
     uint32_t turn : 30; /* how many tiles add to its dQ before this one */
@@ -75,8 +75,7 @@ typedef struct {
 static_assert(V_ROWS == QUERY_BLOCK, "a step adds to the dQ of one fv_query_block");
 static_assert(V_STRIPS <= MOST_STRIPS && PATCH % 16 == 0 && DQ_COLUMNS % 16 == 0,
               "products take whole fragments");
-static_assert(K_COLUMNS % (IS_F32 ? 32 : 16) == 0 && V_COLUMNS % (IS_F32 ? 32 : 16) == 0,
-              "and so do dK and dV");
+static_assert(K_COLUMNS % 16 == 0 && V_COLUMNS % 16 == 0, "and so do dK and dV");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
 #endif

@@ -30,29 +30,55 @@ typedef struct {
     int32_t first, head;
 } token_rows;
 
-/* The whole thread block copies `count` rows of `columns` channels from `channel` on, with zeros past the
- * last. */
+/* A thread's part in copying some rows. Eight lanes take 128 consecutive bytes. */
+typedef struct {
+    uintptr_t from;                 /* an integer, as it points nowhere for a dead row */
+    uint32_t live_begin, live_rows; /* counted from the thread's first row */
+    int32_t bytes_left;             /* in a row, from its first byte */
+} row_source;
+
+enum { COPY_ROWS = V_THREADS / 8 };
+
+INLINE int32_t copied_row(void) {
+    return (int32_t)((uint32_t)thread_index() / 8);
+}
+
+INLINE int32_t copied_byte(void) {
+    return (thread_index() & 7) * 16;
+}
+
+/* For the rows from offset `first`, and their channels from `channel` on. `live` counts from that row. */
+INLINE row_source source_at(const fv_view *view, int64_t first, fv_interval live, int32_t channel) {
+    int64_t offset = first + copied_row() * view->stride[TOKEN] + channel;
+    row_source found = {(uintptr_t)view->data + (uintptr_t)(offset * ELEMENT_BYTES + copied_byte()),
+                        (uint32_t)(live.begin - copied_row()), (uint32_t)max_i32(live.end - live.begin, 0),
+                        (view->shape[CHANNEL] - channel) * ELEMENT_BYTES - copied_byte()};
+    return found;
+}
+
+INLINE row_source find_source(const fv_view *view, token_rows rows, int32_t channel) {
+    fv_interval live = {rows.live.begin - rows.first, rows.live.end - rows.first};
+    return source_at(view, row_offset(view, rows.span.entry, rows.span.first + rows.first, rows.head), live,
+                     channel);
+}
+
+/* The whole thread block copies `count` rows of `columns` channels, with zeros past the view's last. */
+INLINE void copy_rows(const void *matrix, const fv_view *view, row_source source, int count, int columns) {
+    uint32_t to = shared_address(matrix) + (uint32_t)(copied_row() * PITCH_OF(columns) + copied_byte());
+    FOR_UNROLLED (i, ceil_div(count, COPY_ROWS)) {
+        if (count < COPY_ROWS && copied_row() >= count) break;
+        bool live = (uint32_t)(i * COPY_ROWS) - source.live_begin < source.live_rows;
+        FOR_UNROLLED (line, columns * ELEMENT_BYTES / 128)
+            copy_async_16(to + i * COPY_ROWS * PITCH_OF(columns) + 128 * line,
+                          (const void *)(source.from + 128 * (uintptr_t)line),
+                          live && 128 * line < source.bytes_left);
+        source.from += (uintptr_t)view->stride[TOKEN] * (COPY_ROWS * ELEMENT_BYTES);
+    }
+}
+
 INLINE void copy_tokens(const void *matrix, const fv_view *view, token_rows rows, int count, int32_t channel,
                         int columns) {
-    const int row_bytes = columns * ELEMENT_BYTES, lanes = row_bytes % 128 ? 4 : 8,
-              pass_rows = V_THREADS / lanes;
-    int32_t row = (int32_t)((uint32_t)thread_index() / lanes), byte = thread_index() & (lanes - 1);
-    byte *= 16;
-    int64_t offset =
-        row_offset(view, rows.span.entry, rows.span.first + rows.first + row, rows.head) + channel;
-    uintptr_t from = (uintptr_t)view->data + (uintptr_t)(offset * ELEMENT_BYTES + byte);
-    uint32_t to = shared_address(matrix) + (uint32_t)(row * PITCH_OF(columns) + byte);
-    int32_t bytes_left = (view->shape[CHANNEL] - channel) * ELEMENT_BYTES - byte;
-    FOR_UNROLLED (i, ceil_div(count, pass_rows)) {
-        if (count % pass_rows && row + i * pass_rows >= count) break;
-        int32_t token = rows.first + row + i * pass_rows;
-        bool live = token >= rows.live.begin && token < rows.live.end;
-        FOR_UNROLLED (line, row_bytes / (16 * lanes))
-            copy_async_16(to + i * pass_rows * PITCH_OF(columns) + 16 * lanes * line,
-                          (const void *)(from + (uintptr_t)(16 * lanes * line)),
-                          live && 16 * lanes * line < bytes_left);
-        from += (uintptr_t)view->stride[TOKEN] * (uintptr_t)(pass_rows * ELEMENT_BYTES);
-    }
+    copy_rows(matrix, view, find_source(view, rows, channel), count, columns);
 }
 
 /* ---- Operands ---- */
@@ -141,49 +167,68 @@ INLINE void clear_sums(float *sums, int count) {
     FOR_UNROLLED (i, count) sums[i] = 0;
 }
 
-/* Adds a product of `depth` terms to `strips` strips of `columns` columns, which follow each other in `sums`.
- */
-INLINE void multiply(float *sums, int strips, int columns, int depth, operand left, operand right) {
+INLINE void load_left(uint32_t *words, operand left, int depth, int strip, int slice) {
+    if (left.pitch) {
+        load_fragment(words, skip_lines(left, 16 * strip), LEFT, slice);
+    } else {
+        FOR_UNROLLED (i, 4) words[i] = left.words[(strip * depth / SLICE + slice) * 4 + i];
+    }
+}
+
+INLINE void multiply_halves(float *sums, int strips, int columns, int depth, operand left, operand right) {
     FOR_UNROLLED (slice, depth / SLICE) {
         uint32_t a[MOST_STRIPS][4], b[4];
-        split_left split_a[MOST_STRIPS];
-        FOR_UNROLLED (strip, strips) {
-            if (left.pitch) {
-                load_fragment(a[strip], skip_lines(left, 16 * strip), LEFT, slice);
-            } else {
-                FOR_UNROLLED (i, 4) a[strip][i] = left.words[(strip * depth / SLICE + slice) * 4 + i];
-            }
-            if (IS_F32) split_a[strip] = split_left_words(a[strip]);
-        }
-        FOR_UNROLLED (n, columns / 16) {
-            load_fragment(b, skip_lines(right, 16 * n), RIGHT, slice);
-            FOR_UNROLLED (half, 2) {
-                float *d = sums + 8 * n + 4 * half;
-                if (IS_F32) {
-                    split_right split_b = split_right_words(b[2 * half], b[2 * half + 1]);
-                    FOR_UNROLLED (strip, strips)
-                        multiply_split(d + strip * columns / 2, &split_a[strip], &split_b);
-                } else {
-                    FOR_UNROLLED (strip, strips)
-                        mma_16x8x16(V_Q_TYPE, d + strip * columns / 2, a[strip], b[2 * half],
-                                    b[2 * half + 1]);
-                }
-            }
+        FOR_UNROLLED (strip, strips) load_left(a[strip], left, depth, strip, slice);
+        FOR_UNROLLED (n, columns / 8) {
+            if (n % 2 == 0) load_fragment(b, skip_lines(right, 8 * n), RIGHT, slice);
+            FOR_UNROLLED (strip, strips)
+                mma_16x8x16(V_Q_TYPE, sums + strip * columns / 2 + 4 * n, a[strip], b[n % 2 * 2],
+                            b[n % 2 * 2 + 1]);
         }
     }
 }
 
-/* The same, for sums that grow over many steps. The tensor cores truncate, which fp32's bound cannot bear. */
-INLINE void accumulate(float *sums, int strips, int columns, int depth, operand left, operand right) {
-    enum { GROUP = 32 }; /* columns */
-    if (!IS_F32) multiply(sums, strips, columns, depth, left, right);
-    FOR_UNROLLED (group, IS_F32 ? columns / GROUP : 0) {
-        float fresh[MOST_STRIPS * GROUP / 2] = {0};
-        multiply(fresh, strips, GROUP, depth, left, skip_lines(right, group * GROUP));
-        FOR_UNROLLED (strip, strips)
-            FOR_UNROLLED (i, GROUP / 2)
-                sums[(strip * columns + group * GROUP) / 2 + i] += fresh[strip * GROUP / 2 + i];
+/* Adds 16 columns of a product over `slices` slices from `first`, whose left operand is [slices][strips]. */
+INLINE void add_split_product(float *sums, int strips, int columns, const split_left *a, operand right,
+                              int first, int slices) {
+    float fresh[MOST_STRIPS][8] = {{0}};
+    FOR_UNROLLED (slice, slices) {
+        uint32_t words[4];
+        load_fragment(words, right, RIGHT, first + slice);
+        FOR_UNROLLED (half, 2) {
+            split_right b = split_right_words(words[2 * half], words[2 * half + 1]);
+            FOR_UNROLLED (strip, strips)
+                multiply_split(fresh[strip] + 4 * half, &a[slice * strips + strip], &b);
+        }
     }
+    FOR_UNROLLED (strip, strips)
+        FOR_UNROLLED (i, 8) sums[strip * columns / 2 + i] += fresh[strip][i];
+}
+
+/* The tensor cores truncate their sums, and the exponential turns a large score's small loss into more than
+ * fp32's bound. So they only sum a few slices at a time. */
+INLINE void multiply_floats(float *sums, int strips, int columns, int depth, operand left, operand right) {
+    enum { FRAGMENTS = 4 }; /* of the left operand, held at once */
+    const int slices = min_i32(depth / SLICE, FRAGMENTS / strips);
+    FOR_UNROLLED (part, depth / SLICE / slices) {
+        split_left a[FRAGMENTS];
+        FOR_UNROLLED (i, slices * strips) {
+            uint32_t words[4];
+            load_left(words, left, depth, i % strips, part * slices + i / strips);
+            a[i] = split_left_words(words);
+        }
+        FOR_UNROLLED (n, columns / 16)
+            add_split_product(sums + 8 * n, strips, columns, a, skip_lines(right, 16 * n), part * slices,
+                              slices);
+    }
+}
+
+/* Adds a product of `depth` terms to `strips` strips of `columns` columns, which are in `sums` in turn. */
+INLINE void multiply(float *sums, int strips, int columns, int depth, operand left, operand right) {
+    if (IS_F32)
+        multiply_floats(sums, strips, columns, depth, left, right);
+    else
+        multiply_halves(sums, strips, columns, depth, left, right);
 }
 
 #endif
