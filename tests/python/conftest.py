@@ -4,6 +4,11 @@ import pytest
 import torch
 
 import fovea
+from fovea import _native
+
+
+def pytest_addoption(parser):
+    parser.addoption("--portable", action="store_true", help="on a GPU, use only the portable kernels")
 
 
 def pytest_runtest_setup(item):
@@ -22,6 +27,18 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def kernel_family(request, monkeypatch):
+    """Every call ends in the extension, so setting the option there also reaches the drop-ins."""
+
+    def on_portable_kernels(operation):
+        return lambda arrays, arguments: operation(arrays, arguments | {"portable": True})
+
+    if request.config.getoption("portable"):
+        for name in ("attention", "attention_backward", "plan"):
+            monkeypatch.setattr(_native, name, on_portable_kernels(getattr(_native, name)))
 
 
 def pytest_sessionfinish(session, exitstatus):
