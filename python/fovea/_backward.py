@@ -58,6 +58,7 @@ def attention_backward(
     if hasattr(d_out, "dtype") and d_out.dtype == getattr(out, "dtype", None) != q.dtype:
         d_out = library.convert(q, d_out, q.dtype)
     arguments = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse, **options}
+    wrt = (wrt,) if isinstance(wrt, str) else wrt
     for name in wrt:
         if name not in GRADIENTS or arguments.get(name) is None:
             raise ValueError(f"wrt names {name!r}, but can name only q, k, v, and a given bias or sinks")

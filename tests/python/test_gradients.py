@@ -294,6 +294,7 @@ def test_the_explicit_backward_pass(device):
     assert (some.dq, some.d_bias, some.d_sinks, some.dk.dtype) == (None, None, None, torch.float32)
     assert some.dv is dv
     assert_gradients_close(some[1:3], expected[1:3], q.dtype)
+    assert_gradients_close([backward(wrt="bias").d_bias], expected[3:4], q.dtype)
     with pytest.raises(ValueError, match="wrt names 'mask'"):
         backward(wrt=["mask"])
     with pytest.raises(fovea.UnsupportedError, match="slots"):

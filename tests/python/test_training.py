@@ -1,5 +1,6 @@
 """Training inside PyTorch: the compiler, checkpointing, autocast, transforms, graphs, and refusals."""
 
+import numpy as np
 import pytest
 import torch
 from reference import (
@@ -149,6 +150,31 @@ def test_changing_a_saved_mask_is_noticed(device):
     lengths += 0
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("number", [int, np.array, torch.tensor])
+def test_the_backward_pass_has_the_options_that_its_forward_pass_read(device, number):
+    window, scale = [number(5), 0], np.array(0.2)
+
+    def attend_then_change_options(q, k, v):
+        out = fovea.attention(q, k, v, window=window, scale=scale)
+        window[0] += 20
+        scale[...] = 1
+        return out
+
+    inputs = operands(device)
+    d_results = [torch.randn_like(inputs[0])]
+    expected = gradients(lambda *qkv: fovea.attention(*qkv, window=(5, 0), scale=0.2), inputs, d_results)
+    assert_same(gradients(attend_then_change_options, inputs, d_results), expected)
+
+
+def test_a_mask_that_was_made_during_evaluation_serves_for_training(device):
+    with torch.inference_mode():
+        mask = torch.rand(37, 70, device=device) < 0.7
+    visible = mask.clone()
+    check_gradients(
+        lambda *qkv: fovea.attention(*qkv, mask=mask), lambda *qkv: attend(*qkv, visible)[0], operands(device)
+    )
 
 
 def after_append(q, k, v):

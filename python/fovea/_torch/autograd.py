@@ -109,14 +109,26 @@ def _obstacle(operation: str, arguments: Arguments, dtype: DType) -> str | None:
 # ---- Gradients ----
 
 
+def _snapshot(option: Any) -> Any:
+    """An option's present value. A list, or an array that stands for a number, may change later."""
+    if isinstance(option, (list, tuple)):
+        return tuple(map(_snapshot, option))
+    return option.item() if hasattr(option, "item") else option
+
+
 class _Attention(_Node):
     @staticmethod
     def forward(ctx: Any, way: Way, arguments: Arguments, with_max: bool, dtype: DType, *_: Any) -> Results:
         tensors: Arguments = {}
-        ctx.options = {}
+        options: Arguments = {}
         for name, value in arguments.items():
-            (tensors if isinstance(value, Tensor) else ctx.options)[name] = value
+            if isinstance(value, Tensor):
+                # A model may keep a mask that it made in inference mode, and autograd would not save that.
+                tensors[name] = value.clone() if value.is_inference() else value
+            elif value is not None:
+                options[name] = value
         results = way.compute("attention", arguments, (True, True, with_max), dtype)
+        ctx.options = {name: _snapshot(value) for name, value in options.items()}
         tensors["out"], tensors["lse"], _ = results
         ctx.names = tuple(tensors)
         ctx.save_for_backward(*tensors.values())
