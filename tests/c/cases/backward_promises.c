@@ -1,5 +1,5 @@
-/* backward/promises/: what holds beyond accuracy. The same bits, overflow, any subset, empty calls, bounds.
- */
+/* backward/promises/: what holds beyond accuracy. The same bits, overflow, any subset, skipped blocks, empty
+ * calls, bounds. */
 #include <math.h>
 
 #include "cases/cases.h"
@@ -61,6 +61,51 @@ static void overflow_cases(int dtype) {
         if (!run_forward(&b) || !run_backward(&b)) continue;
         accept_gradients(&b);
         EXPECT(!row_is_finite(&b.dv, first));
+    }
+}
+
+typedef enum { BY_WINDOW, BY_CHUNK, BY_RANGES, BY_MASK, HIDING_RULES } hiding_rule;
+
+enum { DOCUMENT = 256, DOCUMENT_TOKENS = 3 * DOCUMENT };
+
+/* Three documents. No token of the first or last meets the middle of the second. */
+static fovea_backward_args make_documents(hiding_rule rule, int dim) {
+    int window = rule == BY_WINDOW ? DOCUMENT / 4 : 0;
+    fovea_backward_args b = make_backward(&(problem){.dim = dim,
+                                                     .queries = {DOCUMENT_TOKENS},
+                                                     .keys = {DOCUMENT_TOKENS},
+                                                     .window_left = window,
+                                                     .window_right = window,
+                                                     .chunk = rule == BY_CHUNK ? DOCUMENT : 0,
+                                                     .ranges = rule == BY_RANGES ? RANDOM_RANGES : NO_RANGES,
+                                                     .mask = {rule == BY_MASK ? FOVEA_BOOL : 0}});
+    for (int query = 0; query < DOCUMENT_TOKENS; query++) {
+        const place row = {0, query, 0};
+        int first = query / DOCUMENT * DOCUMENT;
+        if (rule == BY_RANGES) {
+            set(&b.forward->row_starts, row, 0, first);
+            set(&b.forward->row_ends, row, 0, first + DOCUMENT);
+        }
+        /* The first and last see each other, so what is hidden lies between visible keys. */
+        for (int key = 0; rule == BY_MASK && key < DOCUMENT_TOKENS; key++)
+            set(&b.forward->mask, row, key, key / DOCUMENT % 2 == query / DOCUMENT % 2);
+    }
+    return b;
+}
+
+/* A hidden block that was computed would multiply its zero weights by the NaNs, and pass them on. */
+static void hidden_blocks(hiding_rule rule, int dim) {
+    fovea_backward_args b = make_documents(rule, dim);
+    if (!run_forward(&b)) return;
+    const place middle = {0, DOCUMENT_TOKENS / 2, 0}, ends[] = {{0, 0, 0}, {0, DOCUMENT_TOKENS - 1, 0}};
+    set_row_to(&b.forward->k, middle, NAN);
+    set_row_to(&b.d_out, middle, NAN);
+    if (!run_backward(&b)) return;
+    accept_gradients(&b);
+    const fovea_tensor *gradients[] = {&b.dq, &b.dk, &b.dv};
+    for (int i = 0; i < COUNT_OF(gradients); i++) {
+        EXPECT(!row_is_finite(gradients[i], middle));
+        EXPECT(row_is_finite(gradients[i], ends[0]) && row_is_finite(gradients[i], ends[1]));
     }
 }
 
@@ -174,6 +219,10 @@ void backward_promise_cases(void) {
             CHECK_BACKWARD(.batch = 2, .heads = 4, .kv_heads = 2, .queries = {70}, .keys = {140},
                            .flags = broadcast % 3 ? 0 : FOVEA_CAUSAL,
                            .bias = {FOVEA_F32, .broadcast = broadcast}, .gradients = {.d_lse = true});
+    const char *rules[HIDING_RULES] = {"window", "chunk", "ranges", "mask"};
+    for (hiding_rule rule = BY_WINDOW; rule < HIDING_RULES; rule++)
+        for (int dim = 64; dim <= 256; dim *= 4)
+            CASE ("backward/promises/hidden-blocks/%s/%d", rules[rule], dim) hidden_blocks(rule, dim);
     for (int axis = 0; axis < 6; axis++)
         CASE ("backward/promises/empty-axis/%d", axis) empty_axis(axis);
     const int32_t wrong_values[] = {-1, 5000, INT32_MIN};
