@@ -122,12 +122,12 @@ static void differentiate_operands(backward_job *job) {
     int64_t threads = job->on.threads, panels = 0, longest = 0;
     for (int32_t sequence = 0; sequence < a->batch; sequence++) {
         fv_sequence s = find_sequence(a, sequence);
-        panels += a->kv_heads * ceil_div_i64(row_count(a, s), job->kernel->panel_rows);
+        panels += a->kv_heads * ceil_div_i64(row_count(a, s), job->kernel->backward_panel_rows);
         longest = max_i64(longest, round_up(s.kv.length, KEY_SUMS_UNIT));
     }
     int64_t tile_panels = threads > 1 ? panels / (threads * TILES_PER_THREAD) : panels;
     tile_panels = max_i64(min_i64(tile_panels, job->kernel->backward_panels(a)), 1);
-    job->tile_rows = (int32_t)tile_panels * job->kernel->panel_rows;
+    job->tile_rows = (int32_t)tile_panels * job->kernel->backward_panel_rows;
     job->worker_keys = threads * longest <= keys_with_sums(a, threads) ? longest : 0;
     job->chain_count = (int64_t)a->batch * a->kv_heads;
     for (int64_t worker = 0; worker < threads; worker++) atomic_init(&job->chains[worker].tiles_left, 0);
@@ -144,7 +144,7 @@ static void differentiate_operands(backward_job *job) {
  * tasks. */
 static int32_t region_size(const backward_job *job, int axis) {
     if (axis == CHANNEL) return job->problem->d_bias.shape[TOKEN] == 1 ? SEGMENT_UNIT : REGION_KEYS;
-    return axis == TOKEN ? job->kernel->panel_rows : 1;
+    return axis == TOKEN ? job->kernel->backward_panel_rows : 1;
 }
 
 static int64_t count_regions(const backward_job *job, int axis) {

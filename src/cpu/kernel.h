@@ -13,7 +13,7 @@
 
 enum {
     MAX_TILE_ROWS = 1024,
-    SEGMENT_UNIT = 128, /* keys; whole blocks for every instruction set */
+    SEGMENT_UNIT = 256, /* keys; whole blocks for every instruction set */
     /* Unless the caller sets `splits`, a long sequence has as many segments as have results of SEGMENT_FLOATS
      * in all, but enough for many threads, and none too short to be worth joining. */
     SEGMENT_FLOATS = 1 << 21,
@@ -33,11 +33,11 @@ typedef struct {
     int32_t sequence;
     int32_t first_head, heads;
     int32_t rows;
-    int64_t first_row; /* a multiple of panel_rows */
+    int64_t first_row; /* a multiple of a panel's rows */
 } fv_cpu_tile;
 
 /* The scores whose gradients sum to some elements of d_bias, by its four axes. Where d_bias is broadcast,
- * that is the whole axis. Elsewhere it is one entry, one head, at most panel_rows tokens, and at most
+ * that is the whole axis. Elsewhere it is one entry, one head, at most a panel of tokens, and at most
  * REGION_KEYS keys that start at a multiple of SEGMENT_UNIT. */
 typedef struct {
     fv_interval entries, tokens, heads, keys;
@@ -47,8 +47,10 @@ typedef struct {
 typedef struct {
     const char *name, *architecture;
     bool multiplies_bf16; /* and so serves only bf16 queries */
-    int32_t panel_rows;
 
+    /* The forward pass. Fetching and packing keys takes about as long as using them for `packing_cost` rows.
+     */
+    int32_t panel_rows, packing_cost;
     /* The most panels that a tile may have, over all its heads, and the scratch memory it then needs. */
     int32_t (*tile_panels)(const fv_attention *a);
     int64_t (*scratch_bytes)(const fv_attention *a);
@@ -64,6 +66,7 @@ typedef struct {
                           void *scratch);
 
     /* The backward pass. Its tiles have one KV head. */
+    int32_t backward_panel_rows;
     int32_t (*backward_panels)(const fv_attention *a);
     int64_t (*backward_scratch_bytes)(const fv_attention *a);
     /* The tiles of a sequence's KV head share `sums`, which has so many bytes for each key, and is opened

@@ -2,18 +2,26 @@
  * shrinks until it is a small part of one thread's share of the batch. */
 #include "cpu/schedule.h"
 
-enum {
-    TASKS_PER_THREAD = 8, /* the last task to finish leaves other threads idle, so tasks must be short */
-    READ_COST = 8         /* reading a key and its value takes about as long as using them for so many rows */
-};
+#include <math.h>
+
+/* The last task to finish leaves other threads idle, so tasks must be short. */
+enum { TASKS_PER_THREAD = 8 };
 
 /* The time that one KV head takes, in arbitrary units. */
-static double cost(int64_t rows, fv_interval keys) {
-    return (double)(rows + READ_COST) * max_i32(keys.end - keys.begin, 1);
+static double cost(const fv_cpu_kernel *kernel, int64_t rows, fv_interval keys) {
+    return (double)(rows + kernel->packing_cost) * max_i32(keys.end - keys.begin, 1);
 }
 
-/* Cuts a sequence into tasks that cost at most `grain`, where it can, and puts them before the others. */
-static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double grain, int64_t partial_limit) {
+/* The rows of a tile, for threads that have `share` rows each. A thread packs the keys share / rows times,
+ * and in the end waits for half a tile on average. This makes the sum of the two least, and leaves it two
+ * tiles. */
+static double balanced_rows(const fv_cpu_kernel *kernel, double share) {
+    return fmin(sqrt(2 * share * kernel->packing_cost), share / 2);
+}
+
+/* Cuts a sequence into tasks that cost a small part of a thread's `share`, and puts them before the others.
+ */
+static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double share, int64_t partial_limit) {
     const fv_attention *a = schedule->problem;
     const fv_cpu_kernel *kernel = schedule->kernel;
     fv_cut cut = {.partials = schedule->partial_bytes};
@@ -27,22 +35,20 @@ static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double grain, i
     int32_t parts = segments.end - segments.begin;
 
     /* With few rows, cut the keys first: every task still uses what it reads for all rows. */
-    if (parts > 1 && rows <= (int64_t)panels * panel_rows && heads * cost(rows, keys) > grain) {
+    if (parts > 1 && rows <= MAX_TILE_ROWS && heads * cost(kernel, rows, keys) > share / TASKS_PER_THREAD) {
         int64_t bytes = kernel->partial_bytes(a, (int32_t)rows) * parts;
         if (bytes <= (partial_limit - cut.partials) / a->kv_heads) {
             schedule->partial_bytes += bytes * a->kv_heads;
             cut.first_segment = segments.begin;
             cut.segments = parts;
-            grain *= parts;
+            share *= parts;
         }
     }
-    while (heads * panels > 1 && heads * cost(min_i64(rows, (int64_t)panels * panel_rows), keys) > grain) {
-        if (heads > 1) {
-            heads = ceil_div(heads, 2);
-        } else {
-            panels--;
-        }
-    }
+    double most_rows = balanced_rows(kernel, share / max_i32(keys.end - keys.begin, 1));
+    panels = (int32_t)fmin(panels, fmax(round(most_rows / panel_rows), 1));
+    if (panels * panel_rows < rows) heads = 1;
+    while (heads > 1 && heads * cost(kernel, rows, keys) > share / TASKS_PER_THREAD)
+        heads = ceil_div(heads, 2);
     cut.tile_heads = heads;
     cut.tile_rows = panels * panel_rows;
 
@@ -57,15 +63,15 @@ fv_schedule fv_make_schedule(const fv_attention *a, const fv_cpu_kernel *kernel,
     double total = 0;
     for (int32_t b = 0; b < a->batch; b++) {
         fv_sequence s = find_sequence(a, b);
-        total += a->kv_heads * cost(row_count(a, s), live_keys(a, s));
+        total += a->kv_heads * cost(kernel, row_count(a, s), live_keys(a, s));
     }
-    double grain = threads > 1 ? total / (threads * TASKS_PER_THREAD) : total;
+    double share = threads > 1 ? total / threads : INFINITY;
 
     fv_schedule schedule = {.problem = a, .kernel = kernel, .cuts = cuts};
     /* Backwards, so that the room for partial results goes to the tasks that run last, which should be
      * shortest. */
     for (int32_t b = a->batch - 1; b >= 0; b--) {
-        cuts[b] = cut_sequence(&schedule, find_sequence(a, b), grain, partial_limit);
+        cuts[b] = cut_sequence(&schedule, find_sequence(a, b), share, partial_limit);
         for (int phase = ATTEND; phase < PHASES; phase++) cuts[b].first_task[phase] = -schedule.tasks[phase];
     }
     return schedule;

@@ -3,6 +3,6 @@
 #define FOVEA_CPU_ISA_AMX_H
 
 #define ARCHITECTURE "amx"
-enum { PACK = 2, PANEL_VECTORS = 4, KEY_BLOCK = 128 };
+enum { PACK = 2, PANEL_VECTORS = 4, KEY_BLOCK = 256 };
 
 #endif

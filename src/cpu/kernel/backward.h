@@ -11,13 +11,14 @@
 #include "cpu/kernel/gradients.h"
 #include "cpu/pool.h"
 
+enum { MOST_BACKWARD_PANELS = MAX_TILE_ROWS / PANEL_ROWS };
 static_assert(KEY_SUMS_UNIT % GRANULE == 0, "there are sums for whole granules");
 
 /* ---- Memory ---- */
 
 static int32_t backward_panels(const fv_attention *a) {
     int64_t bytes = gradient_panel_bytes(measure_rows(a));
-    return clamp_i32((int32_t)(BACKWARD_TILE_BYTES / bytes), 2, MAX_TILE_PANELS);
+    return clamp_i32((int32_t)(BACKWARD_TILE_BYTES / bytes), 2, MOST_BACKWARD_PANELS);
 }
 
 /* A key's sums are its dk, its dv, and a spare cache line. That of a block's first key holds the block's
@@ -37,7 +38,7 @@ static _Atomic int64_t *turn_of_block(const fv_attention *a, void *sums, int32_t
 }
 
 static void open_key_sums(const fv_attention *a, fv_sequence s, void *sums) {
-    for (int32_t origin = 0; origin < s.kv.length; origin += KEY_BLOCK)
+    for (int32_t origin = 0; origin < s.kv.length; origin += BACKWARD_KEYS)
         atomic_init(turn_of_block(a, sums, origin), -1);
 }
 
@@ -117,8 +118,8 @@ static fv_interval visited_keys(const workbench *w, int64_t first, int64_t last)
     const fv_attention *a = w->a;
     fv_interval live = live_keys(a, w->tile.spans);
     fv_interval band = band_union(a, w->tile.spans, (int32_t)(first / a->group), (int32_t)(last / a->group));
-    return intersection(live,
-                        (fv_interval){band.begin & -KEY_BLOCK, (band.end + KEY_BLOCK - 1) & -KEY_BLOCK});
+    return intersection(
+        live, (fv_interval){band.begin & -BACKWARD_KEYS, (band.end + BACKWARD_KEYS - 1) & -BACKWARD_KEYS});
 }
 
 static void walk_blocks(gradient_bench *bench, gradient_panel *const *panels, void *sums) {
@@ -130,10 +131,10 @@ static void walk_blocks(gradient_bench *bench, gradient_panel *const *panels, vo
     fv_interval after = first > 0 ? visited_keys(w, 0, first - 1) : (fv_interval){0, 0};
 
     key_block block, next;
-    locate_block(w, keys.begin & -KEY_BLOCK, keys, &next);
+    locate_block(w, keys.begin & -BACKWARD_KEYS, keys, &next);
     while (!is_empty(next.keys)) {
         block = next;
-        locate_block(w, block.origin + KEY_BLOCK, keys, &next);
+        locate_block(w, block.origin + BACKWARD_KEYS, keys, &next);
         expect_block(w, &next, w->tile.first_head);
 
         _Atomic int64_t *turn = turn_of_block(w->a, sums, block.origin);
@@ -163,7 +164,7 @@ static void differentiate(const fv_backward *b, const fv_cpu_tile *tile, void *s
     char *memory = scratch;
     gradient_bench *bench = open_gradient_bench(b, tile, &memory);
     workbench *w = bench->w;
-    gradient_panel *panels[MAX_TILE_PANELS];
+    gradient_panel *panels[MOST_BACKWARD_PANELS];
     for (int32_t i = 0; i < w->panel_count; i++) {
         gradient_panel *g = panels[i] = take_gradient_panel(&memory, w->size);
         place_gradient_panel(w, g, i * PANEL_ROWS, tile->first_head * w->a->group, w->a->group);

@@ -9,7 +9,7 @@ enum {
     PACKING_STEP = 8 /* rows for each prefetch_step */
 };
 
-/* Blocks start at multiples of KEY_BLOCK. Arrays are indexed by a key's distance from that start. */
+/* Blocks start at multiples of their full size. Arrays are indexed by a key's distance from that start. */
 typedef struct {
     int32_t origin;
     fv_interval keys;                   /* those that the tile needs. No other is touched: it may be dead */
@@ -30,23 +30,26 @@ static void locate_rows(const workbench *w, const fv_view *view, const int32_t *
 /* The part of `keys` in the block that starts at `origin`; it may be empty. */
 static void locate_block(const workbench *w, int32_t origin, fv_interval keys, key_block *block) {
     block->origin = origin;
-    block->keys = intersection(keys, (fv_interval){origin, origin + KEY_BLOCK});
+    block->keys = intersection(keys, (fv_interval){origin, origin + w->shape.keys});
     locate_rows(w, &w->a->k, w->a->kv_seqs.k_pages, block, block->k);
     locate_rows(w, &w->a->v, w->a->kv_seqs.v_pages, block, block->v);
 }
 
-/* One head's rows of K or V, with their place in w->block. */
-FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block, int32_t head, bool values) {
+/* The block's keys, counted from its origin. */
+FORCE_INLINE fv_interval keys_within(const key_block *block) {
+    return (fv_interval){block->keys.begin - block->origin, block->keys.end - block->origin};
+}
+
+/* One head's rows of K or V for some of those. */
+FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block, fv_interval keys,
+                                     int32_t head, bool values) {
     const fv_view *view = values ? &w->a->v : &w->a->k;
-    int64_t skipped = block->keys.begin - block->origin;
     return (row_transfer){
         .view = view,
         .base = head * view->stride[HEAD],
-        .offsets = (values ? block->v : block->k) + skipped,
-        .rows = block->keys.end - block->keys.begin,
+        .offsets = (values ? block->v : block->k) + keys.begin,
+        .rows = keys.end - keys.begin,
         .channels = values ? w->a->dim_v : w->a->dim,
-        .to = w->block + skipped * w->size.pitch + (values ? w->size.key / PACK : 0),
-        .pitch = w->size.pitch,
     };
 }
 
@@ -54,17 +57,27 @@ FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block,
 static void expect_block(workbench *w, const key_block *block, int32_t head) {
     restart_queue(&w->ahead);
     if (is_empty(block->keys)) return;
-    queue_rows(&w->ahead, block_rows(w, block, head, false));
-    queue_rows(&w->ahead, block_rows(w, block, head, true));
+    queue_rows(&w->ahead, block_rows(w, block, keys_within(block), head, false));
+    queue_rows(&w->ahead, block_rows(w, block, keys_within(block), head, true));
 }
 
-static void pack_operand(workbench *w, const key_block *block, int32_t head, bool values) {
+/* Packs one head's K or V for some of the block's granules, from `to` on. Keys that the tile does not need
+ * become zeros. Floats are dequantised; bf16 would be rounded by that. */
+static void pack_operand(workbench *w, const key_block *block, fv_interval granules, int32_t head,
+                         bool values, packet *to) {
+    fv_interval keys = intersection(granules, keys_within(block));
+    row_transfer t = block_rows(w, block, keys, head, values);
+    t.pitch = w->size.pitch;
+    t.to = to + (keys.begin - granules.begin) * t.pitch;
+    size_t row_bytes = (size_t)float_bytes(1, padded(t.channels) / PACK);
+    for (int32_t i = 0; i < keys.begin - granules.begin; i++) memset(to + i * t.pitch, 0, row_bytes);
+    for (int32_t i = t.rows; i < granules.end - keys.begin; i++) memset(t.to + i * t.pitch, 0, row_bytes);
+
     const fv_scale *scale = values ? &w->a->v_scale : &w->a->k_scale;
-    row_transfer t = block_rows(w, block, head, values);
     float factors[KEY_BLOCK];
     if (PACK == 1 && !is_one(scale)) {
         for (int32_t i = 0; i < t.rows; i++) {
-            int32_t key = block->keys.begin + i;
+            int32_t key = block->origin + keys.begin + i;
             factors[i] =
                 i && key % SCALE_KEYS ? factors[i - 1] : scale_at(scale, w->tile.sequence, key, head);
         }
@@ -78,16 +91,12 @@ static void pack_operand(workbench *w, const key_block *block, int32_t head, boo
     }
 }
 
-/* Fills w->block with one head's keys and values. Floats are dequantised; bf16 would be rounded by that. */
+/* Fills w->block with one head's keys and values. */
 static void pack_block(workbench *w, const key_block *block, int32_t head) {
-    pack_operand(w, block, head, false);
-    pack_operand(w, block, head, true);
-
-    /* Scores are computed for whole granules of keys, and the surplus is hidden afterwards. */
-    int32_t begin = block->keys.begin - block->origin, end = block->keys.end - block->origin;
-    int64_t pitch = w->size.pitch;
-    memset(w->block + (begin & -GRANULE) * pitch, 0, (size_t)float_bytes(begin % GRANULE, w->size.pitch));
-    memset(w->block + end * pitch, 0, (size_t)float_bytes(padded(end) - end, w->size.pitch));
+    fv_interval granules = whole_granules(keys_within(block));
+    packet *to = w->block + granules.begin * w->size.pitch;
+    pack_operand(w, block, granules, head, false, to);
+    pack_operand(w, block, granules, head, true, to + w->size.key / PACK);
 }
 
 FORCE_INLINE left_operand packed_keys(const workbench *w) {
@@ -102,11 +111,10 @@ FORCE_INLINE left_operand packed_values(const workbench *w) {
  * the result's depth. */
 static left_operand transpose_block(workbench *w, const key_block *block, left_operand rows,
                                     int32_t channels) {
-    int32_t begin = (block->keys.begin - block->origin) & -GRANULE,
-            end = padded(block->keys.end - block->origin);
-    left_operand t = transpose_rows(rows.data + begin * rows.across, rows.across, end - begin, channels,
-                                    w->transposed + begin / PACK, &w->ahead);
-    t.data -= begin / PACK * t.along;
+    fv_interval keys = whole_granules(keys_within(block));
+    left_operand t = transpose_rows(rows.data + keys.begin * rows.across, rows.across, keys.end - keys.begin,
+                                    channels, w->transposed + keys.begin / PACK, &w->ahead);
+    t.data -= keys.begin / PACK * t.along;
     return t;
 }
 
@@ -114,7 +122,7 @@ static left_operand transpose_block(workbench *w, const key_block *block, left_o
  * `keys` have factors other than 0. */
 static void weigh_block(workbench *w, left_operand transposed, int32_t channels, const packet *factors,
                         int32_t width, fv_interval keys, const float *decay, float *sums) {
-    if (PACK > 1) keys = (fv_interval){keys.begin & -GRANULE, padded(keys.end)};
+    if (PACK > 1) keys = whole_granules(keys);
     transposed.data += keys.begin / PACK * transposed.along;
     multiply(&(product){.left = transposed,
                         .right = factors + keys.begin / PACK * width,

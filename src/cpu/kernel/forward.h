@@ -5,6 +5,7 @@
 #include "cpu/kernel/block.h"
 #include "cpu/kernel/dropout.h"
 #include "cpu/kernel/softmax.h"
+#include "cpu/kernel/thin.h"
 
 static_assert(SEGMENT_UNIT % KEY_BLOCK == 0, "a segment starts on a block");
 
@@ -16,17 +17,17 @@ static int64_t query_bytes(row_sizes size, int32_t width) {
 }
 
 static int64_t panel_bytes(row_sizes size) {
-    return query_bytes(size, PANEL_ROWS) + 2 * state_bytes(size, PANEL_ROWS);
+    return query_bytes(size, FORWARD_ROWS) + 2 * state_bytes(size, FORWARD_ROWS);
 }
 
 static int32_t tile_panels(const fv_attention *a) {
-    return clamp_i32((int32_t)(TILE_BYTES / panel_bytes(measure_rows(a))), 2, MAX_TILE_PANELS);
+    return clamp_i32((int32_t)(TILE_BYTES / panel_bytes(measure_rows(a))), 2, MAX_TILE_ROWS / FORWARD_ROWS);
 }
 
 static int64_t partial_bytes(const fv_attention *a, int32_t rows) {
     row_sizes size = measure_rows(a);
-    int32_t rest = rows % PANEL_ROWS;
-    return rows / PANEL_ROWS * state_bytes(size, PANEL_ROWS) +
+    int32_t rest = rows % FORWARD_ROWS;
+    return rows / FORWARD_ROWS * state_bytes(size, FORWARD_ROWS) +
            (rest ? state_bytes(size, panel_width(rest)) : 0);
 }
 
@@ -39,12 +40,12 @@ static int64_t scratch_bytes(const fv_attention *a) {
 }
 
 static workbench *open_tile(const fv_attention *a, const fv_cpu_tile *tile, char *memory) {
-    workbench *w = open_workbench(a, tile, &memory);
+    workbench *w = open_workbench(a, tile, (pass_shape){FORWARD_ROWS, KEY_BLOCK}, &memory);
     w->panels = take(&memory, w->panel_count * (int64_t)sizeof(panel));
     for (int32_t i = 0; i < w->panel_count; i++) {
         panel *p = &w->panels[i];
         int32_t kv_head = tile->first_head + i / w->head_panels;
-        place_panel(w, p, i % w->head_panels * PANEL_ROWS, kv_head * a->group, a->group);
+        place_panel(w, p, i % w->head_panels * FORWARD_ROWS, kv_head * a->group, a->group);
         p->width = panel_width(p->rows);
         p->queries = take(&memory, query_bytes(w->size, p->width));
         p->total = take(&memory, state_bytes(w->size, p->width));
@@ -85,11 +86,18 @@ static void apply_softmax(workbench *w, const panel *p, const visibility *seen, 
 static void attend_wide(workbench *w, const panel *p, const visibility *seen,
                         left_operand transposed_values) {
     float decay[PANEL_ROWS];
-    int32_t depth = w->a->q_v.dtype ? w->size.query : w->a->dim;
-    dot_block(w, packed_keys(w), p->queries, depth, p->width, seen->scored, w->scores);
+    dot_block(w, packed_keys(w), p->queries, score_depth(w), p->width, seen->scored, w->scores);
     apply_softmax(w, p, seen, decay);
     weigh_block(w, transposed_values, w->a->dim_v, w->scores, p->width, seen->keys, decay,
                 p->segment->values);
+}
+
+static void attend_thin(workbench *w, const panel *p, const visibility *seen, const key_block *block,
+                        int32_t head) {
+    float decay[PANEL_ROWS];
+    score_thin(w, p, block, head, seen->scored);
+    apply_softmax(w, p, seen, decay);
+    weigh_thin(w, p, block, head, seen->scored, decay);
 }
 
 static void attend_narrow(workbench *w, const panel *p, const visibility *seen, const row_table *rows) {
@@ -109,7 +117,10 @@ static void attend_block(workbench *w, const key_block *block, int32_t head) {
         visibility seen;
         find_visibility(w, p, block->origin, &seen);
         if (is_empty(seen.keys)) continue;
-
+        if (is_thin(p)) { /* the head's last, so it may overwrite the packed block */
+            attend_thin(w, p, &seen, block, kv_head);
+            continue;
+        }
         bool in_place = is_narrow(p) && readable_in_place(w->a);
         if (!in_place && !packed) pack_block(w, block, kv_head);
         packed |= !in_place;
@@ -135,8 +146,7 @@ static void attend_block(workbench *w, const key_block *block, int32_t head) {
 static fv_interval tile_keys(const workbench *w) {
     fv_interval keys = {0, 0};
     for (int32_t i = 0; i < w->head_panels; i++) keys = hull(keys, w->panels[i].any_row);
-    keys = (fv_interval){keys.begin & -GRANULE, padded(keys.end)};
-    return intersection(keys, live_keys(w->a, w->tile.spans));
+    return intersection(whole_granules(keys), live_keys(w->a, w->tile.spans));
 }
 
 /* Leaves each panel's result in its `segment`. */

@@ -31,8 +31,8 @@ typedef struct {
 typedef struct {
     const fv_backward *b;
     workbench *w;
-    _Alignas(CACHE_LINE) float d_scores[KEY_BLOCK * PANEL_ROWS];
-    float cap_slopes[KEY_BLOCK * PANEL_ROWS]; /* the softcap's derivative */
+    _Alignas(CACHE_LINE) float d_scores[BACKWARD_KEYS * PANEL_ROWS];
+    float cap_slopes[BACKWARD_KEYS * PANEL_ROWS]; /* the softcap's derivative */
 } gradient_bench;
 
 /* ---- Memory ---- */
@@ -67,7 +67,7 @@ static gradient_panel *take_gradient_panel(char **memory, row_sizes size) {
 static gradient_bench *open_gradient_bench(const fv_backward *b, const fv_cpu_tile *tile, char **memory) {
     gradient_bench *bench = take(memory, sizeof *bench);
     bench->b = b;
-    bench->w = open_workbench(&b->forward, tile, memory);
+    bench->w = open_workbench(&b->forward, tile, (pass_shape){PANEL_ROWS, BACKWARD_KEYS}, memory);
     return bench;
 }
 

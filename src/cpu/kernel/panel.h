@@ -5,6 +5,9 @@
  * In a wide panel the width is a whole number of vectors. Queries and weighted values are stored as
  * [channel][width] too, so K and V are the left operands of the products in products/.
  *
+ * A thin panel is a wide one of a single vector, in a kernel that would have to transpose V for it. Its
+ * weighted values are stored as [row][channel] instead, which makes V the right operand.
+ *
  * A narrow panel has too few rows to fill a vector. Its width is a power of two, so a vector of scores
  * holds LANES / width keys, and lane l belongs to row l % width. Queries and weighted values are stored
  * as [row][channel], and the products run along the channels. */
@@ -18,8 +21,7 @@
 enum {
     /* A tile's queries and results should stay in a core's second-level cache. */
     TILE_BYTES = 640 << 10,
-    BACKWARD_TILE_BYTES = 1 << 20,
-    MAX_TILE_PANELS = MAX_TILE_ROWS / PANEL_ROWS
+    BACKWARD_TILE_BYTES = 1 << 20
 };
 
 /* The online softmax over some keys. Arrays of PANEL_ROWS are indexed by lane here and below. */
@@ -54,10 +56,16 @@ typedef struct {
     float unit;    /* otherwise the softmax applies that factor, at no cost. Positive */
 } scale_factors;
 
+/* A full panel and a full block of one pass. */
+typedef struct {
+    int32_t rows, keys;
+} pass_shape;
+
 /* A tile in progress. It and everything it points to is a worker's scratch memory. */
 typedef struct {
     const fv_attention *a;
     fv_cpu_tile tile;
+    pass_shape shape;
     row_sizes size;
     scale_factors scale;
     int32_t head_panels, panel_count;
@@ -82,6 +90,10 @@ FORCE_INLINE fv_interval hull(fv_interval x, fv_interval y) {
     return (fv_interval){min_i32(x.begin, y.begin), max_i32(x.end, y.end)};
 }
 
+FORCE_INLINE fv_interval whole_granules(fv_interval keys) {
+    return (fv_interval){keys.begin & -GRANULE, padded(keys.end)};
+}
+
 static int32_t panel_width(int32_t rows) {
     if (rows > LANES / 2) return (int32_t)round_up(rows, LANES);
     int32_t width = 1;
@@ -91,6 +103,14 @@ static int32_t panel_width(int32_t rows) {
 
 FORCE_INLINE bool is_narrow(const panel *p) {
     return p->width < LANES;
+}
+
+FORCE_INLINE bool is_thin(const panel *p) {
+    return PACK > 1 && p->width == LANES;
+}
+
+FORCE_INLINE bool has_values_by_row(const panel *p) {
+    return is_narrow(p) || is_thin(p);
 }
 
 /* Calls function(width, ...) with `width` as a constant, if it is that of a narrow panel. */
@@ -125,6 +145,11 @@ FORCE_INLINE int32_t lane_key(const panel *p, int32_t lane) {
 FORCE_INLINE int64_t query_offset(const workbench *w, const panel *p, int32_t row, const fv_view *view) {
     fv_span q = w->tile.spans.q;
     return row_offset(view, q.entry, q.first + p->query[row], p->head[row]);
+}
+
+/* The channels that the first product sums over. */
+FORCE_INLINE int32_t score_depth(const workbench *w) {
+    return w->a->q_v.dtype ? w->size.query : w->a->dim;
 }
 
 static scale_factors split_scale(const fv_attention *a) {
@@ -169,13 +194,15 @@ static void *take(char **memory, int64_t bytes) {
 }
 
 /* Leaves the panels to the caller. */
-static workbench *open_workbench(const fv_attention *a, const fv_cpu_tile *tile, char **memory) {
+static workbench *open_workbench(const fv_attention *a, const fv_cpu_tile *tile, pass_shape shape,
+                                 char **memory) {
     workbench *w = take(memory, sizeof *w);
     w->a = a;
     w->tile = *tile;
+    w->shape = shape;
     w->size = measure_rows(a);
     w->scale = split_scale(a);
-    w->head_panels = ceil_div(tile->rows, PANEL_ROWS);
+    w->head_panels = ceil_div(tile->rows, shape.rows);
     w->panel_count = tile->heads * w->head_panels;
     w->block = take(memory, float_bytes(KEY_BLOCK, w->size.pitch));
     w->transposed = take(memory, transposed_bytes(w->size));
@@ -190,7 +217,7 @@ static workbench *open_workbench(const fv_attention *a, const fv_cpu_tile *tile,
 static void place_panel(const workbench *w, panel *p, int32_t first, int32_t first_head, int32_t group) {
     int64_t row = w->tile.first_row + first;
     int32_t query = (int32_t)(row / group), member = (int32_t)(row % group);
-    p->rows = min_i32(w->tile.rows - first, PANEL_ROWS);
+    p->rows = min_i32(w->tile.rows - first, w->shape.rows);
     p->any_row = (fv_interval){0, 0};
     p->every_row = (fv_interval){0, MAX_EXTENT};
     for (int32_t r = 0; r < p->rows; r++) {

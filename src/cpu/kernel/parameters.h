@@ -7,7 +7,7 @@
 
 /* A region's sums are [PANEL_ROWS][REGION_PITCH]. Along a broadcast axis, terms wrap around. */
 enum { REGION_PITCH = REGION_KEYS + CACHE_LINE / sizeof(float) };
-static_assert(REGION_KEYS % KEY_BLOCK == 0, "no block wraps");
+static_assert(REGION_KEYS % BACKWARD_KEYS == 0, "no block wraps");
 
 /* Makes the panel the first of `queries` in one head, or as many of them as fit. */
 static void place_in_head(workbench *w, gradient_panel *g, int32_t sequence, int32_t head,
@@ -38,7 +38,7 @@ static void add_panel_to_region(gradient_bench *bench, gradient_panel *g, fv_int
     fv_interval needed = intersection(keys, g->rows.any_row);
     if (is_empty(needed)) return;
     load_gradient_panel(bench, g);
-    for (int32_t origin = needed.begin & -KEY_BLOCK; origin < needed.end; origin += KEY_BLOCK) {
+    for (int32_t origin = needed.begin & -BACKWARD_KEYS; origin < needed.end; origin += BACKWARD_KEYS) {
         visibility seen;
         find_visibility(w, &g->rows, origin, &seen);
         if (is_empty(seen.keys)) continue;

@@ -89,7 +89,8 @@ static void store_panel(const workbench *w, const panel *p) {
     int32_t length = w->size.value;
     const float *values = p->total->values;
     for (int32_t first = 0; first < p->rows; first += LANES) {
-        const float *rows = is_narrow(p) ? values : transpose_from_lanes(w, values + first, p->width, length);
+        const float *rows =
+            has_values_by_row(p) ? values : transpose_from_lanes(w, values + first, p->width, length);
         for (int32_t r = 0; r < min_i32(LANES, p->rows - first); r++)
             store_outputs(w, p, first + r, rows + r * length);
     }

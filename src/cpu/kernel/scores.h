@@ -16,15 +16,15 @@ typedef struct {
     int32_t origin;
     fv_interval keys;   /* from the first to the last that some row sees; empty if the block is skipped */
     fv_interval scored; /* the same, widened to whole granules */
-    bool partial;       /* some of those scores are hidden; only then are the words set */
+    bool partial;       /* some of those scores are hidden; only then are their words set */
     uint32_t words[BLOCK_WORDS][PANEL_ROWS]; /* a bit for each key, by row */
 } visibility;
 
-/* Sets the words, and returns the keys that they leave. */
+/* Sets the words of seen->keys, and returns those keys that they leave. */
 static fv_interval find_words(const workbench *w, const panel *p, visibility *seen) {
     const fv_attention *a = w->a;
     fv_interval keys = {0, 0};
-    for (int32_t i = 0; i < BLOCK_WORDS; i++) {
+    for (int32_t i = seen->keys.begin / 32; 32 * i < seen->keys.end; i++) {
         int32_t first = seen->origin + 32 * i, column = first - mask_origin(a, w->tile.spans);
         uint32_t any = 0, *words = seen->words[i];
         for (int32_t r = 0; r < p->rows; r++) {
@@ -45,14 +45,14 @@ static fv_interval find_words(const workbench *w, const panel *p, visibility *se
 }
 
 static void find_visibility(const workbench *w, const panel *p, int32_t origin, visibility *seen) {
-    fv_interval keys = intersection(p->any_row, (fv_interval){origin, origin + KEY_BLOCK});
+    fv_interval keys = intersection(p->any_row, (fv_interval){origin, origin + w->shape.keys});
     seen->origin = origin;
     seen->keys = (fv_interval){keys.begin - origin, keys.end - origin};
     if (is_empty(keys)) return;
     seen->partial = w->a->mask.dtype || (keys.begin & -GRANULE) < p->every_row.begin ||
                     padded(keys.end) > p->every_row.end;
     if (seen->partial) seen->keys = find_words(w, p, seen);
-    seen->scored = (fv_interval){seen->keys.begin & -GRANULE, padded(seen->keys.end)};
+    seen->scored = whole_granules(seen->keys);
 }
 
 static void scale_scores(workbench *w, const panel *p, fv_interval keys, float factor) {

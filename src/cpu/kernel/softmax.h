@@ -106,7 +106,7 @@ static void join_state(const workbench *w, const panel *p, const softmax_state *
         vec add = exp_nonpositive(part_max - shift_for(max), w->scale.unit, false);
         store(total->max + first, max);
         store(total->sum + first, load(total->sum + first) * keep + load(part->sum + first) * add);
-        if (!is_narrow(p)) {
+        if (!has_values_by_row(p)) {
             for (int64_t i = first; i < length * p->width; i += p->width)
                 store(total->values + i, load(total->values + i) * keep + load(part->values + i) * add);
             continue;

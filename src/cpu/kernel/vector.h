@@ -4,8 +4,8 @@
  *
  *     LANES, REGISTERS   floats in a vector, and vector registers
  *     PACK               elements in a packet of a product's operands; see products/product.h
- *     PANEL_VECTORS      vectors of rows that go through the inner loops together
- *     KEY_BLOCK          keys in one step of the online softmax
+ *     PANEL_VECTORS      the most vectors of rows that go through the inner loops together
+ *     KEY_BLOCK          the most keys in one step of the online softmax
  *
  * It includes this header, defines the functions declared under "Primitives", chooses its products, and
  * includes entries.h. The rest is the vector extension that GCC and Clang share. */

@@ -4,7 +4,11 @@
  * Operands consist of 32-bit packets, and a packet holds PACK elements that are neighbours in depth.
  *
  * A file in isa/ includes one header that packs packets (f32.h or bf16.h) and one that multiplies them
- * (strips.h or tiles.h). The kernel knows only what is declared here. */
+ * (strips.h or tiles.h). The kernel knows only what is declared here, and three constants of the latter:
+ *
+ *     FORWARD_ROWS    rows of a panel in the forward pass, whose blocks have KEY_BLOCK keys
+ *     BACKWARD_KEYS   keys of a block in the backward pass, whose panels have PANEL_ROWS rows
+ *     PACKING_COST    fetching and packing a block takes about as long as using it for so many rows */
 #ifndef FOVEA_CPU_PRODUCTS_PRODUCT_H
 #define FOVEA_CPU_PRODUCTS_PRODUCT_H
 
@@ -21,8 +25,8 @@ typedef struct {
     int64_t across, along;
 } left_operand;
 
-/* A unit may round `rows` and `depth` up to a multiple of GRANULE. The operands must reach that far, and the
- * surplus depth must be finite in one of them and zero in the other. */
+/* A unit may round `rows` up to a multiple of 16, and `depth` to one of GRANULE. The operands must reach that
+ * far, and the surplus depth must be finite in one of them and zero in the other. */
 typedef struct {
     left_operand left;
     const packet *right;
@@ -72,6 +76,18 @@ static void pack_right(float *rows, fv_interval depth, int32_t lanes) {
             vec x[PACK];
             FOR_UNROLLED (i, PACK) x[i] = load(rows + (PACK * k + i) * lanes + lane);
             store(rows + k * lanes + lane, pack_lanes(x));
+        }
+    }
+}
+
+/* Makes a right operand, whose depth is the rows, of a granule of rows that pack_rows has made of bf16. */
+static void pair_rows(const packet *rows, int64_t pitch, int32_t channels, packet *to,
+                      prefetch_queue *ahead) {
+    for (int32_t k = 0; k < GRANULE / 2; k++, rows += 2 * pitch, to += channels) {
+        if (k % 4 == 0) prefetch_step(ahead);
+        for (int64_t c = 0; c < channels; c += LANES) {
+            const packet *at = rows + c / 2;
+            store(to + c, (vec)(widen(load_halves(at)) | widen(load_halves(at + pitch)) << 16));
         }
     }
 }

@@ -4,6 +4,8 @@
 
 #include "cpu/products/product.h"
 
+enum { FORWARD_ROWS = PANEL_ROWS, BACKWARD_KEYS = KEY_BLOCK, PACKING_COST = 8 * PACK };
+
 /* A strip's sums take at most three quarters of the registers, and its operands the rest. */
 enum { STRIP = REGISTERS / (PANEL_VECTORS <= 3 ? 4 : 8) };
 static_assert(GRANULE % STRIP == 0, "strips cover granules exactly");

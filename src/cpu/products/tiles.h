@@ -8,6 +8,11 @@
 
 #include "cpu/products/product.h"
 
+/* Loading and storing a tile of sums takes longer than multiplying into it, so products should be deep, while
+ * a panel's scores should stay in the first-level cache. The forward pass sums over keys, and the backward
+ * pass also over rows. */
+enum { FORWARD_ROWS = PANEL_ROWS / 2, BACKWARD_KEYS = KEY_BLOCK / 4, PACKING_COST = 40 };
+
 enum { TILE = 16 };
 static_assert(LANES == (int)TILE && GRANULE == PACK * TILE, "a tile's row is a vector, and a granule deep");
 
@@ -61,8 +66,8 @@ FORCE_INLINE void multiply_square(bool tall, bool wide, product p, int64_t row, 
         if (tall) TILE_LOAD(5, left + TILE * p.left.across, p.left.across);
         if (tall) TILE_MULTIPLY_ADD(2, 5, 6);
         if (tall && wide) TILE_MULTIPLY_ADD(3, 5, 7);
-        prefetch_step(ahead);
     }
+    prefetch_step(ahead);
     TILE_STORE(0, top, p.sums_pitch);
     if (wide) TILE_STORE(1, top + TILE, p.sums_pitch);
     if (tall) TILE_STORE(2, bottom, p.sums_pitch);
@@ -72,9 +77,9 @@ FORCE_INLINE void multiply_square(bool tall, bool wide, product p, int64_t row, 
 /* Tiles cannot scale, so vectors do it beforehand. */
 static void apply_decay(product p) {
     for (int64_t lane = 0; lane < p.lanes; lane += LANES) {
-        bool idle = true; /* as is usual once a row has seen many keys */
-        for (int64_t i = lane; i < lane + LANES; i++) idle &= p.decay[i] == 1;
-        if (idle) continue;
+        uint32_t change = 0; /* none is usual once a row has seen many keys */
+        for (int64_t i = 0; i < LANES; i++) change |= float_to_bits(p.decay[lane + i]) ^ float_to_bits(1);
+        if (!change) continue;
         vec decay = load(p.decay + lane);
         for (int64_t row = 0; row < p.rows; row++) {
             float *at = p.sums + row * p.sums_pitch + lane;
@@ -86,8 +91,14 @@ static void apply_decay(product p) {
 OUT_OF_LINE void multiply(const product *p, prefetch_queue *ahead) {
     if (p->decay) apply_decay(*p);
     for (int64_t row = 0; row < p->rows; row += 2 * TILE) {
-        for (int64_t lane = 0; lane < p->lanes; lane += 2 * TILE)
-            multiply_square(row + TILE < p->rows, lane + TILE < p->lanes, *p, row, lane, ahead);
+        for (int64_t lane = 0; lane < p->lanes; lane += 2 * TILE) {
+            bool tall = row + TILE < p->rows, wide = lane + TILE < p->lanes;
+            if (tall && wide) {
+                multiply_square(true, true, *p, row, lane, ahead); /* without branches */
+            } else {
+                multiply_square(tall, wide, *p, row, lane, ahead);
+            }
+        }
     }
 }
 
