@@ -13,7 +13,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
     set_source_files_properties(isa/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
     set_source_files_properties(isa/avx512.c PROPERTIES COMPILE_OPTIONS "${avx512}")
-    set_source_files_properties(isa/avx512_bf16.c isa/amx.c PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16")
+    set_source_files_properties(isa/avx512_bf16.c isa/amx.c PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16;-mavx512vbmi")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
     target_sources(fovea_cpu PRIVATE isa/neon.c)
     # GCC's first scheduling pass hoists so many loads that the products' sums spill.

@@ -25,7 +25,7 @@ static bool has_avx512(void) {
 }
 
 static bool has_avx512_bf16(void) {
-    return has_avx512() && __builtin_cpu_supports("avx512bf16");
+    return has_avx512() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 }
 
 /* Intel's processors multiply bf16 vectors at half the rate of fp32 ones; AMD's at twice. */

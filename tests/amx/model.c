@@ -93,10 +93,21 @@ FORCE_INLINE vec round_to_packets(vec a, vec b) {
     return load(halves);
 }
 
-FORCE_INLINE vec e4m3_to_packets(const uint8_t *from) {
-    float values[2 * LANES];
-    for (int i = 0; i < 2 * LANES; i++) values[i] = e4m3_to_float(from[i]);
-    return round_to_packets(load(values), load(values + LANES));
+FORCE_INLINE void mix_packets(vec x[PACK]) {
+    uint16_t halves[PACK][2 * LANES], mixed[2 * LANES][PACK];
+    memcpy(halves, x, sizeof halves);
+    for (int c = 0; c < 2 * LANES; c++)
+        for (int row = 0; row < PACK; row++) mixed[c][row] = halves[row][c];
+    memcpy(x, mixed, sizeof mixed);
+}
+
+FORCE_INLINE void e4m3_to_packets(const uint8_t *a, const uint8_t *b, bool mixes, vec x[PACK]) {
+    for (int row = 0; row < PACK; row++) {
+        float values[2 * LANES];
+        for (int c = 0; c < 2 * LANES; c++) values[c] = e4m3_to_float((row ? b : a)[c]);
+        x[row] = round_to_packets(load(values), load(values + LANES));
+    }
+    if (mixes) mix_packets(x);
 }
 
 #include "cpu/products/bf16.h"

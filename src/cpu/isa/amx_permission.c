@@ -21,7 +21,8 @@ static bool usable;
 static void ask(void) {
 #ifdef __linux__
     unsigned eax, ebx, ecx, edx;
-    usable = __builtin_cpu_supports("avx512bf16") && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+    usable = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
+             __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
              (edx & CPUID_AMX_BF16_AND_TILE) == CPUID_AMX_BF16_AND_TILE &&
              syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 #endif

@@ -55,18 +55,48 @@ FORCE_INLINE vec round_to_packets(vec a, vec b) {
     return (vec)_mm512_cvtne2ps_pbh(b, a);
 }
 
-/* A normal number's fields only move, and its exponent gets the larger bias. The eight subnormal codes and
- * the NaN follow each other, modulo 128, and are looked up by their low five bits. */
-FORCE_INLINE vec e4m3_to_packets(const void *from) {
-    typedef uint16_t halves __attribute__((vector_size(64)));
-    static const uint16_t SPECIAL[] = {0,      0x3b00, 0x3b80, 0x3bc0,       0x3c00,
-                                       0x3c20, 0x3c40, 0x3c60, [31] = 0x7fc0};
-    halves code = (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
-    halves next = (code + 1) & 0x7f, normal = (next << 4) + (((127 - 7) << 7) - (1 << 4));
-    __mmask32 special = _mm512_cmple_epu16_mask((__m512i)next, _mm512_set1_epi16(8));
-    __m512i magnitudes =
-        _mm512_mask_permutexvar_epi16((__m512i)normal, special, (__m512i)code, (__m512i)load(SPECIAL));
-    return (vec)((halves)magnitudes | (code & 0x8000));
+typedef uint8_t bvec __attribute__((vector_size(64)));
+typedef uint16_t wvec __attribute__((vector_size(64)));
+
+static const bvec BYTE_NUMBERS = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                  16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
+                                  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47,
+                                  48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63};
+
+FORCE_INLINE void mix_packets(vec x[PACK]) {
+    wvec i = (wvec)_mm512_cvtepu8_epi16(_mm512_castsi512_si256((__m512i)BYTE_NUMBERS)),
+         order = i / 2 + i % 2 * 32;
+    __m512i a = (__m512i)x[0], b = (__m512i)x[1];
+    x[0] = (vec)_mm512_permutex2var_epi16(a, (__m512i)order, b);
+    x[1] = (vec)_mm512_permutex2var_epi16(a, (__m512i)(order + 16), b);
+}
+
+/* Each byte of `codes`, without its top bit, chooses one of the table's 128. */
+FORCE_INLINE bvec look_up(const bvec table[2], bvec codes) {
+    return (bvec)_mm512_permutex2var_epi8((__m512i)table[0], (__m512i)codes, (__m512i)table[1]);
+}
+
+/* The low and the high bytes of the bf16 come from tables, which the compiler works out. */
+FORCE_INLINE void e4m3_to_packets(const void *a, const void *b, bool mixes, vec x[PACK]) {
+    /* A normal number's fields move up by four bits, and its exponent gets the larger bias. */
+    static const uint16_t SUBNORMAL[] = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
+    const bvec i = BYTE_NUMBERS;
+    bvec low[] = {i << 4, i << 4}, high[] = {(i >> 4) + 0x3c, (i >> 4) + 0x40};
+    FOR_UNROLLED (code, 8) {
+        low[0][code] = (uint8_t)SUBNORMAL[code];
+        high[0][code] = (uint8_t)(SUBNORMAL[code] >> 8);
+    }
+    high[1][63] = 0x7f; /* NaN */
+
+    /* Unpacking sends eight bytes at a time to x[0] and x[1] in turn: byte i becomes this one of their bf16.
+     */
+    bvec place = (i & 8) * 4 + i / 16 * 8 + i % 8, order = mixes ? place / 2 + place % 2 * 32 : place;
+    __m512i both =
+        _mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256(a)), _mm256_loadu_si256(b), 1);
+    bvec codes = (bvec)_mm512_permutexvar_epi8((__m512i)order, both);
+    __m512i lows = (__m512i)look_up(low, codes), highs = (__m512i)(look_up(high, codes) | (codes & 0x80));
+    x[0] = (vec)_mm512_unpacklo_epi8(lows, highs);
+    x[1] = (vec)_mm512_unpackhi_epi8(lows, highs);
 }
 #endif
 

@@ -40,9 +40,9 @@ FORCE_INLINE fv_interval keys_within(const key_block *block) {
     return (fv_interval){block->keys.begin - block->origin, block->keys.end - block->origin};
 }
 
-/* One head's rows of K or V for some of those. */
-FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block, fv_interval keys,
-                                     int32_t head, bool values) {
+/* One head's rows of K or V for those. */
+FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block, int32_t head, bool values) {
+    fv_interval keys = keys_within(block);
     const fv_view *view = values ? &w->a->v : &w->a->k;
     return (row_transfer){
         .view = view,
@@ -57,21 +57,21 @@ FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block,
 static void expect_block(workbench *w, const key_block *block, int32_t head) {
     restart_queue(&w->ahead);
     if (is_empty(block->keys)) return;
-    queue_rows(&w->ahead, block_rows(w, block, keys_within(block), head, false));
-    queue_rows(&w->ahead, block_rows(w, block, keys_within(block), head, true));
+    queue_rows(&w->ahead, block_rows(w, block, head, false));
+    queue_rows(&w->ahead, block_rows(w, block, head, true));
 }
 
-/* Packs one head's K or V for some of the block's granules, from `to` on. Keys that the tile does not need
- * become zeros. Floats are dequantised; bf16 would be rounded by that. */
-static void pack_operand(workbench *w, const key_block *block, fv_interval granules, int32_t head,
-                         bool values, packet *to) {
-    fv_interval keys = intersection(granules, keys_within(block));
-    row_transfer t = block_rows(w, block, keys, head, values);
+/* Packs one head's K or V into w->block. Keys that the tile does not need become zeros, as far as they share
+ * a granule with one that it does. Floats are dequantised; bf16 would be rounded by that. */
+static void pack_operand(workbench *w, const key_block *block, int32_t head, bool values) {
+    fv_interval keys = keys_within(block);
+    packet *to = w->block + (values ? w->size.key / PACK : 0);
+    row_transfer t = block_rows(w, block, head, values);
     t.pitch = w->size.pitch;
-    t.to = to + (keys.begin - granules.begin) * t.pitch;
+    t.to = to + keys.begin * t.pitch;
     size_t row_bytes = (size_t)float_bytes(1, padded(t.channels) / PACK);
-    for (int32_t i = 0; i < keys.begin - granules.begin; i++) memset(to + i * t.pitch, 0, row_bytes);
-    for (int32_t i = t.rows; i < granules.end - keys.begin; i++) memset(t.to + i * t.pitch, 0, row_bytes);
+    for (int32_t i = keys.begin & -GRANULE; i < keys.begin; i++) memset(to + i * t.pitch, 0, row_bytes);
+    for (int32_t i = keys.end; i < padded(keys.end); i++) memset(to + i * t.pitch, 0, row_bytes);
 
     const fv_scale *scale = values ? &w->a->v_scale : &w->a->k_scale;
     float factors[KEY_BLOCK];
@@ -93,10 +93,8 @@ static void pack_operand(workbench *w, const key_block *block, fv_interval granu
 
 /* Fills w->block with one head's keys and values. */
 static void pack_block(workbench *w, const key_block *block, int32_t head) {
-    fv_interval granules = whole_granules(keys_within(block));
-    packet *to = w->block + granules.begin * w->size.pitch;
-    pack_operand(w, block, granules, head, false, to);
-    pack_operand(w, block, granules, head, true, to + w->size.key / PACK);
+    pack_operand(w, block, head, false);
+    pack_operand(w, block, head, true);
 }
 
 FORCE_INLINE left_operand packed_keys(const workbench *w) {
@@ -153,7 +151,7 @@ static void dot_block(workbench *w, left_operand rows, const packet *columns, in
              &w->ahead);
 }
 
-/* ---- Rows for narrow panels ---- */
+/* ---- Rows for narrow and thin panels ---- */
 
 /* Whether a row_table can point into K and V themselves. */
 static bool readable_in_place(const fv_attention *a) {

@@ -92,12 +92,11 @@ static void attend_wide(workbench *w, const panel *p, const visibility *seen,
                 p->segment->values);
 }
 
-static void attend_thin(workbench *w, const panel *p, const visibility *seen, const key_block *block,
-                        int32_t head) {
+static void attend_thin(workbench *w, const panel *p, const visibility *seen, const row_table *rows) {
     float decay[PANEL_ROWS];
-    score_thin(w, p, block, head, seen->scored);
+    score_thin(w, p, rows, seen->scored);
     apply_softmax(w, p, seen, decay);
-    weigh_thin(w, p, block, head, seen->scored, decay);
+    weigh_thin(w, p, rows, seen->scored, decay);
 }
 
 static void attend_narrow(workbench *w, const panel *p, const visibility *seen, const row_table *rows) {
@@ -105,6 +104,13 @@ static void attend_narrow(workbench *w, const panel *p, const visibility *seen, 
     score_narrow(w, p, rows, seen->scored);
     apply_softmax(w, p, seen, decay);
     weigh_narrow(w, p, rows, seen->keys, decay);
+}
+
+/* Whether a panel reads the block where it lies. A thin one takes whole granules, so it needs the zeros that
+ * packing puts around anything else. */
+static bool reads_in_place(const workbench *w, const panel *p, const key_block *block) {
+    if (!has_values_by_row(p) || !readable_in_place(w->a)) return false;
+    return is_narrow(p) || (w->a->dim | w->a->dim_v | block->keys.begin | block->keys.end) % GRANULE == 0;
 }
 
 /* `head` counts from the tile's first. A block that no panel sees is not packed. */
@@ -117,24 +123,24 @@ static void attend_block(workbench *w, const key_block *block, int32_t head) {
         visibility seen;
         find_visibility(w, p, block->origin, &seen);
         if (is_empty(seen.keys)) continue;
-        if (is_thin(p)) { /* the head's last, so it may overwrite the packed block */
-            attend_thin(w, p, &seen, block, kv_head);
-            continue;
-        }
-        bool in_place = is_narrow(p) && readable_in_place(w->a);
+        bool in_place = reads_in_place(w, p, block);
         if (!in_place && !packed) pack_block(w, block, kv_head);
         packed |= !in_place;
-        if (is_narrow(p)) {
-            row_table rows;
-            if (in_place) {
-                list_tensor_rows(w, block, kv_head, &rows);
-            } else {
-                list_packed_rows(w, &rows);
-            }
-            attend_narrow(w, p, &seen, &rows);
-        } else {
+        if (!has_values_by_row(p)) {
             if (!values.data) values = transpose_block(w, block, packed_values(w), w->a->dim_v);
             attend_wide(w, p, &seen, values);
+            continue;
+        }
+        row_table rows;
+        if (in_place) {
+            list_tensor_rows(w, block, kv_head, &rows);
+        } else {
+            list_packed_rows(w, &rows);
+        }
+        if (is_thin(p)) {
+            attend_thin(w, p, &seen, &rows); /* it is the head's last, so it may overwrite `values` */
+        } else {
+            attend_narrow(w, p, &seen, &rows);
         }
     }
 }

@@ -21,7 +21,8 @@
 enum {
     /* A tile's queries and results should stay in a core's second-level cache. */
     TILE_BYTES = 640 << 10,
-    BACKWARD_TILE_BYTES = 1 << 20
+    BACKWARD_TILE_BYTES = 1 << 20,
+    THIN_KEYS = 64 /* in one product of a thin panel */
 };
 
 /* The online softmax over some keys. Arrays of PANEL_ROWS are indexed by lane here and below. */
@@ -71,7 +72,7 @@ typedef struct {
     int32_t head_panels, panel_count;
     panel *panels;      /* [tile.heads][head_panels] */
     packet *block;      /* [KEY_BLOCK][size.pitch]: keys and values */
-    packet *transposed; /* room for the transpose of either */
+    packet *transposed; /* room for the transpose of either, or for a thin panel's operands */
     float *staging;     /* LANES rows on their way into or out of a transposition */
     prefetch_queue ahead;
     _Alignas(CACHE_LINE) float scores[KEY_BLOCK * PANEL_ROWS];
@@ -95,7 +96,7 @@ FORCE_INLINE fv_interval whole_granules(fv_interval keys) {
 }
 
 static int32_t panel_width(int32_t rows) {
-    if (rows > LANES / 2) return (int32_t)round_up(rows, LANES);
+    if (rows > NARROW_ROWS) return (int32_t)round_up(rows, LANES);
     int32_t width = 1;
     while (width < rows) width *= 2;
     return width;
@@ -114,14 +115,14 @@ FORCE_INLINE bool has_values_by_row(const panel *p) {
 }
 
 /* Calls function(width, ...) with `width` as a constant, if it is that of a narrow panel. */
-#define WITH_NARROW_WIDTH(width, function, ...)                  \
-    do {                                                         \
-        if ((width) == 8 && LANES > 8) function(8, __VA_ARGS__); \
-        if ((width) == 4 && LANES > 4) function(4, __VA_ARGS__); \
-        if ((width) == 2) function(2, __VA_ARGS__);              \
-        if ((width) == 1) function(1, __VA_ARGS__);              \
+#define WITH_NARROW_WIDTH(width, function, ...)                         \
+    do {                                                                \
+        if ((width) == 8 && NARROW_ROWS >= 8) function(8, __VA_ARGS__); \
+        if ((width) == 4 && NARROW_ROWS >= 4) function(4, __VA_ARGS__); \
+        if ((width) == 2 && NARROW_ROWS >= 2) function(2, __VA_ARGS__); \
+        if ((width) == 1) function(1, __VA_ARGS__);                     \
     } while (0)
-static_assert(LANES <= 16, "every width is listed");
+static_assert(NARROW_ROWS <= 8, "every width is listed");
 
 /* Scores are walked in steps of whole vectors: so many lanes, which hold so many keys. */
 FORCE_INLINE int32_t step_lanes(const panel *p) {
@@ -174,7 +175,8 @@ static int64_t float_bytes(int32_t rows, int32_t length) {
 }
 
 static int64_t transposed_bytes(row_sizes size) {
-    return PACK > 1 ? float_bytes(KEY_BLOCK / PACK, max_i32(size.key, size.value)) : 0;
+    int64_t wide = float_bytes(KEY_BLOCK / PACK, max_i32(size.key, size.value));
+    return PACK > 1 ? max_i64(wide, float_bytes(THIN_KEYS, size.pitch)) : 0;
 }
 
 static int64_t staging_bytes(row_sizes size) {

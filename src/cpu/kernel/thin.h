@@ -7,21 +7,50 @@
 
 #include "cpu/kernel/block.h"
 
-enum { THIN_KEYS = 64 }; /* of V, for one product */
+/* Some rows of a row_table on their way to an operand. */
+typedef struct {
+    const void *const *rows;
+    int32_t count, channels;
+    packet *to;
+    int64_t pitch;
+} gathering;
+
+/* A left operand's depth is the channels, and a right one's the rows. */
+FORCE_INLINE void gather_operand(int dtype, bool right, gathering g, prefetch_queue *ahead) {
+    for (int32_t row = 0; row < g.count; row += PACK, g.to += right ? g.pitch : PACK * g.pitch) {
+        const void *rows[PACK];
+        FOR_UNROLLED (i, PACK) rows[i] = g.rows[row + i];
+        if (row % PREFETCH_PERIOD == 0) prefetch_step(ahead);
+        for (int64_t c = 0; c < g.channels; c += GRANULE) {
+            vec x[PACK];
+            load_packets(rows, dtype, c, right, x);
+            FOR_UNROLLED (i, PACK) store(g.to + (right ? c + i * LANES : i * g.pitch + c / PACK), x[i]);
+        }
+    }
+}
+
+FORCE_INLINE void gather(int dtype, bool right, gathering g, prefetch_queue *ahead) {
+    if (dtype == FOVEA_BF16) gather_operand(FOVEA_BF16, right, g, ahead);
+    if (dtype == FOVEA_E4M3) gather_operand(FOVEA_E4M3, right, g, ahead);
+    if (dtype == FOVEA_E5M2) gather_operand(FOVEA_E5M2, right, g, ahead);
+}
 
 /* Fills w->scores. */
-static void score_thin(workbench *w, const panel *p, const key_block *block, int32_t head, fv_interval keys) {
-    for (int32_t key = keys.begin; key < keys.end; key += GRANULE) {
-        fv_interval granule = {key, key + GRANULE};
-        pack_operand(w, block, granule, head, false, w->block);
-        if (w->a->q_v.dtype) pack_operand(w, block, granule, head, true, w->block + w->size.key / PACK);
-        dot_block(w, packed_keys(w), p->queries, score_depth(w), LANES, (fv_interval){0, GRANULE},
-                  w->scores + key * LANES);
+static void score_thin(workbench *w, const panel *p, const row_table *rows, fv_interval keys) {
+    row_sizes size = w->size;
+    for (int32_t key = keys.begin; key < keys.end; key += THIN_KEYS) {
+        int32_t count = min_i32(keys.end - key, THIN_KEYS);
+        gathering k = {rows->k + key, count, size.key, w->transposed, size.pitch};
+        gathering v = {rows->v + key, count, size.value, w->transposed + size.key / PACK, size.pitch};
+        gather(rows->dtype, false, k, &w->ahead);
+        if (w->a->q_v.dtype) gather(rows->dtype, false, v, &w->ahead);
+        dot_block(w, (left_operand){w->transposed, size.pitch, 1}, p->queries, score_depth(w), LANES,
+                  (fv_interval){0, count}, w->scores + key * LANES);
     }
 }
 
 /* values = decay * values + the block's values, weighted by the packets in w->scores. */
-static void weigh_thin(workbench *w, const panel *p, const key_block *block, int32_t head, fv_interval keys,
+static void weigh_thin(workbench *w, const panel *p, const row_table *rows, fv_interval keys,
                        const float *decay) {
     int32_t length = w->size.value;
     float *values = p->segment->values;
@@ -29,14 +58,12 @@ static void weigh_thin(workbench *w, const panel *p, const key_block *block, int
         for (int32_t i = row * length; i < (row + 1) * length && decay[row] != 1; i += LANES)
             store(values + i, load(values + i) * decay[row]);
     }
-    for (int32_t first = keys.begin; first < keys.end; first += THIN_KEYS) {
-        int32_t depth = min_i32(keys.end - first, THIN_KEYS);
-        for (int32_t key = first; key < first + depth; key += GRANULE) {
-            int32_t k = (key - first) / PACK;
-            pack_operand(w, block, (fv_interval){key, key + GRANULE}, head, true, w->block);
-            pair_rows(w->block, w->size.pitch, length, w->transposed + k * length, &w->ahead);
-            transpose(w->scores + key / PACK * LANES, LANES, w->staging + k, THIN_KEYS / PACK);
-        }
+    for (int32_t key = keys.begin; key < keys.end; key += THIN_KEYS) {
+        int32_t count = min_i32(keys.end - key, THIN_KEYS);
+        for (int32_t k = 0; k < count / PACK; k += LANES)
+            transpose(w->scores + (key / PACK + k) * LANES, LANES, w->staging + k, THIN_KEYS / PACK);
+        gather(rows->dtype, true, (gathering){rows->v + key, count, length, w->transposed, length},
+               &w->ahead);
         multiply(&(product){.left = {w->staging, THIN_KEYS / PACK, 1},
                             .right = w->transposed,
                             .sums = values,
@@ -44,7 +71,7 @@ static void weigh_thin(workbench *w, const panel *p, const key_block *block, int
                             .sums_pitch = length,
                             .rows = p->rows,
                             .lanes = length,
-                            .depth = depth,
+                            .depth = count,
                             .adds = true},
                  &w->ahead);
     }

@@ -1,8 +1,11 @@
 /* Packets of two bf16, the earlier in the low half. Tensors are bf16 or FP8, which fit exactly, so only
  * weights and their gradients are rounded, as they are on a GPU.
  *
- * The file that includes this one defines round_to_packets(a, b), the lanes of `a` and then of `b` as bf16,
- * and e4m3_to_packets(from), a granule of e4m3 as bf16. */
+ * The file that includes this one defines:
+ *
+ *     round_to_packets(a, b)          the lanes of `a` and then of `b` as bf16
+ *     mix_packets(x)                  interleaves the bf16 of x[0] with those of x[1]
+ *     e4m3_to_packets(a, b, mixes, x) load_packets for the granules of e4m3 at `a` and `b` */
 #ifndef FOVEA_CPU_PRODUCTS_BF16_H
 #define FOVEA_CPU_PRODUCTS_BF16_H
 
@@ -13,6 +16,19 @@ static_assert(PACK == 2 && GRANULE == 2 * LANES, "a granule is a vector of packe
 /* Lane by lane, a packet made of the high halves of `a` and `b`. */
 FORCE_INLINE vec high_halves(uvec a, uvec b) {
     return (vec)(a >> 16 | (b & 0xffff0000));
+}
+
+FORCE_INLINE void load_packets(const void *const rows[PACK], int dtype, int64_t c, bool mixes, vec x[PACK]) {
+    if (dtype == FOVEA_E4M3) {
+        e4m3_to_packets((const uint8_t *)rows[0] + c, (const uint8_t *)rows[1] + c, mixes, x);
+        return;
+    }
+    FOR_UNROLLED (i, PACK) {
+        x[i] = dtype == FOVEA_BF16
+                   ? load((const uint16_t *)rows[i] + c)
+                   : round_to_packets(load_vector(rows[i], dtype, c), load_vector(rows[i], dtype, c + LANES));
+    }
+    if (mixes) mix_packets(x);
 }
 
 static void copy_rows(row_transfer t) {
@@ -38,11 +54,15 @@ FORCE_INLINE void widen_rows(int dtype, row_transfer t) {
     int32_t whole = vector_channels(&view, t.channels) & -GRANULE;
     for (int32_t i = 0; i < t.rows; i++, t.to += t.pitch) {
         int64_t row = t.base + t.offsets[i];
-        for (int32_t c = 0; c < whole; c += GRANULE) {
-            const uint8_t *from = (const uint8_t *)view.data + (row + channel_offset(&view, c));
-            store(t.to + c / PACK, dtype == FOVEA_E4M3 ? e4m3_to_packets(from)
-                                                       : round_to_packets(load_vector(from, dtype, 0),
-                                                                          load_vector(from, dtype, LANES)));
+        for (int32_t next = 0; next < whole; next += PACK * GRANULE) {
+            int32_t c[PACK] = {next,
+                               min_i32(next + GRANULE, whole - GRANULE)}; /* an odd last one goes twice */
+            const void *granules[PACK];
+            vec x[PACK];
+            FOR_UNROLLED (j, PACK)
+                granules[j] = (const uint8_t *)view.data + (row + channel_offset(&view, c[j]));
+            load_packets(granules, dtype, 0, false, x);
+            FOR_UNROLLED (j, PACK) store(t.to + c[j] / PACK, x[j]);
         }
         for (int32_t c = whole; c < padded(t.channels); c++) {
             float x = c < t.channels ? load_element(view.data, dtype, row + channel_offset(&view, c)) : 0;

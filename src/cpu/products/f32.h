@@ -14,6 +14,11 @@ static void pack_rows(row_transfer t) {
     load_rows(t);
 }
 
+FORCE_INLINE void load_packets(const void *const rows[PACK], int dtype, int64_t c, bool mixes, vec x[PACK]) {
+    (void)mixes;
+    x[0] = load_vector(rows[0], dtype, c);
+}
+
 static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t count, int32_t channels,
                                    packet *room, prefetch_queue *ahead) {
     (void)count, (void)channels, (void)room, (void)ahead;

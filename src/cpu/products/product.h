@@ -4,11 +4,12 @@
  * Operands consist of 32-bit packets, and a packet holds PACK elements that are neighbours in depth.
  *
  * A file in isa/ includes one header that packs packets (f32.h or bf16.h) and one that multiplies them
- * (strips.h or tiles.h). The kernel knows only what is declared here, and three constants of the latter:
+ * (strips.h or tiles.h). The kernel knows only what is declared here, and four constants of the latter:
  *
  *     FORWARD_ROWS    rows of a panel in the forward pass, whose blocks have KEY_BLOCK keys
  *     BACKWARD_KEYS   keys of a block in the backward pass, whose panels have PANEL_ROWS rows
- *     PACKING_COST    fetching and packing a block takes about as long as using it for so many rows */
+ *     PACKING_COST    fetching and packing a block takes about as long as using it for so many rows
+ *     NARROW_ROWS     up to so many rows, a power of two below LANES, are faster on vectors of floats */
 #ifndef FOVEA_CPU_PRODUCTS_PRODUCT_H
 #define FOVEA_CPU_PRODUCTS_PRODUCT_H
 
@@ -58,7 +59,11 @@ static void multiply(const product *p, prefetch_queue *ahead);
 /* Like load_rows, but makes rows of packets, for a left operand. Only fp32 packets can take factors. */
 static void pack_rows(row_transfer t);
 
-/* The transpose of `count` such rows, a multiple of GRANULE. `room` holds KEY_BLOCK elements for each
+/* The granule at channel `c` of PACK contiguous rows. The packets of x[i] are row i's, or if `mixes`, each
+ * holds one channel of all the rows. */
+FORCE_INLINE void load_packets(const void *const rows[PACK], int dtype, int64_t c, bool mixes, vec x[PACK]);
+
+/* The transpose of `count` packed rows, a multiple of GRANULE. `room` holds KEY_BLOCK elements for each
  * padded channel. */
 static left_operand transpose_rows(const packet *rows, int64_t pitch, int32_t count, int32_t channels,
                                    packet *room, prefetch_queue *ahead);
@@ -76,18 +81,6 @@ static void pack_right(float *rows, fv_interval depth, int32_t lanes) {
             vec x[PACK];
             FOR_UNROLLED (i, PACK) x[i] = load(rows + (PACK * k + i) * lanes + lane);
             store(rows + k * lanes + lane, pack_lanes(x));
-        }
-    }
-}
-
-/* Makes a right operand, whose depth is the rows, of a granule of rows that pack_rows has made of bf16. */
-static void pair_rows(const packet *rows, int64_t pitch, int32_t channels, packet *to,
-                      prefetch_queue *ahead) {
-    for (int32_t k = 0; k < GRANULE / 2; k++, rows += 2 * pitch, to += channels) {
-        if (k % 4 == 0) prefetch_step(ahead);
-        for (int64_t c = 0; c < channels; c += LANES) {
-            const packet *at = rows + c / 2;
-            store(to + c, (vec)(widen(load_halves(at)) | widen(load_halves(at + pitch)) << 16));
         }
     }
 }

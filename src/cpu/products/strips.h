@@ -4,7 +4,12 @@
 
 #include "cpu/products/product.h"
 
-enum { FORWARD_ROWS = PANEL_ROWS, BACKWARD_KEYS = KEY_BLOCK, PACKING_COST = 8 * PACK };
+enum {
+    FORWARD_ROWS = PANEL_ROWS,
+    BACKWARD_KEYS = KEY_BLOCK,
+    PACKING_COST = 8 * PACK,
+    NARROW_ROWS = LANES / 2
+};
 
 /* A strip's sums take at most three quarters of the registers, and its operands the rest. */
 enum { STRIP = REGISTERS / (PANEL_VECTORS <= 3 ? 4 : 8) };

@@ -11,7 +11,7 @@
 /* Loading and storing a tile of sums takes longer than multiplying into it, so products should be deep, while
  * a panel's scores should stay in the first-level cache. The forward pass sums over keys, and the backward
  * pass also over rows. */
-enum { FORWARD_ROWS = PANEL_ROWS / 2, BACKWARD_KEYS = KEY_BLOCK / 4, PACKING_COST = 40 };
+enum { FORWARD_ROWS = PANEL_ROWS / 2, BACKWARD_KEYS = KEY_BLOCK / 4, PACKING_COST = 40, NARROW_ROWS = 2 };
 
 enum { TILE = 16 };
 static_assert(LANES == (int)TILE && GRANULE == PACK * TILE, "a tile's row is a vector, and a granule deep");

@@ -1,5 +1,6 @@
 /* merge/: partial results in every arrangement, against the definition in float64. */
 #include <math.h>
+#include <string.h>
 
 #include "cases/cases.h"
 
@@ -89,6 +90,7 @@ typedef struct {
     int empty_share;        /* percent */
     double lse_mean;
     bool sinks, in_place, no_lse;
+    bool infinite_sinks; /* in the first two heads */
 } merge_problem;
 
 static void check_merge_problem(merge_problem p) {
@@ -112,6 +114,7 @@ static void check_merge_problem(merge_problem p) {
     if (p.sinks) {
         float *sinks = new_array(p.heads * 4, INPUT);
         for (int h = 0; h < p.heads; h++) sinks[h] = (float)(p.lse_mean + 3 * normal(draw_key()));
+        if (p.infinite_sinks) memcpy(sinks, (float[]){INFINITY, -INFINITY}, 2 * sizeof *sinks);
         m.sinks = sinks;
     }
     check_merge(&m, p.lse_mean);
@@ -137,6 +140,8 @@ void merge_cases(void) {
         CASE ("merge/random/%03d", i) check_merge_problem(draw_merge());
     CASE ("merge/empty-parts") check_merge_problem((merge_problem){2, 3, 4, 64, 2, 1, .empty_share = 100});
     CASE ("merge/only-a-sink") check_merge_problem((merge_problem){2, 3, 4, 64, 2, 1, 100, .sinks = true});
+    CASE ("merge/infinite-sinks")
+        check_merge_problem((merge_problem){2, 9, 3, 64, 2, 2, 50, .sinks = true, .infinite_sinks = true});
     CASE ("merge/many-parts") check_merge_problem((merge_problem){1, 2, 3, 128, 1, 1000, .empty_share = 30});
     CASE ("merge/many-rows")
         check_merge_problem((merge_problem){1, by_size(300, 9000, 9000), 8, 8, 2, 1, 10});
