@@ -1,11 +1,13 @@
 """The CPU back end beside PyTorch's scaled_dot_product_attention, with the same tensors and threads.
 
-The groups are prefill-bf16, prefill-fp16, prefill-fp32, decode, backward-bf16 and backward-fp32. Three more
-have no peer: `memory` gives the peak at 64k tokens, `read` the rate at which these threads read memory, and
-`scaling` Fovea's time on 1, 2, 4... threads. FOVEA_CPU_ISA chooses Fovea's instruction set.
+The groups are prefill-bf16, prefill-fp16, prefill-fp32, decode, backward-bf16 and backward-fp32. Decoding is
+also compared with the rate at which torch.sum reads as many bytes. Two more groups have no peer: `memory`
+gives the peak at 64k tokens, and `scaling` Fovea's time on 1, 2, 4... threads. FOVEA_CPU_ISA chooses Fovea's
+instruction set.
 """
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import re
@@ -20,14 +22,23 @@ import fovea
 from bench import training
 from bench.comparison import Result, compare, make_parser, measure_forward, time_calls
 from bench.harness import Guard, say
-from bench.problems import Inputs, Problem
+from bench.problems import DTYPES, Inputs, Problem
 from bench.reference import Reference
 
 CPU = torch.device("cpu")
 MEMORY_TOKENS = 65536
 MEMORY_LIMIT_MB = 100
 MEMORY_PAGES = Path("/proc/self/statm")
-READ_BYTES = 1 << 29  # well beyond the last-level cache
+DECODE_KEYS = 8192
+DECODE_BYTES = 1 << 29  # well beyond the last-level cache
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeResult(Result):
+    read_us: float = 0
+
+    def line(self) -> str:
+        return f"{super().line()}  ({self.read_us / self.us:.0%} of the read rate)"
 
 
 def square(group: str, tokens: int, heads: int, dim: int, causal: bool, batch: int = 1) -> Problem:
@@ -39,9 +50,9 @@ def square(group: str, tokens: int, heads: int, dim: int, causal: bool, batch: i
 
 
 def decode(name: str, heads: int, kv_heads: int, dim: int, dtype: str, cache: str = "") -> Problem:
-    """One step of four sequences, whose cache is too large to stay in the processor's."""
-    lengths, dim_v = ((1, 1 << 17 if kv_heads == 1 else 1 << 14),) * 4, min(dim, 512)
-    shape = (lengths, heads, kv_heads, dim, dim_v)
+    """One step of as many sequences as fill DECODE_BYTES."""
+    sequence_bytes = 2 * DECODE_KEYS * kv_heads * dim * DTYPES[cache or dtype].itemsize
+    shape = (((1, DECODE_KEYS),) * (DECODE_BYTES // sequence_bytes), heads, kv_heads, dim, dim)
     return Problem("decode", f"decode-{name}", *shape, dtype=dtype, cache_dtype=cache, layout="heads_first")
 
 
@@ -60,9 +71,15 @@ def make_problems(threads: int) -> Iterator[Problem]:
     yield decode("group16", 64, 4, 128, "bf16")
 
 
+def measure_decode(args: argparse.Namespace, problem: Problem, recorded: dict[str, float]) -> Result:
+    result = measure_forward(args, problem, recorded)
+    read_us = time_calls(args, {"read": [torch.ones(problem.bytes_moved // 4).sum]})["read"]
+    return DecodeResult(**vars(result), read_us=read_us)
+
+
 def measure(args: argparse.Namespace, problem: Problem, recorded: dict[str, float]) -> Result:
-    one_pass = training.measure if problem.group.startswith("backward") else measure_forward
-    return one_pass(args, problem, recorded)
+    special = {"backward": training.measure, "decode": measure_decode}
+    return special.get(problem.group.partition("-")[0], measure_forward)(args, problem, recorded)
 
 
 def resident_mb() -> float:
@@ -81,11 +98,6 @@ def check_memory(args: argparse.Namespace) -> None:
     say(f"memory at {MEMORY_TOKENS} tokens: {problem.bytes_moved / 1e6:.0f} MB of tensors + {extra:.1f} MB")
     if extra > MEMORY_LIMIT_MB:
         raise MemoryError(f"more than {MEMORY_LIMIT_MB} MB beyond the tensors")
-
-
-def say_read_rate(args: argparse.Namespace) -> None:
-    us = time_calls(args, {"sum": [torch.ones(READ_BYTES // 4).sum]})["sum"]
-    say(f"read: torch.sum takes in {READ_BYTES / us / 1e3:.0f} GB/s")
 
 
 def say_scaling(args: argparse.Namespace) -> None:
@@ -116,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     say(f"{host.name} ({host.architecture}), PyTorch {torch.__version__}")
 
     guard = Guard(CPU, args.timeout)
-    others = {"memory": check_memory, "read": say_read_rate, "scaling": say_scaling}
+    others = {"memory": check_memory, "scaling": say_scaling}
     chosen = [name for name in others if re.search(args.only, name)]
     for name in chosen:
         with guard.measuring(name):

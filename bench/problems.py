@@ -17,6 +17,7 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, 
 LATENT_DIM = 576  # absorbed MLA, where V is the first channels of K
 ROTATION_BYTES = 200e6  # several times any GPU's L2
 MAX_COPIES = 48
+MAX_CPU_DRAWS = 1_000_003  # a CPU draws on one thread, so larger tensors repeat, with this prime period
 SPARSITY = 8  # block-sparse attention keeps one block in this many
 COLUMNS = "group,name,sequences,heads,kv_heads,dim,dim_v,causal,window_left,dtype,page,q_spread,options"
 
@@ -201,8 +202,13 @@ class Inputs:
 
     def _normal(self, shape: tuple[int, ...], dtype: str, spread: float = 1) -> torch.Tensor:
         drawn_as = torch.bfloat16 if dtype == "e4m3" else DTYPES[dtype]
-        values = torch.empty(shape, dtype=drawn_as, device=self.device)
-        return values.normal_(std=spread, generator=self._random).to(DTYPES[dtype])
+        count = math.prod(shape)
+        draws = min(count, MAX_CPU_DRAWS) if self.device.type == "cpu" else count
+        values = torch.empty(draws, dtype=drawn_as, device=self.device)
+        values = values.normal_(std=spread, generator=self._random).to(DTYPES[dtype])
+        if draws < count:
+            values = torch.cat([values] * (count // draws) + [values[: count % draws]])
+        return values.view(shape)
 
     def _uniform(self, *shape: int) -> torch.Tensor:
         return torch.rand(shape, generator=self._random, device=self.device)
