@@ -41,6 +41,7 @@ set(portable_stride 11)
 if(FOVEA_SANITIZE)
     set(best_sample --small --shard 0/3)
     set(lesser_sample --shard 1/11)
+    set(direct_sample --shard 0/5)
     set(hopper_stride 11)
     set(portable_stride 23)
 endif()
@@ -62,21 +63,28 @@ add_cases(skipping_every_case_fails cpu "" ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_F
           "-DARGUMENTS=--small --filter hard/far-offsets" -DSTATUS=1 "-DPATTERN=0 passed, 0 failed, [1-9]"
           -P ${PROJECT_SOURCE_DIR}/tests/cli/expect.cmake)
 add_cases(gpu gpu "" fovea_tests --device gpu ${partial})
+add_cases(gpu_persistent gpu "" fovea_tests --device gpu --persistent ${partial})
 add_cases(gpu_portable gpu "" fovea_tests --device gpu --portable ${partial})
 
 if(TARGET fovea_sim)
     add_test_program(fovea_tests_sim fovea_sim "FOVEA_CUDA(0)")
+    # The direct kernels would take most cases of the simulator's sizes, so they have a run of their own.
     foreach(shard 0 1)
-        add_cases(sim_90_${shard} sim FOVEA_SIM_ARCH=90
-                  fovea_tests_sim --shard ${shard}/${hopper_stride} ${partial})
+        add_cases(sim_90_${shard} sim "FOVEA_SIM_ARCH=90;FOVEA_SIM_SMS=4"
+                  fovea_tests_sim --persistent --shard ${shard}/${hopper_stride} ${partial})
     endforeach()
+    add_cases(sim_90_kernels sim FOVEA_SIM_ARCH=90 fovea_tests_sim --filter kernels/ ${partial})
+    if(FOVEA_VARIANTS MATCHES direct_)
+        add_cases(sim_90_direct sim FOVEA_SIM_SMS=20
+                  fovea_tests_sim --kernel direct_ --exclude backward/,kernels/ ${direct_sample} ${partial})
+    endif()
     # Enough multiprocessors for several workers on one range, and for many cuts in one sequence.
-    add_cases(sim_90_stream_k sim FOVEA_SIM_SMS=70 fovea_tests_sim --filter stream-k/ ${partial})
-    # The other architectures share one family of kernels, so each takes a different sample.
+    add_cases(sim_90_stream_k sim FOVEA_SIM_SMS=71 fovea_tests_sim --persistent --filter stream-k/ ${partial})
+    # The other architectures share one family of persistent kernels, so each takes a different sample.
     set(shard 0)
     foreach(arch 75 80 86 89 100 120)
-        add_cases(sim_${arch} sim FOVEA_SIM_ARCH=${arch}
-                  fovea_tests_sim --shard ${shard}/${portable_stride} ${partial})
+        add_cases(sim_${arch} sim "FOVEA_SIM_ARCH=${arch};FOVEA_SIM_SMS=4"
+                  fovea_tests_sim --persistent --shard ${shard}/${portable_stride} ${partial})
         add_cases(sim_${arch}_kernels sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --filter kernels/ ${partial})
         math(EXPR shard "${shard} + 1")
     endforeach()

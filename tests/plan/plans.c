@@ -93,7 +93,8 @@ static fovea_attention_args draw_problem(void) {
     int entries = stored == PACKED ? 1 : batch, together = batch / entries, columns = ceil_div(keys, page);
     fovea_attention_args a = FOVEA_ATTENTION_ARGS(.batch = batch);
     a.q = fovea_contiguous(NULL, q_type, entries, together * queries, heads, dim);
-    a.out = fovea_contiguous(NULL, FOVEA_BF16, entries, together * queries, heads, dim);
+    a.out = fovea_contiguous(NULL, q_type == FOVEA_E4M3 ? FOVEA_BF16 : q_type, entries, together * queries,
+                             heads, dim);
     a.k = stored == PAGED ? fovea_contiguous(NULL, kv_type, batch * columns, page, kv_heads, dim)
                           : fovea_contiguous(NULL, kv_type, entries, together * keys, kv_heads, dim);
     a.v = a.k;
@@ -113,7 +114,12 @@ static void print_plan(const fv_attention_plan *plan) {
     const fv_tiled *t = &plan->tiled;
     const fv_grids *grids = &plan->grids;
     printf(" -> %s", fv_variants[plan->kernel].name);
-    if (plan->kernel != KERNEL_plain)
+    if (plan->kernel == plan->direct.kernel)
+        printf(" parts %d splits %d grid %lld threads %d shared %d copies %u bytes %lld",
+               plan->direct.work.parts.value, plan->direct.work.splits.value, (long long)grids->attention,
+               plan->direct.block_size.threads, plan->direct.block_size.shared_bytes, plan->repacked,
+               (long long)plan->workspace_bound);
+    else if (plan->kernel != KERNEL_plain)
         printf(" %s pack %d splits %d grids %lld %lld %lld %lld copies %u bytes %lld",
                kinds[t->distribution.kind], t->tiling.pack, t->uniform.splits, (long long)grids->summarize,
                (long long)grids->schedule, (long long)grids->attention, (long long)grids->combine,
@@ -150,9 +156,11 @@ static void check_features(void) {
     for (int bit = 0; bit < 32; bit++) {
         fv_attention problem = basic;
         problem.features = 1u << bit;
+        if (problem.features == FEATURE_D_BIAS) continue; /* no forward problem has it */
         bool listed = false;
         for (int kernel = 0; kernel < KERNEL_COUNT; kernel++)
-            listed |= uses_only(&problem, fv_variants[kernel].features);
+            listed |=
+                fv_variants[kernel].pass == PASS_FORWARD && uses_only(&problem, fv_variants[kernel].features);
 
         fv_attention_plan plan;
         fovea_plan cpu_plan;

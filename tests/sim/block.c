@@ -56,7 +56,7 @@ static bool wait_alike(const sim_thread *a, const sim_thread *b) {
 }
 
 static _Noreturn void report_deadlock(void) {
-    int32_t count = sim_running->kernel->threads;
+    int32_t count = sim_running->threads;
     fprintf(stderr, "simulator: %s, block %d: deadlock\n", sim_running->kernel->name, block.index);
     for (int32_t first = 0, end = 0; first < count; first = end) {
         while (end < count && wait_alike(&threads[first], &threads[end])) end++;
@@ -130,16 +130,16 @@ static void run_block(void) {
     sim_reset_barriers();
     sim_reset_warps();
     sim_reset_loads();
-    block.live = kernel->threads;
-    block.ready_count = (uint32_t)kernel->threads;
+    block.live = sim_running->threads;
+    block.ready_count = (uint32_t)block.live;
     block.spare_registers = 0;
     block.register_waiters = NULL;
     int32_t turn = WARP * (int32_t)sim_random(MAX_THREADS / WARP); /* so that any warp may start first */
-    for (int32_t i = 0; i < kernel->threads; i++) {
+    for (int32_t i = 0; i < block.live; i++) {
         sim_fiber_reset(&threads[i].fiber, run_thread);
         threads[i] =
             (sim_thread){.fiber = threads[i].fiber, .index = i, .registers = min_i32(registers, 256)};
-        block.ready[(i + turn) % kernel->threads] = &threads[i];
+        block.ready[(i + turn) % block.live] = &threads[i];
     }
     sim_self = pick_thread();
     sim_fiber_switch(&host, &sim_self->fiber);
@@ -169,6 +169,10 @@ int32_t sim_live_threads(void) {
 
 int32_t sim_thread_index(void) {
     return sim_self->index;
+}
+
+int32_t sim_thread_count(void) {
+    return sim_running->threads;
 }
 
 int32_t sim_block_index(void) {

@@ -226,8 +226,8 @@ static CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction functi
         return refuse("only one-dimensional launches with plain parameters are modelled");
     if (config->gridDimX < 1 || config->gridDimX > INT32_MAX)
         return refuse("a grid has 1 to 2^31 - 1 blocks");
-    if (config->blockDimX != (unsigned)kernel->threads || kernel->threads > MAX_THREADS)
-        return refuse("the block's size is not the kernel's");
+    if (!config->blockDimX || config->blockDimX > (unsigned)kernel->threads || kernel->threads > MAX_THREADS)
+        return refuse("the block's size is outside the kernel's bounds");
     if (config->sharedMemBytes > function->shared_limit)
         return refuse("the launch asks for more shared memory than the function allows");
     if (kernel->params_bytes > MAX_PARAMS_BYTES) return refuse("the parameters are larger than 4 KiB");
@@ -236,6 +236,7 @@ static CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction functi
                          .params = params_copy,
                          .arch = model->arch,
                          .blocks = (int32_t)config->gridDimX,
+                         .threads = (int32_t)config->blockDimX,
                          .shared_bytes = config->sharedMemBytes,
                          .seed = (uint64_t)setting("FOVEA_SIM_SEED", 0)};
     if (!read_injection(&launch.injection)) return refuse("FOVEA_SIM_INJECT names no known mistake");

@@ -15,6 +15,7 @@ typedef struct {
 
 /* block.c */
 int32_t sim_thread_index(void);
+int32_t sim_thread_count(void);
 int32_t sim_block_index(void);
 int32_t sim_block_count(void);
 uint8_t *sim_shared_memory(void);

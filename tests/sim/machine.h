@@ -23,7 +23,7 @@ typedef enum {
 typedef struct {
     const sim_kernel *kernel;
     const void *params;
-    int32_t arch, blocks;
+    int32_t arch, blocks, threads;
     uint32_t shared_bytes;
     bool overlaps_earlier; /* a programmatic dependent launch */
     uint64_t seed;

@@ -33,23 +33,23 @@ static fovea_status load_once(const fv_stream *stream, fv_kernel kernel) {
     return status;
 }
 
-static fovea_status launch(const fv_stream *stream, fv_kernel kernel, int64_t blocks, const void *params) {
+static fovea_status launch(const fv_stream *stream, fv_kernel kernel, int64_t blocks, fv_block_size size,
+                           const void *params) {
     if (blocks < 0 || blocks > INT32_MAX)
         return fv_fail(FOVEA_UNSUPPORTED, "the problem needs %lld blocks, and a grid holds at most %d",
                        (long long)blocks, INT32_MAX);
     TRY(load_once(stream, kernel));
 
-    const fv_variant *variant = &fv_variants[kernel];
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
     CUlaunchConfig config = {
         .gridDimX = (unsigned)blocks,
         .gridDimY = 1,
         .gridDimZ = 1,
-        .blockDimX = (unsigned)variant->threads,
+        .blockDimX = (unsigned)size.threads,
         .blockDimY = 1,
         .blockDimZ = 1,
-        .sharedMemBytes = (unsigned)variant->shared_kb * 1024,
+        .sharedMemBytes = (unsigned)size.shared_bytes,
         .hStream = stream->handle,
         .attrs = &overlap,
         .numAttrs = stream->gpu->arch >= 90 ? 1 : 0,
@@ -59,9 +59,14 @@ static fovea_status launch(const fv_stream *stream, fv_kernel kernel, int64_t bl
                        atomic_load(&stream->context->functions[kernel]), arguments, NULL);
 }
 
-fovea_status fv_launch(fv_stream *stream, fv_kernel kernel, int64_t blocks, const void *params) {
-    fovea_status status = blocks ? launch(stream, kernel, blocks, params) : FOVEA_OK;
+fovea_status fv_launch_sized(fv_stream *stream, fv_kernel kernel, int64_t blocks, fv_block_size size,
+                             const void *params) {
+    fovea_status status = blocks ? launch(stream, kernel, blocks, size, params) : FOVEA_OK;
     if (status != FOVEA_OK)
         return fv_fail(status, "kernel %s: %s", fv_variants[kernel].name, fovea_last_error());
     return FOVEA_OK;
+}
+
+fovea_status fv_launch(fv_stream *stream, fv_kernel kernel, int64_t blocks, const void *params) {
+    return fv_launch_sized(stream, kernel, blocks, fv_whole_block(kernel), params);
 }

@@ -12,4 +12,8 @@
  * must call await_earlier_kernels() before it writes global memory, or trusts what it reads. */
 fovea_status fv_launch(fv_stream *stream, fv_kernel kernel, int64_t blocks, const void *params);
 
+/* The same with smaller blocks, for a kernel that takes them. */
+fovea_status fv_launch_sized(fv_stream *stream, fv_kernel kernel, int64_t blocks, fv_block_size size,
+                             const void *params);
+
 #endif

@@ -61,11 +61,8 @@ static fovea_status map_operands(const fv_driver *driver, const fv_attention_pla
     return map_keys(driver, plan, &p->v, &a->v);
 }
 
-static fovea_status launch_tiled(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,
-                                 void *workspace) {
+static fovea_status launch_tiled(fv_stream *stream, fv_attention_plan *plan, void *workspace) {
     bind_workspace(plan, workspace);
-    if (plan->repacked) TRY(repack_operands(stream, *problem, plan, workspace));
-
     fv_hopper hopper = {.tiled = plan->tiled};
     bool mapped = fv_variants[plan->kernel].family == FAMILY_HOPPER;
     if (mapped) TRY(map_operands(stream->driver, plan, &hopper));
@@ -77,14 +74,37 @@ static fovea_status launch_tiled(fv_stream *stream, const fv_attention *problem,
     return fv_launch(stream, KERNEL_combine, plan->grids.combine, &plan->tiled);
 }
 
+static fovea_status launch_direct(fv_stream *stream, const fv_attention_plan *plan, void *workspace) {
+    const fv_attention *a = &plan->tiled.problem;
+    fv_direct params = {.problem = *a,
+                        .work = plan->direct.work,
+                        .q = rows_of(&a->q),
+                        .k = rows_of(&a->k),
+                        .v = rows_of(&a->v),
+                        .out = rows_of(&a->out),
+                        .mask = rows_of(&a->mask),
+                        .bias = rows_of(&a->bias),
+                        .arrivals = within(workspace, plan->workspace.arrivals),
+                        .partial_statistics = within(workspace, plan->workspace.partial_statistics),
+                        .partial_out = within(workspace, plan->workspace.partial_out)};
+    return fv_launch_sized(stream, plan->kernel, plan->grids.attention, plan->direct.block_size, &params);
+}
+
+static fovea_status launch_in(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,
+                              void *workspace) {
+    if (plan->repacked) TRY(repack_operands(stream, *problem, plan, workspace));
+    return plan->kernel == plan->direct.kernel ? launch_direct(stream, plan, workspace)
+                                               : launch_tiled(stream, plan, workspace);
+}
+
 static fovea_status launch_plan(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,
                                 void *workspace) {
     if (plan->kernel == KERNEL_plain)
         return fv_launch(stream, KERNEL_plain, plan->grids.attention, &plan->tiled.problem);
-    if (workspace) return launch_tiled(stream, problem, plan, workspace);
+    if (workspace) return launch_in(stream, problem, plan, workspace);
 
     TRY(fv_stream_allocate(stream, (uint64_t)plan->workspace.bytes, &workspace));
-    fovea_status launched = launch_tiled(stream, problem, plan, workspace);
+    fovea_status launched = launch_in(stream, problem, plan, workspace);
     fovea_status freed = fv_stream_free(stream, workspace);
     return launched != FOVEA_OK ? launched : freed;
 }

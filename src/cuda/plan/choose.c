@@ -36,8 +36,7 @@ static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
            (!v->streams_bias || fv_bias_is_streamable(a, v)) && (!v->linear || allows_linear(a));
 }
 
-/* The most keys, dividing a block, that are always together in one page. */
-static int32_t keys_per_box(const fv_sequences *seqs, int32_t keys) {
+int32_t fv_keys_per_box(const fv_sequences *seqs, int32_t keys) {
     if (!seqs->k_pages) return keys;
     if (seqs->starts) return 1; /* blocks may start anywhere in a page */
     int32_t both = keys | seqs->page_size;
@@ -50,7 +49,7 @@ static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32
                        .pack_inverse = ceil_div(1 << 16, pack),
                        .queries = v->rows / pack,
                        .group_tiles = ceil_div(a->group, pack),
-                       .box_keys = keys_per_box(&a->kv_seqs, v->keys)};
+                       .box_keys = fv_keys_per_box(&a->kv_seqs, v->keys)};
 }
 
 /* Heads of a group share a tile, and so one pass over K and V, unless that takes more tiles. */
@@ -74,9 +73,9 @@ static float invariant_cost(const fv_variant *v) {
     return v->rows > DECODE_ROWS ? (float)v->rows : INFINITY;
 }
 
-/* Some GPUs lack the shared memory for a row's count. The system takes 1 KiB for each block. */
+/* Some GPUs lack the shared memory for a row's count. */
 int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
-    return max_i32(min_i32(v->resident, gpu->shared_bytes_per_sm / ((v->shared_kb + 1) * 1024)), 1);
+    return max_i32(min_i32(v->resident, fv_blocks_that_fit(gpu, v->shared_kb * 1024)), 1);
 }
 
 /* How much a kernel offers that a problem may not need: first its head sizes, then its features. Only the
@@ -160,12 +159,12 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
                  .cached = fv_keys_are_cached(a) ? FOVEA_OPERAND_K | FOVEA_OPERAND_V : 0};
     fv_choice portable = choose_in_family(&r, FAMILY_PORTABLE);
     if (a->flags & FOVEA_PORTABLE) return portable;
-    fv_choice hopper = choose_in_family(&r, FAMILY_HOPPER);
+    fv_choice hopper = choose_in_family(&r, a->q.dtype == FOVEA_F32 ? FAMILY_HOPPER_F32 : FAMILY_HOPPER);
     if (hopper.kernel == KERNEL_plain) return portable;
     /* Lengths may not decide whether an operand is copied, or a smaller call could need more workspace. */
     if (portable.kernel == KERNEL_plain || portable.repacked != hopper.repacked) return hopper;
 
-    bool small_boxes = hopper.tiling.box_keys < LEAST_BOX_KEYS;
+    bool small_boxes = a->q.dtype != FOVEA_F32 && hopper.tiling.box_keys < LEAST_BOX_KEYS;
     fv_choice choice = small_boxes || is_small_decode(&r, &portable, &hopper) ? portable : hopper;
     choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
     choice.most_workers = max_i32(portable.most_workers, hopper.most_workers);

@@ -25,6 +25,9 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
  * serves. */
 fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t family, int32_t pass);
 
+/* The most keys, dividing a block of `keys`, that are always together in one page. */
+int32_t fv_keys_per_box(const fv_sequences *seqs, int32_t keys);
+
 /* Thread blocks of a kernel that one multiprocessor runs at once. */
 int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu);
 

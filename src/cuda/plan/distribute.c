@@ -192,8 +192,7 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
 
     grids->schedule = t->distribution.kind == CLAIMED;
     int64_t rows = uniform ? t->uniform.end_row : query_tokens(a) * a->heads;
-    bool clears_padding = !lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING);
-    if (t->distribution.kind != STREAM_K && (t->partial_rows || clears_padding))
+    if (t->distribution.kind != STREAM_K && (t->partial_rows || has_padding_to_clear(a)))
         grids->combine = fv_striding_grid(gpu, KERNEL_combine, rows);
     return FOVEA_OK;
 }

@@ -46,6 +46,7 @@ static void plan_repacking(fv_attention_plan *plan) {
         fv_view *view = operand_of(&plan->tiled.problem, i);
         plan->workspace.operands[i] = reserve(&plan->workspace.bytes, fv_make_loadable(view));
     }
+    plan->workspace.operand_bytes = plan->workspace.bytes;
 }
 
 static fv_epilogue choose_epilogue(const fv_attention *a, const fv_choice *choice) {
@@ -76,15 +77,44 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     return FOVEA_OK;
 }
 
+/* After the copies of operands, the results of `blocks` thread blocks of a direct kernel. */
+static fv_workspace with_split_blocks(const fv_attention_plan *plan, int64_t blocks, int64_t block_rows) {
+    fv_workspace workspace = plan->workspace;
+    int64_t rows = blocks * block_rows, row_bytes = plan->tiled.problem.dim_v * (int64_t)sizeof(float);
+    workspace.bytes = workspace.operand_bytes;
+    workspace.arrivals = reserve(&workspace.bytes, blocks * (int64_t)sizeof(uint64_t));
+    workspace.partial_statistics = reserve(&workspace.bytes, rows * (int64_t)sizeof(fv_statistics));
+    workspace.partial_out = reserve(&workspace.bytes, rows * row_bytes);
+    return workspace;
+}
+
+/* Other lengths may reverse the choice, so the workspace's bound covers both kinds of kernel. */
+static void prefer_direct(const fv_gpu *gpu, fv_attention_plan *plan) {
+    const fv_attention *a = &plan->tiled.problem;
+    const fv_direct_plan *direct = &plan->direct;
+    plan->direct = fv_plan_direct(a, gpu);
+    int64_t most_rows = min_i64((int64_t)a->q_seqs.capacity * a->group, STRIP_ROWS);
+    plan->workspace_bound =
+        max_i64(plan->workspace_bound, with_split_blocks(plan, direct->most_split_blocks, most_rows).bytes);
+    if (direct->kernel == KERNEL_COUNT) return;
+    plan->kernel = direct->kernel;
+    plan->grids = (fv_grids){.attention = direct->blocks};
+    plan->workspace = with_split_blocks(plan, direct->work.splits.value > 1 ? direct->blocks : 0,
+                                        direct->work.partial_rows);
+}
+
 fovea_status fv_plan_attention(const fv_attention *problem, const fv_gpu *gpu, int32_t sm_margin,
                                fv_attention_plan *plan) {
-    *plan = (fv_attention_plan){.kernel = KERNEL_plain, .tiled.problem = *problem};
+    *plan =
+        (fv_attention_plan){.kernel = KERNEL_plain, .tiled.problem = *problem, .direct.kernel = KERNEL_COUNT};
     fv_attention *a = &plan->tiled.problem;
     a->out_scale.value *= a->dropout.gain;
     fv_separate_latent(a);
     if (a->dim && a->dim_v && a->kv_seqs.capacity) {
         fv_choice choice = fv_choose_kernel(a, gpu, sm_margin);
-        if (choice.kernel != KERNEL_plain) return plan_tiled(gpu, &choice, plan);
+        if (choice.kernel != KERNEL_plain) TRY(plan_tiled(gpu, &choice, plan));
+        if (!sm_margin) prefer_direct(gpu, plan); /* only a persistent grid can leave multiprocessors free */
+        if (plan->kernel != KERNEL_plain) return FOVEA_OK;
     }
 
     /* The plain kernel reads everything in place. */

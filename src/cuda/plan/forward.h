@@ -3,20 +3,22 @@
 #ifndef FOVEA_CUDA_PLAN_FORWARD_H
 #define FOVEA_CUDA_PLAN_FORWARD_H
 
+#include "cuda/plan/direct.h"
 #include "cuda/plan/distribute.h"
 #include "cuda/plan/layouts.h"
 
 /* Offsets into the workspace; UNUSED for what the call does without. */
 typedef struct {
-    int64_t claims, schedule, mask_summary, partial_statistics, partial_out;
+    int64_t claims, schedule, arrivals, mask_summary, partial_statistics, partial_out;
     int64_t operands[OPERAND_COUNT];
-    int64_t bytes;
+    int64_t operand_bytes, bytes; /* of the copies, which come first, and of everything */
 } fv_workspace;
 
 typedef struct {
     fv_kernel kernel;
     fv_tiled tiled; /* the parameters, short of pointers into the workspace */
     fv_grids grids;
+    fv_direct_plan direct; /* if it has the kernel, only the problem in `tiled` counts */
     bool maps_single_rows; /* see fv_key_maps.rows */
     uint32_t repacked;     /* fovea_operands; in `tiled` they have the layout of their copies */
     fv_workspace workspace;

@@ -42,6 +42,27 @@ enum {
     BLOCKS_PER_SM = 4
 };
 
+/* The direct kernels, from `short`, `decode` and the random calls. */
+enum {
+    /* With more keys, or more bytes of K and V, too few thread blocks fit to hide each other's loads. */
+    SHORT_KEYS = 256,
+    SHORT_KEY_BYTES = 64 << 10,
+    /* The time of a row on mma.sync, where one on wgmma takes 100. */
+    WARP_COST_PERCENT = 150,
+    /* A thread block has this many warps if it has the rows, and takes another round of tiles for every so
+     * many waves that the call has. */
+    LEAST_SHORT_WARPS = 4,
+    SHORT_WAVES = 2,
+    MOST_SHORT_ROUNDS = 4,
+
+    /* Up to this many keys, one warp is done with them before several have merged their results. */
+    FEW_KEYS = 64,
+    /* In a step, each strip reads the keys anew. */
+    STEP_STRIPS = 2,
+    /* With more keys for each thread block, balance matters more than a quick start. */
+    STEP_BLOCK_KEYS = 1024
+};
+
 /* The backward pass, from `training`. */
 enum {
     /* A tile takes this many steps more than it has, and a part this many, with its sums in memory. */

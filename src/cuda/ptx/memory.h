@@ -80,6 +80,10 @@ INLINE void store_shared_32(uint32_t address, uint32_t x) {
     __asm__ volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(x) : "memory");
 }
 
+INLINE void store_shared_64(uint32_t address, uint32_t x, uint32_t y) {
+    __asm__ volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(x), "r"(y) : "memory");
+}
+
 INLINE void store_shared_128(uint32_t address, uint32_t x, uint32_t y, uint32_t z, uint32_t w) {
     __asm__ volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x), "r"(y), "r"(z), "r"(w)
                      : "memory");

@@ -21,4 +21,9 @@ static inline bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu) {
            variant->shared_kb * 1024 <= gpu->shared_bytes;
 }
 
+/* In a multiprocessor's shared memory, of which the system takes 1 KiB for each thread block. */
+static inline int32_t fv_blocks_that_fit(const fv_gpu *gpu, int32_t shared_bytes) {
+    return gpu->shared_bytes_per_sm / (shared_bytes + 1024);
+}
+
 #endif

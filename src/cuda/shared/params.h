@@ -71,6 +71,10 @@ enum {
     STREAM_K_MAX_BATCH = 32 * 32 /* a warp finds a sequence in two rounds */
 };
 
+INLINE bool has_padding_to_clear(const fv_attention *a) {
+    return !lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING);
+}
+
 /* Lanes that the combine kernel needs for a row, as one takes up to 16 channels. */
 INLINE int32_t fewest_row_lanes(int32_t dim_v) {
     return dim_v <= 64 ? 4 : dim_v <= 128 ? 8 : dim_v <= 256 ? 16 : 32;

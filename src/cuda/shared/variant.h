@@ -17,6 +17,10 @@ typedef enum {
 #define FAMILY_HOPPER 1
 #define FAMILY_PORTABLE 2
 #define FAMILY_PLAIN 3
+#define FAMILY_HOPPER_F32 4 /* wgmma within the portable kernel */
+#define FAMILY_SHORT 5      /* this and the next two are the direct kernels */
+#define FAMILY_HOPPER_SHORT 6
+#define FAMILY_STEP 7
 
 #define PASS_FORWARD 1
 #define PASS_BACKWARD 2         /* holds keys, and gives dq, dk and dv */
@@ -39,6 +43,10 @@ enum {
     BIASED_FEATURES = BASIC_FEATURES | FEATURE_BIAS,
     BIASED_DROPOUT_FEATURES = BIASED_FEATURES | FEATURE_DROPOUT,
     LATENT_FEATURES = SCORED_FEATURES | FEATURE_LATENT,
+    DIRECT_FEATURES =
+        WINDOW_FEATURES | FEATURE_MASK | FEATURE_BIAS | FEATURE_LSE | FEATURE_SINKS | FEATURE_OUT_SCALES,
+    SHORT_FEATURES = DIRECT_FEATURES | FEATURE_DROPOUT,
+    STEP_FEATURES = DIRECT_FEATURES | FEATURE_PAGES,
     PLAIN_FEATURES = LATENT_FEATURES | FEATURE_EXTREME_CAP
 };
 
@@ -76,5 +84,14 @@ typedef struct {
 } fv_variant;
 
 extern const fv_variant fv_variants[];
+
+typedef struct {
+    int32_t threads, shared_bytes;
+} fv_block_size;
+
+static inline fv_block_size fv_whole_block(fv_kernel kernel) {
+    fv_block_size size = {fv_variants[kernel].threads, fv_variants[kernel].shared_kb * 1024};
+    return size;
+}
 
 #endif

@@ -26,6 +26,26 @@ INLINE int32_t lane_row(int32_t warp_row, int r) {
     return warp_row + lane_index() / 4 + 8 * r;
 }
 
+/* The same value, which ptxas must now keep in a register. It would otherwise work it out again wherever it
+ * is used. */
+INLINE uint32_t kept(uint32_t x) {
+    return (uint32_t)shuffle((int32_t)x, lane_index());
+}
+
+INLINE int64_t shuffle_wide(int64_t x, int32_t lane) {
+    uint64_t low = (uint32_t)shuffle((int32_t)x, lane), high = (uint32_t)shuffle((int32_t)(x >> 32), lane);
+    return (int64_t)(high << 32 | low);
+}
+
+/* The sum over this lane and those before it. */
+INLINE int32_t sum_up_to_lane(int32_t x) {
+    FOR_UNROLLED (i, 5) {
+        int32_t earlier = shuffle(x, lane_index() - (1 << i));
+        if (lane_index() >= 1 << i) x += earlier;
+    }
+    return x;
+}
+
 INLINE float quad_max(float x) {
     x = fmaxf(x, shuffle_xor_float(x, 1));
     return fmaxf(x, shuffle_xor_float(x, 2));

@@ -75,7 +75,10 @@ INLINE void add_bias(float *scores, int keys, int32_t first_key, const fv_tiled 
 }
 
 INLINE void cap_scores(float *scores, int keys, const score_rules *rules) {
-    FOR_UNROLLED (i, keys / 2) scores[i] = fast_tanh(scores[i] * rules->cap_factor);
+    FOR_UNROLLED (i, keys / 2) {
+        float x = scores[i] * rules->cap_factor;
+        scores[i] = V_K_TYPE == FOVEA_F32 ? tanhf(x) : fast_tanh(x);
+    }
 }
 
 /* Whether cap_scores is all that modify_scores would do. */
@@ -121,15 +124,22 @@ INLINE void make_scores(float *scores, int step, key_block block, const score_ru
     if (block.is_edge) hide_keys(scores, V_KEYS, block.visible);
 }
 
-/* Zeroes the 16-bit weights that dropout does not keep, once their rows have summed them. The plan puts the
+/* Weight i of fp32, or of pairs of 16 bits. */
+INLINE void clear_weight(uint32_t *weights, int i) {
+    if (V_K_TYPE == FOVEA_F32)
+        weights[i] = 0;
+    else
+        weights[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;
+}
+
+/* Zeroes the weights that dropout does not keep, once their rows have summed them. The plan puts the
  * gain into the output's scale. */
 INLINE void drop_weights(uint32_t *weights, int keys, int32_t first_key, const score_rules *rules,
                          const fv_attention *a) {
     if (!uses(a, FEATURE_DROPOUT)) return;
     FOR_UNROLLED (i, keys / 2) {
         uint32_t code = dropout_code(first_key + lane_column() + column_of(i));
-        if (!dropout_keeps(a->dropout.threshold, rules->dropout[row_of(i)], code))
-            weights[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;
+        if (!dropout_keeps(a->dropout.threshold, rules->dropout[row_of(i)], code)) clear_weight(weights, i);
     }
 }
 

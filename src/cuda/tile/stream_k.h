@@ -7,8 +7,8 @@
 #ifndef FOVEA_CUDA_TILE_STREAM_K_H
 #define FOVEA_CUDA_TILE_STREAM_K_H
 
+#include "cuda/tile/fragment.h"
 #include "cuda/tile/rows.h"
-#include "ptx/thread.h"
 
 typedef struct {
     int32_t lane_end; /* a lane measures some consecutive sequences, and keeps the position of their end */
@@ -42,15 +42,6 @@ INLINE sequence_segments measure_sequence(const fv_tiled *t, int32_t index) {
     int32_t segment_length = max_i32(live.end - live.begin, 1) + SEGMENT_OVERHEAD;
     sequence_segments found = {s, live.begin, segment_length, segments * segment_length};
     return found;
-}
-
-/* The sum over this lane and those before it. */
-INLINE int32_t sum_up_to_lane(int32_t x) {
-    FOR_UNROLLED (i, 5) {
-        int32_t earlier = shuffle(x, lane_index() - (1 << i));
-        if (lane_index() >= 1 << i) x += earlier;
-    }
-    return x;
 }
 
 INLINE work_line measure_line(const fv_tiled *t) {

@@ -26,8 +26,9 @@ static const int dims[][2] = {{32, 32},   {64, 64},   {96, 96},   {128, 128}, {1
                               {192, 192}, {256, 256}, {512, 512}, {576, 512}, {64, 512}};
 
 /* Query heads for each KV head, queries, keys and KV heads; the cheapest first. */
-static const int shapes[][4] = {{4, 1, 531, 2},   {8, 3, 397, 1},   {16, 4, 290, 1},    {1, 201, 333, 2},
-                                {2, 403, 403, 1}, {1, 771, 771, 3}, {1, 2100, 2100, 2}, {1, 4200, 4200, 32}};
+static const int shapes[][4] = {{1, 13, 45, 2},     {2, 50, 75, 2},     {4, 1, 531, 2},   {8, 3, 397, 1},
+                                {16, 4, 290, 1},    {1, 201, 333, 2},   {2, 403, 403, 1}, {1, 771, 771, 3},
+                                {1, 2100, 2100, 2}, {1, 4200, 4200, 32}};
 
 enum {
     CAUSAL = 1,
@@ -136,7 +137,7 @@ static void run_forward_kernel(const fv_variant *row, int runs) {
     const char *const *kernels = catalogue_kernels();
     int *served = new_scratch(CATALOGUE * sizeof(int)), count = 0;
     /* A larger shape is used only where the time allows it, or no smaller one will do. */
-    for (int i = 0; i < CATALOGUE && (!count || i % PER_SHAPE || i / PER_SHAPE < by_size(4, 4, 6)); i++)
+    for (int i = 0; i < CATALOGUE && (!count || i % PER_SHAPE || i / PER_SHAPE < by_size(6, 6, 8)); i++)
         if (!strcmp(kernels[i], kernel)) served[count++] = i;
     if (!count) {
         give_up_on(row);
@@ -194,8 +195,8 @@ static bool is_built(const fv_variant *row) {
 }
 
 void kernel_cases(void) {
-    /* The cases force the portable family by themselves. */
-    if (settings.device == FOVEA_CPU || settings.flags & FOVEA_PORTABLE) return;
+    /* The cases choose a family by themselves. */
+    if (settings.device == FOVEA_CPU || settings.flags & FOVEA_PORTABLE || settings.persistent) return;
     for (const fv_variant *row = rows; row < rows + COUNT_OF(rows); row++) {
         if (row->family == FAMILY_NONE || !is_built(row)) continue;
         if (row->pass == PASS_FORWARD)

@@ -209,11 +209,47 @@ static void draw_nothing(problem *p) {
     (void)p;
 }
 
+/* Those that a GPU's direct kernels serve. */
+static void draw_direct_options(problem *p) {
+    if (one_in(3)) p->mask = draw_pattern(FOVEA_BOOL);
+    if (one_in(3)) p->mask.broadcast = OVER_QUERIES | OVER_HEADS;
+    if (one_in(3)) p->bias = draw_pattern(ONE_OF(FOVEA_F32, p->q.dtype, p->q.dtype));
+    if (one_in(6)) p->out.scale = HEAD_SCALE;
+    if (one_in(4)) p->dim_v = 8 * draw(1, p->dim / 8);
+    p->sinks = one_in(4);
+}
+
+static void draw_short(problem *p) {
+    p->dim = ONE_OF(24, 32, 64, 64, 80, 128);
+    p->queries = draw_side(p->batch, 100, draw(FULL, PACKED_USED));
+    p->keys = one_in(2) ? p->queries : draw_side(p->batch, 120, draw(FULL, PACKED_USED));
+    if (one_in(4)) p->dropout = 0.2;
+    draw_direct_options(p);
+}
+
+static void draw_step(problem *p) {
+    draw_serving(p);
+    p->batch = draw(1, p->batch);
+    p->keys.page_size = ONE_OF(0, 16, 48);
+    p->keys.two_tables &= p->keys.page_size != 0;
+    p->keys.left_padding &= !p->keys.page_size;
+    p->mask.dtype = p->splits = 0;
+    p->flags &= ~(uint32_t)(FOVEA_BATCH_INVARIANT | FOVEA_TREE_MASK);
+    draw_direct_options(p);
+}
+
 static void draw_f32(problem *p) {
     p->q.dtype = FOVEA_F32;
     p->dim = ONE_OF(16, 40, 64);
     if (one_in(2)) draw_masks(p);
     if (one_in(2)) draw_scores(p);
+}
+
+static void draw_f32_inference(problem *p) {
+    if (one_in(3)) draw_serving(p);
+    draw_f32(p);
+    p->dim = ONE_OF(p->dim, 128, 200);
+    if (!is_cache(p) && one_in(4)) p->dropout = 0.2;
 }
 
 static void draw_fp8(problem *p) {
@@ -325,7 +361,9 @@ void random_cases(void) {
         {"scores", draw_scores, 36},
         {"layouts", draw_layouts, 24},
         {"dims", draw_dims, 30},
-        {"f32", draw_f32, 6},
+        {"f32", draw_f32_inference, 16},
+        {"short", draw_short, 40},
+        {"step", draw_step, 40},
         {"dropout", draw_dropout, 12},
         {"serving", draw_serving, 48},
         {"mla", draw_latent, 12},

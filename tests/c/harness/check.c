@@ -12,6 +12,7 @@ fovea_attention_args attention_on_device(const fovea_attention_args *args) {
     fovea_attention_args a = *args;
     a.flags |= settings.flags;
     a.on.device = settings.device;
+    if (settings.persistent && !a.on.sm_margin) a.on.sm_margin = 1;
     a.on.workspace = on_device(a.on.workspace);
     fovea_tensor *tensors[] = {&a.q,          &a.k,        &a.v,    &a.out,  &a.lse,          &a.row_max,
                                &a.row_starts, &a.row_ends, &a.mask, &a.bias, &a.alibi_slopes, &a.q_v};

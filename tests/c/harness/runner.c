@@ -20,6 +20,7 @@ static const char usage[] =
     "usage: fovea_tests [options]\n"
     "  --device cpu|gpu     where the cases run\n"
     "  --portable           force the GPU kernels that serve every architecture\n"
+    "  --persistent         leave a multiprocessor free, which rules out the direct kernels\n"
     "  --filter a,b         only cases whose name contains a or b\n"
     "  --exclude a,b        no case whose name contains a or b\n"
     "  --kernel a           only attention cases whose planned kernel's name contains a\n"
@@ -104,9 +105,10 @@ static void report_case(void) {
     const struct progress *p = progress;
     if (p->outcome == FAILED) {
         printf("FAIL %s:%s: %s\n", p->name, p->notes, p->reason);
-        printf("     rerun: %s --device %s%s%s --seed %ld --filter %s\n", options.program,
+        printf("     rerun: %s --device %s%s%s%s --seed %ld --filter %s\n", options.program,
                settings.device == FOVEA_CPU ? "cpu" : "gpu", settings.flags ? " --portable" : "",
-               options.small ? " --small" : "", options.seed, p->name);
+               settings.persistent ? " --persistent" : "", options.small ? " --small" : "", options.seed,
+               p->name);
     }
     if (p->outcome == SKIPPED) printf("skip %s: %s\n", p->name, p->reason);
     if (p->outcome == PASSED && options.verbose)
@@ -265,6 +267,7 @@ static bool parse_number(const char *text, char terminator, long *number) {
 
 static bool parse_switch(const char *name) {
     if (!strcmp(name, "--portable")) return (settings.flags = FOVEA_PORTABLE) != 0;
+    if (!strcmp(name, "--persistent")) return settings.persistent = true;
     if (!strcmp(name, "--allow-unsupported")) return settings.allow_unsupported = true;
     if (!strcmp(name, "--small")) return options.small = true;
     if (!strcmp(name, "--list")) return options.list = true;

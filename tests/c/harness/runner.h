@@ -16,6 +16,7 @@ typedef struct {
     int32_t device;
     uint32_t flags; /* added to every attention call */
     size_class sizes;
+    bool persistent; /* every attention call has a margin of multiprocessors */
     bool simulated;
     bool allow_unsupported;
     const char *kernel; /* attention cases that plan another kernel are left out; may be null */

@@ -66,6 +66,11 @@ INLINE void store_shared_32(uint32_t address, uint32_t x) {
     *(uint32_t *)sim_shared(address, 4, 4) = x;
 }
 
+INLINE void store_shared_64(uint32_t address, uint32_t x, uint32_t y) {
+    uint32_t words[] = {x, y};
+    memcpy(sim_shared(address, 8, 8), words, 8);
+}
+
 INLINE void store_shared_128(uint32_t address, uint32_t x, uint32_t y, uint32_t z, uint32_t w) {
     uint32_t words[] = {x, y, z, w};
     memcpy(sim_shared(address, 16, 16), words, 16);

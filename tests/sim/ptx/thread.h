@@ -11,6 +11,10 @@ INLINE int32_t thread_index(void) {
     return sim_thread_index();
 }
 
+INLINE int32_t thread_count(void) {
+    return sim_thread_count();
+}
+
 INLINE int32_t lane_index(void) {
     return sim_thread_index() % 32;
 }
@@ -114,6 +118,14 @@ INLINE uint64_t atomic_add(uint64_t *counter, uint64_t amount) {
     uint64_t old = *(uint64_t *)sim_global(counter, 8, 8);
     *counter = old + amount;
     return old;
+}
+
+INLINE uint64_t atomic_add_ordered(uint64_t *counter, uint64_t amount) {
+    return atomic_add(counter, amount);
+}
+
+INLINE void atomic_replace(uint64_t *word, uint64_t expected, uint64_t with) {
+    if (*(uint64_t *)sim_global(word, 8, 8) == expected) *word = with;
 }
 
 INLINE void atomic_max(int32_t *largest, int32_t x) {

@@ -4,6 +4,7 @@
 #define FOVEA_CUDA_KERNELS_PORTABLE_COPIES_H
 
 #include "cuda/kernels/portable/layout.h"
+#include "cuda/tile/fragment.h"
 #include "ptx/memory.h"
 
 /* A row of K or Q, or with `values` one of V or q_v. `row` is the address of the lane's first chunk: an
@@ -46,11 +47,6 @@ typedef struct {
     uintptr_t from[2]; /* that chunk of K and of V in block 0, when there are no pages */
     fv_place place;    /* of one key of the latest block that was looked up; entry -1 if it is dead */
 } copier;
-
-INLINE int64_t shuffle_wide(int64_t x, int32_t lane) {
-    uint64_t low = (uint32_t)shuffle((int32_t)x, lane), high = (uint32_t)shuffle((int32_t)(x >> 32), lane);
-    return (int64_t)(high << 32 | low);
-}
 
 INLINE copier start_copies(const fv_attention *a, const fv_tile *tile, uint32_t ring) {
     int32_t lane = lane_index(), key = thread_index() / 32 * COPIED_KEYS + lane / 8;

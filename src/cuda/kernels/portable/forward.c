@@ -1,9 +1,11 @@
-/* Attention on mma.sync, for every architecture from Turing on: prefill, decode and 8-bit inputs.
+/* Attention on mma.sync, for every architecture from Turing on: prefill, decode, 8-bit and fp32 inputs.
  *
  * The grid is persistent, and every warp both copies and computes. A step takes one block of keys in
  * two halves, S = Q K and then O += P V. Each half waits for its operand and starts to refill the
  * buffer that the half before has finished with. A multiprocessor holds several thread blocks, so that
- * one's softmax and change of tile overlap another's products. */
+ * one's softmax and change of tile overlap another's products.
+ *
+ * For fp32 on Hopper, the products alone are replaced: see portable/planes.h. */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/portable/copies.h"
@@ -13,6 +15,10 @@
 #include "cuda/tile/next_tile.h"
 #include "cuda/tile/output.h"
 #include "cuda/tile/scores.h"
+
+#if PLANES
+#include "cuda/kernels/portable/planes.h"
+#endif
 
 /* A warp's part in a tile. */
 typedef struct {
@@ -73,30 +79,10 @@ INLINE void begin_rows(warp_state *w) {
     }
 }
 
-/* ---- One block of keys ---- */
+/* ---- From products to weights ---- */
 
-INLINE void dequantize_scores(const warp_state *w, strip_scores *scores, int32_t first_key) {
-    FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
-        float scale =
-            scale_of_keys(&w->t->problem.k_scale, w->job, first_key + group * SCALE_KEYS, w->k_scale);
-        FOR_UNROLLED (strip, STRIPS) {
-            float factor[2];
-            FOR_UNROLLED (r, 2) factor[r] = scale * w->s->row_factors[lane_row(w->row + 16 * strip, r)];
-            scale_rows(scores[strip] + group * SCALE_KEYS / 2, SCALE_KEYS, factor);
-        }
-    }
-}
-
-INLINE void find_scores(const warp_state *w, strip_scores *scores, uint32_t buffer, int32_t first_key,
-                        listed_block block) {
+INLINE void find_scores(const warp_state *w, strip_scores *scores, int32_t first_key, listed_block block) {
     const fv_tile *tile = &w->job->tile;
-    uint32_t q = w->fragments.q, k = w->fragments.k + buffer;
-    if (BYTES) {
-        WITH_BYTE_TYPE(w->t->problem.k.dtype, multiply_keys, scores, q, k);
-        dequantize_scores(w, scores, first_key);
-    } else {
-        multiply_keys(MMA_TYPE, scores, q, k);
-    }
     if (V_SCORED) {
         FOR_UNROLLED (strip, STRIPS)
             modify_scores(scores[strip], WARP_KEYS, first_key, &w->rules[strip], w->t, tile,
@@ -117,39 +103,24 @@ INLINE bool has_huge_values(const warp_state *w, int32_t first_key) {
     return huge;
 }
 
-INLINE void find_weights(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
-                         listed_block block) {
-    strip_scores scores[STRIPS];
-    find_scores(w, scores, buffer, first_key, block);
+INLINE void weigh_products(warp_state *w, strip_weights *weights, strip_scores *scores, int32_t first_key,
+                           listed_block block) {
+    find_scores(w, scores, first_key, block);
     bool exact_maxima = (V_SCORED && w->t->problem.row_max.dtype) || (BYTES && has_huge_values(w, first_key));
-    float limit = weight_limit(MMA_TYPE, exact_maxima);
-    FOR_UNROLLED (strip, STRIPS)
-        softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE,
-                     w->rules[0].unit * LOG2_E, limit, w->out[strip], WARP_COLUMNS);
+    float limit = weight_limit(MMA_TYPE, exact_maxima), rate = w->rules[0].unit * LOG2_E;
+    FOR_UNROLLED (strip, STRIPS) {
+        if (FLOATS)
+            weigh_floats(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, rate, w->out[strip],
+                         WARP_COLUMNS);
+        else
+            softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE, rate, limit,
+                         w->out[strip], WARP_COLUMNS);
+    }
     FOR_UNROLLED (strip, STRIPS)
         drop_weights(weights[strip], WARP_KEYS, first_key, &w->rules[strip], &w->t->problem);
 }
 
-/* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
-INLINE bool adopt_value_scale(warp_state *w, int32_t first_key) {
-    float scale = scale_of_keys(&w->t->problem.v_scale, w->job, first_key, w->units.unit);
-    if (scale == w->units.unit) return true;
-    float ratio = change_unit(&w->units, scale), factor[2] = {ratio, ratio};
-    if (ratio == 0) return false;
-    FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, factor);
-    return true;
-}
-
-INLINE void add_values(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key) {
-    uint32_t v = w->fragments.v + buffer;
-    FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
-        if (!BYTES)
-            multiply_values(MMA_TYPE, w->out, weights, v, group * SCALE_KEYS);
-        else if (!w->t->problem.v_scale.block ||
-                 any_lane(adopt_value_scale(w, first_key + group * SCALE_KEYS)))
-            WITH_BYTE_TYPE(w->t->problem.v.dtype, multiply_values, w->out, weights, v, group * SCALE_KEYS);
-    }
-}
+/* ---- Long sums ---- */
 
 /* Multiplies the accumulators by their unit. */
 INLINE void apply_value_unit(warp_state *w) {
@@ -168,7 +139,7 @@ INLINE void move_warp_sums(warp_state *w, uint32_t moves, strip_aside *aside) {
                   w->rules[0].unit * LOG2_E);
 }
 
-/* ---- The blocks of a tile ---- */
+/* ---- Finding and loading blocks ---- */
 
 /* Every lane has the same set already. The shuffles prove that to ptxas, which then keeps the loop's
  * state in uniform registers and compiles no second path for a diverged warp. */
@@ -185,11 +156,6 @@ INLINE listed_block next_block(const warp_state *w, block_set *set) {
     int32_t bit = take_last(&set->visit);
     block.index = set->first + bit, block.edge = set->edges >> bit & 1, block.masked = set->masked >> bit & 1;
     return block;
-}
-
-/* The offset of the buffer `ahead` places after number `stage`. */
-INLINE uint32_t ring_buffer(uint32_t stage, uint32_t ahead) {
-    return (stage + ahead >= DEPTH ? stage + ahead - DEPTH : stage + ahead) * BUFFER_BYTES;
 }
 
 /* From the buffer of one block's K to that of the next. */
@@ -218,14 +184,125 @@ INLINE void refill(warp_state *w, bool values, listed_block block, uint32_t buff
     copy_commit();
 }
 
+#if PLANES
+
+/* ---- A block of fp32 on wgmma ---- */
+
+/* Between two blocks, the next one's K is in its planes and its V on the way to the only buffer. */
+INLINE void split_keys(warp_state *w, listed_block block) {
+    if (block.index != NO_BLOCK) split_block(&w->copies, shared_address(w->s->k_planes));
+    refill(w, true, block, 0);
+}
+
+INLINE void load_first_block(warp_state *w, listed_block block) {
+    refill(w, false, block, 0);
+    split_queries(w->t, &w->job->tile, shared_address(w->s->q));
+    split_keys(w, block);
+}
+
+/* Each product runs while the warps split the other's next operand. */
+INLINE void run_block(warp_state *w, listed_block block, listed_block next, uint32_t stage) {
+    strip_scores scores[STRIPS];
+    strip_weights weights[STRIPS];
+    plane_product product;
+    (void)stage;
+
+    prepare(w, next);
+    await_planes();
+    issue_plane_scores(scores[0], shared_address(w->s->q) + (uint32_t)(w->row & -64) * 128,
+                       shared_address(w->s->k_planes));
+    split_block(&w->copies, shared_address(w->s->v_planes));
+    refill(w, false, next, 0);
+    WGMMA_WAIT(0);
+    pin_floats(scores[0], V_KEYS / 2);
+    weigh_products(w, weights, scores, block.index * V_KEYS, block);
+    split_weights(&product, weights[0]);
+
+    await_planes();
+    issue_plane_values(&product, shared_address(w->s->v_planes));
+    split_keys(w, next);
+    finish_plane_values(&product, w->out[0]);
+}
+
+#else
+
+/* ---- A block on mma.sync ---- */
+
+INLINE void dequantize_scores(const warp_state *w, strip_scores *scores, int32_t first_key) {
+    FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
+        float scale =
+            scale_of_keys(&w->t->problem.k_scale, w->job, first_key + group * SCALE_KEYS, w->k_scale);
+        FOR_UNROLLED (strip, STRIPS) {
+            float factor[2];
+            FOR_UNROLLED (r, 2) factor[r] = scale * w->s->row_factors[lane_row(w->row + 16 * strip, r)];
+            scale_rows(scores[strip] + group * SCALE_KEYS / 2, SCALE_KEYS, factor);
+        }
+    }
+}
+
+INLINE void find_products(const warp_state *w, strip_scores *scores, uint32_t buffer, int32_t first_key) {
+    uint32_t q = w->fragments.q, k = w->fragments.k + buffer;
+    if (BYTES) {
+        WITH_BYTE_TYPE(w->t->problem.k.dtype, multiply_keys, scores, q, k);
+        dequantize_scores(w, scores, first_key);
+    } else if (FLOATS) {
+        float_rows queries = {q, Q_PITCH, 128}, keys = {k, KV_PITCH, 128};
+        multiply_float_keys((float *)scores, STRIPS, WARP_KEYS, V_DIM, queries, keys);
+    } else {
+        multiply_keys(MMA_TYPE, scores, q, k);
+    }
+}
+
+INLINE void find_weights(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
+                         listed_block block) {
+    strip_scores scores[STRIPS];
+    find_products(w, scores, buffer, first_key);
+    weigh_products(w, weights, scores, first_key, block);
+}
+
+/* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
+INLINE bool adopt_value_scale(warp_state *w, int32_t first_key) {
+    float scale = scale_of_keys(&w->t->problem.v_scale, w->job, first_key, w->units.unit);
+    if (scale == w->units.unit) return true;
+    float ratio = change_unit(&w->units, scale), factor[2] = {ratio, ratio};
+    if (ratio == 0) return false;
+    FOR_UNROLLED (strip, STRIPS) scale_rows(w->out[strip], WARP_COLUMNS, factor);
+    return true;
+}
+
+INLINE void add_values(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key) {
+    uint32_t v = w->fragments.v + buffer;
+    float_rows floats = {v, KV_PITCH, 128};
+    FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
+        if (FLOATS) /* which have a single group */
+            multiply_float_values((float *)w->out, STRIPS, WARP_KEYS, WARP_COLUMNS, (uint32_t *)weights,
+                                  floats);
+        else if (!BYTES)
+            multiply_values(MMA_TYPE, w->out, weights, v, group * SCALE_KEYS);
+        else if (!w->t->problem.v_scale.block ||
+                 any_lane(adopt_value_scale(w, first_key + group * SCALE_KEYS)))
+            WITH_BYTE_TYPE(w->t->problem.v.dtype, multiply_values, w->out, weights, v, group * SCALE_KEYS);
+    }
+}
+
+/* The offset of the buffer `ahead` places after number `stage`. */
+INLINE uint32_t ring_buffer(uint32_t stage, uint32_t ahead) {
+    return (stage + ahead >= DEPTH ? stage + ahead - DEPTH : stage + ahead) * BUFFER_BYTES;
+}
+
+INLINE void load_first_block(warp_state *w, listed_block block) {
+    refill(w, false, block, ring_buffer(0, 0));
+    if (V_LATENT || DEPTH == 3) refill(w, true, block, ring_buffer(0, !V_LATENT));
+    if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
+}
+
 /* Afterwards the oldest operand is complete, and no warp still reads the one before. */
 INLINE void await_operand(void) {
     COPY_WAIT(DEPTH - 2);
     sync_block();
 }
 
-/* `stage` is the buffer of the block's K. */
-INLINE void run_block(warp_state *w, listed_block block, listed_block next, uint32_t stage) {
+INLINE void run_block_in_halves(warp_state *w, listed_block block, listed_block next, uint32_t stage) {
     int32_t first_key = block.index * V_KEYS + w->key;
     bool works = first_key < w->reach;
     strip_weights weights[STRIPS];
@@ -252,24 +329,31 @@ INLINE void run_latent_block(warp_state *w, listed_block block, listed_block nex
     add_values(w, weights, ring_buffer(stage, 0), first_key);
 }
 
+/* `stage` is the buffer of the block's K. */
+INLINE void run_block(warp_state *w, listed_block block, listed_block next, uint32_t stage) {
+    if (V_LATENT)
+        run_latent_block(w, block, next, stage);
+    else
+        run_block_in_halves(w, block, next, stage);
+}
+
+#endif
+
+/* ---- The blocks of a tile ---- */
+
 INLINE void run_blocks(warp_state *w, block_set set) {
     listed_block block = next_block(w, &set);
-    if (!BYTES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
+    if (!BYTES && !PLANES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
     w->copies = start_copies(&w->t->problem, &w->job->tile, shared_address(w->s->ring));
     prepare(w, block);
-    refill(w, false, block, ring_buffer(0, 0));
-    if (V_LATENT || DEPTH == 3) refill(w, true, block, ring_buffer(0, !V_LATENT));
-    if (BYTES) stage_queries(w->t, &w->job->tile, w->s);
+    load_first_block(w, block);
     begin_rows(w);
 
     strip_aside aside[STRIPS];
     sum_length summed = {0, 0};
     NO_UNROLL for (uint32_t stage = 0; block.index != NO_BLOCK; stage = next_stage(stage)) {
         listed_block next = next_block(w, &set);
-        if (V_LATENT)
-            run_latent_block(w, block, next, stage);
-        else
-            run_block(w, block, next, stage);
+        run_block(w, block, next, stage);
         block = next;
         uint32_t moves = plan_moves(&summed, V_KEYS, block.index == NO_BLOCK);
         if (RARELY(moves)) move_warp_sums(w, moves, aside);

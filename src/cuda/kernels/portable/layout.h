@@ -3,7 +3,11 @@
 #define FOVEA_CUDA_KERNELS_PORTABLE_LAYOUT_H
 
 #include "cuda/kernels/kernel.h"
+#include "cuda/tile/fragment.h"
 #include "cuda/tile/key_blocks.h"
+
+/* The row multiplies fp32 with wgmma; see portable/planes.h. */
+#define PLANES (V_FAMILY == FAMILY_HOPPER_F32)
 
 enum {
     WARPS = V_THREADS / 32,
@@ -19,16 +23,24 @@ enum {
 
     /* K and V have 8 bits, and are widened in registers; see portable/bytes.h. */
     BYTES = V_K_TYPE == ANY_8_BIT,
+    FLOATS = V_K_TYPE == FOVEA_F32, /* see tile/floats.h */
     MMA_TYPE = BYTES ? (int)FOVEA_F16 : (int)V_K_TYPE,
-    ELEMENT_BYTES = BYTES ? 1 : 2,
+    ELEMENT_BYTES = BYTES    ? 1
+                    : FLOATS ? 4
+                             : 2,
     /* A latent kernel keeps q_v before each row of Q, and V before each row of K. */
     LATENT_BYTES = V_LATENT ? 2 * V_DIM_V : 0,
-    Q_PITCH = LATENT_BYTES + 2 * V_DIM,
+    Q_PITCH = LATENT_BYTES + (PLANES   ? 6
+                              : FLOATS ? 4
+                                       : 2) *
+                                 V_DIM,
     KV_PITCH = LATENT_BYTES + ELEMENT_BYTES * V_DIM,
 
     /* Blocks of K and V alternate in a ring of buffers, of which all but one are loading. */
     BUFFER_BYTES = V_KEYS * KV_PITCH,
-    DEPTH = V_ROWS * Q_PITCH + 3 * BUFFER_BYTES < V_SHARED_KB * 1024 ? 3 : 2
+    DEPTH = PLANES                                                     ? 1
+            : V_ROWS * Q_PITCH + 3 * BUFFER_BYTES < V_SHARED_KB * 1024 ? 3
+                                                                       : 2
 };
 
 /* A tile, and what one warp works out about it for all. */
@@ -40,6 +52,9 @@ typedef struct {
 
 typedef struct {
     uint8_t q[V_ROWS * Q_PITCH], ring[DEPTH][BUFFER_BYTES];
+#if PLANES
+    uint8_t k_planes[V_KEYS * Q_PITCH], v_planes[V_KEYS * Q_PITCH];
+#endif
     job jobs[2]; /* the next is written while slower warps still store the current one's rows */
     float row_factors[BYTES ? V_ROWS : 1];
 } shared_state;
@@ -61,12 +76,6 @@ INLINE uint32_t chunk_offset(int32_t row, int32_t chunk, int32_t pitch) {
 /* From the address of chunk 0 or 1 of a row, that of the chunk 2 `slice` further on. */
 INLINE uint32_t slice_address(uint32_t address, int slice) {
     return (address ^ slice % 4 * 32) + slice / 4 * 128;
-}
-
-/* The same value, which ptxas must now keep in a register. It would otherwise work it out again from the
- * thread's index at every step. */
-INLINE uint32_t kept(uint32_t x) {
-    return (uint32_t)shuffle((int32_t)x, lane_index());
 }
 
 #endif

@@ -4,10 +4,11 @@
 #define FOVEA_CUDA_KERNELS_PORTABLE_PRODUCTS_H
 
 #include "cuda/kernels/portable/bytes.h"
+#include "cuda/tile/floats.h"
 #include "ptx/mma.h"
 
 typedef float strip_scores[WARP_KEYS / 2];
-typedef uint32_t strip_weights[WARP_KEYS / 4];
+typedef uint32_t strip_weights[WARP_KEYS / (FLOATS ? 2 : 4)];
 typedef float strip_out[WARP_COLUMNS / 2];
 
 /* The addresses that a lane gives to its first matrix loads; those of K and V are in the first buffer. */
@@ -19,10 +20,12 @@ typedef struct {
 INLINE fragment_addresses address_fragments(const shared_state *s, int32_t row, int32_t key, int32_t column) {
     int32_t lane = lane_index();
     uint32_t q = shared_address(s->q), ring = shared_address(s->ring);
+    uint32_t v = FLOATS ? key * KV_PITCH + first_float_value(KV_PITCH)
+                        : chunk_offset(key + lane % 16, lane / 16, KV_PITCH);
     fragment_addresses at = {
         kept(q + chunk_offset(row + lane % 16, lane / 16, Q_PITCH)),
         kept(ring + chunk_offset(key + lane % 8 + lane / 16 * 8, lane / 8 % 2, KV_PITCH)),
-        kept(ring + chunk_offset(key + lane % 16, lane / 16, KV_PITCH) + (uint32_t)column * ELEMENT_BYTES)};
+        kept(ring + v + (uint32_t)column * ELEMENT_BYTES)};
     return at;
 }
 

@@ -2,9 +2,9 @@
  * combined from their partial results, and the padding. */
 #include "cuda/kernels/kernel.h"
 
-#include "cuda/kernels/support/combine/padding.h"
 #include "cuda/kernels/support/combine/rows.h"
 #include "cuda/tile/output.h"
+#include "cuda/tile/padding.h"
 
 enum { IN_FLIGHT = 16 }; /* loads of partial results that a lane issues before it uses the first */
 
@@ -96,7 +96,8 @@ KERNEL(fv_tiled, t) {
     release_later_kernels();
     /* The matrix kernel let this one start only after everything before it had finished. Only its
      * partial results need waiting for. */
-    if (!lengths_are_static(&a->q_seqs) && !(a->flags & FOVEA_KEEP_PADDING)) clear_padding(t);
+    if (has_padding_to_clear(a))
+        clear_padding(a, !t->epilogue.via_partials && a->out.layout == FOVEA_STRIDED);
     row_list list = t->distribution.kind == STREAM_K ? list_stream_k_rows(t) : list_split_rows(t);
     combine_rows(t, &list);
     /* What follows in the stream waits for this kernel alone. Idle blocks make room for it. */

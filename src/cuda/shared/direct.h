@@ -1,0 +1,81 @@
+/* The parameters of the direct kernels, which have a thread block for each piece of work.
+ *
+ * A run is a sequence's rows that read one KV head: row r is query r / group, and head r % group of the
+ * group. A strip is 16 consecutive rows of a run. */
+#ifndef FOVEA_CUDA_SHARED_DIRECT_H
+#define FOVEA_CUDA_SHARED_DIRECT_H
+
+#include "core/dtypes.h"
+#include "cuda/shared/params.h"
+
+enum {
+    STRIP_ROWS = 16,
+    SHORT_MASK_BYTES = 256, /* of a short kernel's shared memory: a bit for each key */
+    LEAST_STEP_KEYS = 128,  /* in a split */
+    MOST_SHARING_SEQUENCES = 32,
+    MOST_STEP_SPLITS = 64
+};
+
+/* A number with its reciprocal, by which a GPU divides in two instructions rather than thirty. */
+typedef struct {
+    int32_t value;
+    uint32_t reciprocal, shift;
+} fv_divisor;
+
+INLINE fv_divisor make_divisor(int32_t value) {
+    uint32_t shift = 31;
+    while (1u << (shift - 31) < (uint32_t)value) shift++;
+    fv_divisor divisor = {value, (uint32_t)((((uint64_t)1 << shift) - 1) / (uint32_t)value + 1), shift};
+    return divisor;
+}
+
+/* Exact for every x >= 0. */
+INLINE int32_t divide(int32_t x, const fv_divisor *by) {
+    return (int32_t)((uint64_t)(uint32_t)x * by->reciprocal >> by->shift);
+}
+
+/* A view's rows, in bytes. With strides of 32 bits, an address takes a third of the instructions. It is an
+ * integer, because it may point nowhere. */
+typedef struct {
+    uintptr_t start;
+    int64_t entry;
+    int32_t token, head;
+} fv_rows;
+
+INLINE fv_rows rows_of(const fv_view *view) {
+    int64_t bytes = dtype_bytes(view->dtype);
+    fv_rows rows = {(uintptr_t)view->data, view->stride[BATCH] * bytes,
+                    (int32_t)(view->stride[TOKEN] * bytes), (int32_t)(view->stride[HEAD] * bytes)};
+    return rows;
+}
+
+INLINE uintptr_t row_address(const fv_rows *rows, int32_t entry, int32_t token, int32_t head) {
+    return rows->start + (uintptr_t)((uint32_t)entry * rows->entry) +
+           (uintptr_t)((int64_t)token * rows->token) + (uintptr_t)((int64_t)head * rows->head);
+}
+
+typedef struct {
+    /* Thread blocks are numbered [sequence, split, KV head, part]. The parts divide a run's rows, and the
+     * splits of a part its keys. */
+    fv_divisor kv_heads, parts, splits;
+    fv_divisor group;
+    int32_t held_keys;                /* that a short kernel's shared memory has room for */
+    int32_t shares_splits;            /* `splits` are those of the whole batch; see share_splits */
+    int32_t most_splits;              /* that one sequence then gets */
+    int32_t mask_by_key, mask_by_row; /* there is a mask, and all rows of a run share it, or do not */
+    uintptr_t aligned_bias_end; /* past its last element, if it has 16 bits and rows that start on 16 bytes;
+                                   else 0 */
+    int32_t partial_rows;       /* of each block */
+} fv_direct_work;
+
+typedef struct {
+    fv_attention problem;
+    fv_direct_work work;
+    fv_rows q, k, v, out, mask, bias;
+    /* With several splits, each block has an entry of these. */
+    uint64_t *arrivals; /* see kernels/direct/arrivals.h */
+    fv_statistics *partial_statistics;
+    float *partial_out;
+} fv_direct;
+
+#endif
