@@ -62,6 +62,14 @@ bool fv_bias_is_streamable(const fv_attention *a, const fv_variant *kernel) {
     return bias->dtype == a->q.dtype && bias->stride[CHANNEL] == 1 && reach < INT32_MAX;
 }
 
+bool fv_bias_is_mappable(const fv_tiled *t) {
+    const fv_view *bias = &t->problem.bias;
+    for (int axis = BATCH; axis <= HEAD; axis++)
+        if (bias->stride[axis] < 0 || 2 * bias->stride[axis] >= STRIDE_LIMIT) return false;
+    return t->bias_is_aligned && bias->shape[CHANNEL] > 0 && 64 % t->tiling.pack == 0 &&
+           !tiles_have_one_bias_row(t);
+}
+
 bool fv_is_storable(const fv_view *view) {
     bool pairs =
         view->layout == FOVEA_BLOCKED_32 ? view->stride[CHANNEL] % 2 == 0 : view->stride[CHANNEL] == 1;

@@ -2,7 +2,7 @@
 #ifndef FOVEA_CUDA_PLAN_LAYOUTS_H
 #define FOVEA_CUDA_PLAN_LAYOUTS_H
 
-#include "core/problem.h"
+#include "cuda/shared/params.h"
 #include "cuda/shared/variant.h"
 
 enum { ROW_ALIGNMENT = 16 }; /* bytes: what TMA and cp.async ask of every row */
@@ -27,6 +27,9 @@ bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel);
 
 /* Whether there is a bias that kernels/hopper/pipeline/bias.h can load. */
 bool fv_bias_is_streamable(const fv_attention *a, const fv_variant *kernel);
+
+/* Whether it should use the copy engine for that. */
+bool fv_bias_is_mappable(const fv_tiled *t);
 
 /* tile/output.h stores up to four channels, and eight bytes, at a time. */
 bool fv_is_storable(const fv_view *view);

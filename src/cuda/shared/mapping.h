@@ -8,6 +8,9 @@
 
 enum {
     PANEL_BYTES = 128, /* the width of a box of the copy engine, and of its swizzle */
+    /* Columns after each row of a bias in shared memory. They put the rows in different banks, and hold the
+     * end of one that is not aligned. */
+    BIAS_OVERHANG = 8,
     ROW_AXIS = 1 << 30,
     OFFSET_AXIS = 0x7fff0000
 };

@@ -99,6 +99,7 @@ typedef struct {
     int32_t partial_dim;
     int32_t out_bytes;       /* of an element */
     int32_t bias_is_aligned; /* each of its rows starts on 16 bytes */
+    int32_t bias_is_mapped;  /* the copy engine loads it */
 
     /* For each row of the mask and each 32 blocks of keys, two words: the blocks in which any key is
      * true, and those in which all are. Absent when the blocks are not worth classifying. */
@@ -115,12 +116,19 @@ INLINE bool cuts_keys_twice(const fv_attention *a) {
     return a->features & (FEATURE_WINDOW_LEFT | FEATURE_CHUNK);
 }
 
+/* As with a bias for each key. */
+INLINE bool tiles_have_one_bias_row(const fv_tiled *t) {
+    const fv_view *bias = &t->problem.bias;
+    return !bias->stride[TOKEN] && (t->tiling.pack == 1 || !bias->stride[HEAD]);
+}
+
 /* The parameters of Hopper's forward kernels. */
 typedef struct {
     fv_map q, q_v;
     fv_map out; /* a warp's 16 rows at a time; only encoded for a staged epilogue */
     fv_key_maps k, v;
     fv_tiled tiled;
+    tensor_map bias; /* 64 rows at a time; only encoded if tiled.bias_is_mapped */
 } fv_hopper;
 
 #endif

@@ -107,17 +107,28 @@ INLINE void raise_references(softmax_rows *rows, float *factor, const float *sum
     }
 }
 
-/* Any later block. `out` is the accumulated product with V, of `columns` columns. */
+/* Weighs a later block against the references as they stand. False if some row of the warp cannot keep them.
+ */
+INLINE bool try_weights(const softmax_rows *rows, uint32_t *weights, float *sum, const float *scores,
+                        int keys, int dtype, float rate, float limit) {
+    weigh(weights, sum, scores, keys, dtype, rate, rows->offset);
+    return !any_lane(!(sum[0] <= limit && sum[1] <= limit));
+}
+
+/* What must follow then. `out` is the accumulated product with V, of `columns` columns. */
+INLINE void correct_weights(softmax_rows *rows, uint32_t *weights, float *sum, float *scores, int keys,
+                            int dtype, float rate, float limit, float *out, int columns) {
+    float factor[2];
+    raise_references(rows, factor, sum, limit, scores, keys, rate);
+    scale_rows(out, columns, factor);
+    weigh_anew(rows, weights, sum, scores, keys, dtype, rate);
+}
+
 INLINE void softmax_next(softmax_rows *rows, uint32_t *weights, float *scores, int keys, int dtype,
                          float rate, float limit, float *out, int columns) {
     float sum[2];
-    weigh(weights, sum, scores, keys, dtype, rate, rows->offset);
-    if (RARELY(any_lane(!(sum[0] <= limit && sum[1] <= limit)))) {
-        float factor[2];
-        raise_references(rows, factor, sum, limit, scores, keys, rate);
-        scale_rows(out, columns, factor);
-        weigh_anew(rows, weights, sum, scores, keys, dtype, rate);
-    }
+    if (RARELY(!try_weights(rows, weights, sum, scores, keys, dtype, rate, limit)))
+        correct_weights(rows, weights, sum, scores, keys, dtype, rate, limit, out, columns);
     FOR_UNROLLED (r, 2) rows->sum[r] += sum[r];
 }
 

@@ -11,6 +11,7 @@ void all_cases(void) {
     scale_cases();
     promise_cases();
     extreme_cases();
+    bias_cases();
     dropout_cases();
     backward_hard_cases();
     backward_promise_cases();

@@ -14,6 +14,7 @@ void hard_cases(void);
 void scale_cases(void);
 void promise_cases(void);
 void extreme_cases(void);
+void bias_cases(void);
 void append_cases(void);
 void merge_cases(void);
 void quantize_cases(void);

@@ -118,7 +118,13 @@ INLINE void finish_scores(consumer *c, key_block block, bool ends_tile) {
     pin_floats(c->scores, V_KEYS / 2);
     release_operands(c, ends_tile);
     c->first_key = block.first_key;
-    if (V_STREAMS_BIAS) add_streamed_bias(&c->bias, c->scores, c->t);
+    if (V_STREAMS_BIAS) {
+        if (c->t->bias_is_aligned)
+            scale_and_add_bias(&c->bias, c->scores, c->t->problem.scale, true);
+        else
+            scale_and_add_bias(&c->bias, c->scores, c->t->problem.scale, false);
+        hide_by_bias(c->scores, block.first_key, c->t, &current_job(&c->reader)->tile, c->warp_row);
+    }
     make_scores(c->scores, V_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
 }
 
@@ -188,6 +194,25 @@ INLINE void run_capped_step(consumer *c, bool accumulate, bool ends_tile) {
     weigh_next(c);
 }
 
+/* An open block with an aligned bias. A NaN shows in the sum of the weights, so nothing else looks for it. */
+INLINE void run_biased_step(consumer *c, int32_t first_key, bool accumulate, bool ends_tile) {
+    const float limit = weight_limit(V_Q_TYPE, false);
+    float sum[2];
+    issue_step(c, accumulate);
+    WGMMA_WAIT(1);
+    pin_floats(c->scores, V_KEYS / 2);
+    release_operands(c, ends_tile);
+    scale_and_add_bias(&c->bias, c->scores, c->t->problem.scale, true);
+    finish_values(c);
+    if (RARELY(!try_weights(&c->rows, c->weights, sum, c->scores, V_KEYS, V_Q_TYPE, LOG2_E, limit))) {
+        hide_by_bias(c->scores, first_key, c->t, &current_job(&c->reader)->tile, c->warp_row);
+        correct_weights(&c->rows, c->weights, sum, c->scores, V_KEYS, V_Q_TYPE, LOG2_E, limit, c->out,
+                        V_DIM_V);
+    }
+    FOR_UNROLLED (r, 2) c->rows.sum[r] += sum[r];
+    drop_weights(c->weights, V_KEYS, first_key, &c->rules, &c->t->problem);
+}
+
 /* Blocks that need no test, nearly all, have a loop of their own, where every instruction counts. */
 INLINE void run_open_blocks(consumer *c, bool *accumulate, bool only_capped) {
     uint32_t open = take_open_blocks(&c->reader);
@@ -195,6 +220,8 @@ INLINE void run_open_blocks(consumer *c, bool *accumulate, bool only_capped) {
     NO_UNROLL for (int32_t count = count_bits(open); count > 0; count--, *accumulate = true) {
         if (only_capped) {
             run_capped_step(c, *accumulate, count == last);
+        } else if (V_STREAMS_BIAS) {
+            run_biased_step(c, (first + take_last(&open)) * V_KEYS, *accumulate, count == last);
         } else {
             bool needs_keys = V_SERVES(FEATURE_ALIBI | FEATURE_DROPOUT);
             key_block block = {needs_keys ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
@@ -211,7 +238,8 @@ INLINE bool run_blocks(consumer *c) {
     while (continue_sums(&c->reader, aside, &c->rows, c->out, V_DIM_V, c->rules.unit * LOG2_E)) {
         if (V_SERVES(FEATURE_SOFTCAP) && is_only_capped(&c->t->problem))
             run_open_blocks(c, &accumulate, true);
-        else if (V_STREAMS_BIAS || !V_SERVES(FEATURE_BIAS)) /* else it is not worth its length */
+        else if (V_STREAMS_BIAS ? c->t->bias_is_aligned
+                                : !V_SERVES(FEATURE_BIAS)) /* or not worth its length */
             run_open_blocks(c, &accumulate, false);
         if (!c->reader.visit) continue;
         issue_step(c, accumulate);
@@ -283,14 +311,14 @@ KERNEL(fv_hopper, p) {
     if (thread_index() == 0) {
         init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + LOADER_WARPS);
         if (V_STREAMS_BIAS) {
-            FOR_UNROLLED (group, GROUPS) init_bias_ring(&s->bias_barriers[group]);
+            FOR_UNROLLED (group, GROUPS) init_bias_ring(&s->bias_barriers[group], &p->tiled);
         }
     }
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
         produce(p, &s->control, find_rings(s), warp, 1);
-        if (V_STREAMS_BIAS && warp == 3) run_bias_loader(&p->tiled, &s->control.board, bias_ring(s, 0));
+        if (V_STREAMS_BIAS && warp == 3) run_bias_loader(p, &s->control.board, bias_ring(s, 0));
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);
