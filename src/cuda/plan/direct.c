@@ -57,7 +57,7 @@ static uintptr_t aligned_bias_end(const fv_view *bias) {
 }
 
 static fv_direct_plan cut(const fv_attention *a, fv_kernel kernel, int32_t parts, int32_t splits) {
-    bool rows_differ = a->mask.stride[TOKEN] || (a->mask.stride[HEAD] && a->group > 1);
+    bool rows_differ = a->mask.stride[TOKEN] || (a->mask.stride[HEAD] && a->group != 1);
     return (fv_direct_plan){.kernel = kernel,
                             .blocks = (int64_t)a->batch * a->kv_heads * parts * splits,
                             .block_size = fv_whole_block(kernel),

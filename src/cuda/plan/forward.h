@@ -25,7 +25,7 @@ typedef struct {
     int64_t workspace_bound; /* see fovea_plan.workspace_bytes */
 } fv_attention_plan;
 
-fovea_status fv_plan_attention(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin,
+fovea_status fv_plan_attention(const fv_attention *problem, const fv_gpu *gpu, int32_t sm_margin,
                                fv_attention_plan *plan);
 
 INLINE fv_view *operand_of(fv_attention *a, int index) {
