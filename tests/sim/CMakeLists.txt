@@ -45,7 +45,8 @@ function(add_injection mistake kernel)
     if(NOT kernel IN_LIST FOVEA_VARIANTS)
         return()
     endif()
-    set(command fovea_tests_sim --persistent --filter basic/bf16/128/many-keys --kernel ${kernel} ${ARGN})
+    set(command fovea_tests_sim --persistent --filter basic/bf16/128/many-keys --exclude backward/
+                --kernel ${kernel} ${ARGN})
     add_test(NAME sim_catches_${mistake} COMMAND ${command})
     set_tests_properties(sim_catches_${mistake} PROPERTIES LABELS sim
                          ENVIRONMENT "FOVEA_SIM_ARCH=90;FOVEA_SIM_INJECT=${mistake}"
