@@ -6,9 +6,12 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -170,13 +173,37 @@ static void default_count(void) {
     await_threads(3);
 }
 
-/* A program that uses AMX finds its tiles configured as it left them. */
-static void tile_configuration(void) {
-#ifdef __x86_64__
+static bool uses_amx(void) {
     fovea_device_info info = {.size = sizeof info};
     EXPECT(((__typeof__(&fovea_device_describe))dlsym(library, "fovea_device_describe"))(0, &info) ==
            FOVEA_OK);
-    if (strcmp(info.architecture, "amx") != 0) exit(SKIPPED);
+    return strcmp(info.architecture, "amx") == 0;
+}
+
+/* Linux refuses AMX to a process that has a signal stack too small for the tiles. */
+static void make_linux_refuse_tiles(void) {
+#ifdef __x86_64__
+    enum { GET_SUPPORTED = 0x1021, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    static char stack[8192];
+    uint64_t supported = 0;
+    syscall(SYS_arch_prctl, GET_SUPPORTED, &supported);
+    if (supported >> TILE_DATA & 1 &&
+        sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL) == 0 &&
+        syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) != 0)
+        return;
+#endif
+    exit(SKIPPED);
+}
+
+static void without_tiles(void) {
+    EXPECT(!uses_amx());
+    check_call();
+}
+
+/* A program that uses AMX finds its tiles configured as it left them. */
+static void tile_configuration(void) {
+    if (!uses_amx()) exit(SKIPPED);
+#ifdef __x86_64__
     uint8_t before[64] = {[0] = 1, [16] = 32, [48] = 5}, after[64];
     __asm__ volatile("sttilecfg %0" : "=m"(after));
     EXPECT(after[0] == 0);
@@ -184,15 +211,13 @@ static void tile_configuration(void) {
     attend(expected, 1);
     __asm__ volatile("sttilecfg %0" : "=m"(after));
     EXPECT(memcmp(before, after, sizeof before) == 0);
-#else
-    exit(SKIPPED);
 #endif
 }
 
 int main(int count, char **words) {
     const struct {
         const char *name;
-        void (*run)(void);
+        void (*run)(void), (*before_loading)(void);
     } scenarios[] = {{"fork", fork_after_calls},
                      {"fork_after_region", fork_after_own_region},
                      {"unload", unload},
@@ -201,14 +226,16 @@ int main(int count, char **words) {
                      {"one_team", one_team},
                      {"callers", concurrent_callers},
                      {"default", default_count},
-                     {"tiles", tile_configuration}};
+                     {"tiles", tile_configuration},
+                     {"tiles_refused", without_tiles, make_linux_refuse_tiles}};
     EXPECT(count == 3);
     library_path = words[2];
     alarm(PATIENCE_S);
     for (int i = 0; i < ELEMENTS; i++) input[i] = (uint16_t)(0x3e00 + i * 37 % 0x180);
-    load_library();
     for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++) {
         if (strcmp(words[1], scenarios[i].name) != 0) continue;
+        if (scenarios[i].before_loading) scenarios[i].before_loading();
+        load_library();
         scenarios[i].run();
         return EXIT_SUCCESS;
     }
