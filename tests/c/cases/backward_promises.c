@@ -198,6 +198,10 @@ static void workspace_is_bounded(void) {
             fail("%d x %d x %d needs more workspace than %d x %d x %d", small[0], small[1], small[2],
                  large[0], large[1], large[2]);
     }
+    /* No matrix of scores is kept, even for d_bias. */
+    const uint64_t tokens = 1 << 18;
+    EXPECT(workspace_bytes(k, 1, tokens, tokens, 0) < tokens * tokens * k.kv_heads * k.group);
+    k.biased = false; /* no memory holds a bias for the sizes below */
     /* Four times the tokens take about four times the memory, and not sixteen. Both sizes are past the
      * step at which long sums begin to go through fp32. */
     EXPECT(workspace_bytes(k, 1, 1 << 22, 1 << 22, 0) <= 5 * workspace_bytes(k, 1, 1 << 20, 1 << 20, 0));
