@@ -66,11 +66,12 @@ static void factor_cases(const char *name, problem p) {
     CASE ("extremes/scale/%s/zero-keys", name) {
         p.scale = 1e35f;
         fovea_attention_args a = make_attention(&p);
-        set_all(&a.q, 6e4);
+        set_all(&a.q, p.q.dtype == FOVEA_E4M3 ? 448 : 6e4);
         set_all(&a.k, 0);
         check_attention(&a);
     }
-    for (int power = -100; power <= 100 && p.q.dtype != FOVEA_F16; power += 200) {
+    bool has_range = p.q.dtype != FOVEA_F16 && p.q.dtype != FOVEA_E4M3;
+    for (int power = -100; power <= 100 && has_range; power += 200) {
         CASE ("extremes/scale/%s/2^%d", name, power) {
             p.scale = ldexpf(0.125f, power);
             fovea_attention_args a = make_attention(&p);
@@ -143,7 +144,8 @@ void extreme_cases(void) {
     const problem prefill = {.queries = {140}, .keys = {300}},
                   split = {.queries = {4}, .keys = {600}, .splits = 3},
                   brief = {.queries = {20}, .keys = {40}, .q = {FOVEA_F16}},
-                  f32 = {.queries = {40}, .keys = {100}, .q = {FOVEA_F32}};
+                  f32 = {.queries = {40}, .keys = {100}, .q = {FOVEA_F32}},
+                  e4m3 = {.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .no_lse = true};
     nan_cases("prefill", prefill);
     nan_cases("split", split);
     nan_cases("brief", brief);
@@ -152,7 +154,7 @@ void extreme_cases(void) {
     nan_cases("row-max", (problem){.queries = {70}, .keys = {200}, .row_max = true});
     nan_cases("split-row-max", (problem){.queries = {4}, .keys = {600}, .splits = 3, .row_max = true});
     nan_cases("e4m3", (problem){.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .row_max = true});
-    nan_cases("linear", (problem){.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .no_lse = true});
+    nan_cases("linear", e4m3);
     score_cases("prefill", prefill);
     score_cases("split", split);
     score_cases("f32", f32);
@@ -160,6 +162,7 @@ void extreme_cases(void) {
     factor_cases("split", split);
     factor_cases("brief", brief);
     factor_cases("f32", f32);
+    factor_cases("e4m3", e4m3);
     infinity_cases("prefill", prefill);
     infinity_cases("split", split);
     infinity_cases("f32", f32);
