@@ -49,8 +49,8 @@ bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
     if (kv->offsets || kv->starts || (kv->v_pages && kv->page_size % kernel->keys)) return false;
     fv_view turned = a->v;
     turned.stride[TOKEN] = a->v.stride[CHANNEL];
-    turned.stride[CHANNEL] = a->v.stride[TOKEN];
-    turned.shape[CHANNEL] = ROW_ALIGNMENT; /* any number of keys will do */
+    turned.stride[CHANNEL] = a->v.shape[TOKEN] == 1 ? 1 : a->v.stride[TOKEN]; /* a lone key has no stride */
+    turned.shape[CHANNEL] = ROW_ALIGNMENT;                                    /* any number of keys will do */
     return turned.stride[TOKEN] != 0 && fv_is_loadable(&turned);
 }
 
