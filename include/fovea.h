@@ -74,15 +74,26 @@ typedef enum fovea_dtype {
     FOVEA_I8 = 6,
     FOVEA_I32 = 7,
     FOVEA_BOOL = 8, /* one byte; anything but zero is true */
-    FOVEA_BIT = 9   /* element e is bit e % 8 of byte e / 8; strides count bits, and the last is 1 */
+    FOVEA_BIT = 9,  /* element e is bit e % 8 of byte e / 8; strides count bits, and the last is 1 */
+
+    /* For caches. Element e is in byte e / 2, in the low half if e is even. Strides count elements; a row
+     * starts on a byte and has an even number of adjacent channels, or the layout FOVEA_FOLDED_32. */
+    FOVEA_I4 = 10,        /* -8 to 7, in two's complement */
+    FOVEA_I4_BIASED = 11, /* the same values, stored plus 8 */
+    FOVEA_E2M1 = 12,      /* FP4; the largest value is 6 */
+
+    FOVEA_E8M0 = 13 /* for row scales: byte b is 2^(b - 127), and 255 is NaN */
 } fovea_dtype;
 
 /* "f32", "bf16", "e4m3" and so on; null for a value that is not a type. */
 FOVEA_API const char *fovea_dtype_name(fovea_dtype dtype);
 
 typedef enum fovea_layout {
-    FOVEA_STRIDED = 0,   /* channel c is at c * stride[3] */
-    FOVEA_BLOCKED_32 = 1 /* channel c is at c / 32 * stride[3] + c % 32; 8-bit types only */
+    FOVEA_STRIDED = 0,    /* channel c is at c * stride[3] */
+    FOVEA_BLOCKED_32 = 1, /* channel c is at c / 32 * stride[3] + c % 32; 8-bit types only */
+    /* Channel c is at c / 32 * stride[3] + c % 16 * 2 + c / 16 % 2, so c and c + 16 share a byte; 4-bit types
+     * only, in whole blocks of 32. */
+    FOVEA_FOLDED_32 = 2
 } fovea_layout;
 
 /* A factor for each token of a tensor: `value` times an optional entry of `data`. Token t of
@@ -111,7 +122,7 @@ typedef struct fovea_tensor {
     int32_t layout; /* a fovea_layout */
     int64_t shape[4];
     int64_t stride[4]; /* in elements; may be negative, or zero in an input */
-    fovea_scale scale; /* 8-bit types only: the real value is the stored one times this */
+    fovea_scale scale; /* 8 and 4 bits only: the real value is the stored one times this */
     uint64_t reserved[2];
 } fovea_tensor;
 
@@ -238,8 +249,8 @@ typedef struct fovea_append_args {
     fovea_executor on;
 
     fovea_tensor k, v; /* the new tokens */
-    /* Of the new tokens' type, or 8-bit: values are then divided by the cache's scale, rounded to
-     * nearest even and saturated. Omit `v` and `v_cache` when V is a view of K. */
+    /* Of the new tokens' type, or a narrower one. With 8 or 4 bits, values are divided by the cache's
+     * scales, rounded to nearest even and saturated. Omit `v` and `v_cache` when V is a view of K. */
     fovea_tensor k_cache, v_cache;
 
     int64_t batch; /* the number of sequences; needed only when the new tokens are packed */
@@ -258,6 +269,12 @@ typedef struct fovea_append_args {
     const int32_t *positions;
     fovea_tensor q, q_out; /* optional; `q_out` may be `q`. With 8 bits they share a type and a scale */
     fovea_sequences q_seqs;
+
+    /* Optional, as in fovea_attention_args but not broadcast. The entries of the new rows are computed: a
+     * group's largest magnitude, over the type's largest value and the cache's `scale`. For 4-bit integers
+     * it is the value of that magnitude over -8. An e8m0 entry has no sign, and is rounded up. A group that
+     * holds NaN or an infinity gets NaN. */
+    fovea_tensor k_row_scales, v_row_scales;
 } fovea_append_args;
 
 #define FOVEA_APPEND_ARGS(...) FOVEA_ARGS(fovea_append_args, __VA_ARGS__)
@@ -286,8 +303,9 @@ typedef struct fovea_attention_args {
     uint32_t flags;
     fovea_executor on;
 
-    /* Q, K and V share a floating-point type; or Q and K are i8 and V any 8-bit type; or Q has 16
-     * bits and K and V share an FP8 type. `out` is f32, f16, bf16 or 8-bit, whatever the inputs. */
+    /* Q, K and V share a floating-point type; or Q and K are i8 and V any 8-bit type; or Q has 16 or
+     * 32 bits, and K and V each have Q's type or a narrower one. `out` is f32, f16, bf16 or 8-bit,
+     * whatever the inputs. */
     fovea_tensor q;   /* [batch, queries, heads, dim] */
     fovea_tensor k;   /* [batch, keys, kv_heads, dim] */
     fovea_tensor v;   /* [batch, keys, kv_heads, dim_v] */
@@ -332,6 +350,13 @@ typedef struct fovea_attention_args {
     /* [2], optional: added to the seed and to the offset when the call runs, so that each replay of a
      * graph can drop other weights. */
     const uint64_t *dropout_state;
+
+    /* Scales that are stored with the rows of an 8-bit or 4-bit `k` or `v`, and so follow pages and slots.
+     * Each is optional: f32, f16, e4m3 or e8m0 [entries, rows, kv_heads, groups], where the first three axes
+     * are those of `k` or are broadcast. Channel c is multiplied by entry c / (channels / groups), which may
+     * be negative, as well as by the tensor's `scale`. They may lie between the rows. Not for 8-bit queries.
+     */
+    fovea_tensor k_row_scales, v_row_scales;
 } fovea_attention_args;
 
 #define FOVEA_ATTENTION_ARGS(...) FOVEA_ARGS(fovea_attention_args, __VA_ARGS__)
@@ -383,7 +408,7 @@ typedef struct fovea_backward_args {
 
     /* The forward call, with the `out` and `lse` that it wrote; an f32 `out` gives a more exact `dq`. Of
      * its executor only the device counts, which must be this call's. There are no gradients for 8-bit
-     * tensors, `pages`, `slots`, `q_v`, `out_scale` or `append`. */
+     * tensors, mixed types, `pages`, `slots`, `q_v`, `out_scale` or `append`. */
     const fovea_attention_args *forward;
     fovea_tensor d_out; /* of q's type and out's shape */
     fovea_tensor d_lse; /* f32, of lse's shape; optional */

@@ -23,6 +23,7 @@ static const char *feature_name(uint32_t feature) {
     case FEATURE_OUT_SCALES: return "out_scale.data";
     case FEATURE_PAGES: return "pages";
     case FEATURE_LATENT: return "q_v";
+    case FEATURE_SCALED_CACHE: return "a scaled cache";
     case FEATURE_DROPOUT: return "dropout";
     case FEATURE_D_BIAS: return "d_bias";
     default: return "one of the call's options";

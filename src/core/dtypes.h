@@ -7,19 +7,24 @@
 #include "fovea.h"
 
 /* DTYPE(constant, name, bits, kind, the largest finite value of a type that saturates) */
-#define DTYPES(DTYPE)                          \
-    DTYPE(FOVEA_F32, "f32", 32, FLOAT, 0)      \
-    DTYPE(FOVEA_F16, "f16", 16, FLOAT, 0)      \
-    DTYPE(FOVEA_BF16, "bf16", 16, FLOAT, 0)    \
-    DTYPE(FOVEA_E4M3, "e4m3", 8, FLOAT, 448)   \
-    DTYPE(FOVEA_E5M2, "e5m2", 8, FLOAT, 57344) \
-    DTYPE(FOVEA_I8, "i8", 8, INTEGER, 127)     \
-    DTYPE(FOVEA_I32, "i32", 32, INDEX, 0)      \
-    DTYPE(FOVEA_BOOL, "bool", 8, TRUTH, 0)     \
-    DTYPE(FOVEA_BIT, "bit", 1, TRUTH, 0)
+#define DTYPES(DTYPE)                                 \
+    DTYPE(FOVEA_F32, "f32", 32, FLOAT, 0)             \
+    DTYPE(FOVEA_F16, "f16", 16, FLOAT, 0)             \
+    DTYPE(FOVEA_BF16, "bf16", 16, FLOAT, 0)           \
+    DTYPE(FOVEA_E4M3, "e4m3", 8, FLOAT, 448)          \
+    DTYPE(FOVEA_E5M2, "e5m2", 8, FLOAT, 57344)        \
+    DTYPE(FOVEA_I8, "i8", 8, INTEGER, 127)            \
+    DTYPE(FOVEA_I32, "i32", 32, INDEX, 0)             \
+    DTYPE(FOVEA_BOOL, "bool", 8, TRUTH, 0)            \
+    DTYPE(FOVEA_BIT, "bit", 1, TRUTH, 0)              \
+    DTYPE(FOVEA_I4, "i4", 4, NIBBLE, 7)               \
+    DTYPE(FOVEA_I4_BIASED, "i4_biased", 4, NIBBLE, 7) \
+    DTYPE(FOVEA_E2M1, "e2m1", 4, NIBBLE, 6)           \
+    DTYPE(FOVEA_E8M0, "e8m0", 8, POWER, 0)
 
-/* Q, K, V and the output hold floats or integers; row ranges hold indices, and masks truths. */
-enum { KIND_FLOAT, KIND_INTEGER, KIND_INDEX, KIND_TRUTH };
+/* Q, K, V and the output hold floats or integers; row ranges hold indices, and masks truths. Only a cache
+ * holds nibbles, and only the scales of its rows hold powers; see rules/cache.h. */
+enum { KIND_FLOAT, KIND_INTEGER, KIND_INDEX, KIND_TRUTH, KIND_NIBBLE, KIND_POWER };
 
 /* Sets of types. */
 #define TYPE(dtype) (1u << (dtype))
@@ -27,6 +32,7 @@ enum { KIND_FLOAT, KIND_INTEGER, KIND_INDEX, KIND_TRUTH };
 #define IF_32_BITS(dtype, name, bits, kind, largest) IF_BITS(32, dtype, bits)
 #define IF_16_BITS(dtype, name, bits, kind, largest) IF_BITS(16, dtype, bits)
 #define IF_8_BITS(dtype, name, bits, kind, largest) IF_BITS(8, dtype, bits)
+#define IF_4_BITS(dtype, name, bits, kind, largest) IF_BITS(4, dtype, bits)
 #define IF_FLOAT(dtype, name, bits, kind, largest) | (KIND_##kind == KIND_FLOAT ? TYPE(dtype) : 0)
 #define IF_INTEGER(dtype, name, bits, kind, largest) | (KIND_##kind == KIND_INTEGER ? TYPE(dtype) : 0)
 enum {
@@ -35,7 +41,11 @@ enum {
     TYPES_16_BIT = TYPES_NUMERIC & (0 DTYPES(IF_16_BITS)),
     TYPES_8_BIT = TYPES_NUMERIC & (0 DTYPES(IF_8_BITS)),
     TYPES_WIDE = TYPES_16_BIT | (TYPES_FLOAT & (0 DTYPES(IF_32_BITS))),
-    TYPES_FP8 = TYPES_8_BIT & TYPES_FLOAT
+    TYPES_FP8 = TYPES_8_BIT & TYPES_FLOAT,
+    TYPES_4_BIT = 0 DTYPES(IF_4_BITS),
+    TYPES_NARROW = TYPES_8_BIT | TYPES_4_BIT, /* which take scales */
+    TYPES_CACHE = TYPES_WIDE | TYPES_NARROW,
+    TYPES_ROW_SCALE = TYPE(FOVEA_F32) | TYPE(FOVEA_F16) | TYPE(FOVEA_E4M3) | TYPE(FOVEA_E8M0)
 };
 
 INLINE bool type_is_in(int dtype, uint32_t types) {

@@ -35,6 +35,9 @@ enum {
     /* Where the operands come from. */
     FEATURE_PAGES = 1 << 24,
     FEATURE_LATENT = 1 << 25, /* q_v */
+    /* Q has 16 or 32 bits, and there are row scales, or K and V are neither both of Q's type nor, beside 16
+     * bits, both of one FP8 type. */
+    FEATURE_SCALED_CACHE = 1 << 28,
 
     /* Training. */
     FEATURE_DROPOUT = 1 << 26,

@@ -71,6 +71,7 @@ typedef struct {
     int32_t splits; /* 0 lets the back end choose */
     float scale, softcap;
     fv_dropout dropout;
+    fv_view k_row_scales, v_row_scales; /* see rules/cache.h */
 } fv_attention;
 
 typedef struct {
@@ -84,6 +85,7 @@ typedef struct {
 
 typedef struct {
     fv_view k, v, k_cache, v_cache, cos, sin, q, q_out;
+    fv_view k_row_scales, v_row_scales;
     fv_scale k_scale, v_scale; /* of the caches */
     fv_sequences new_seqs, cache_seqs, q_seqs;
     const int64_t *destinations;
@@ -136,7 +138,7 @@ INLINE int64_t row_offset(const fv_view *view, int32_t entry, int32_t token, int
     return entry * view->stride[BATCH] + token * view->stride[TOKEN] + head * view->stride[HEAD];
 }
 
-/* Elements from a row's start to one of its channels. */
+/* Elements from a row's start to one of its channels, which have 8 bits or more. */
 INLINE int64_t channel_offset(const fv_view *view, int32_t channel) {
     if (view->layout == FOVEA_BLOCKED_32) return channel / 32 * view->stride[CHANNEL] + channel % 32;
     return channel * view->stride[CHANNEL];

@@ -9,8 +9,19 @@ typedef struct {
     int64_t task_rows;
 } job;
 
+static void run_coding_move(const fv_append *a, const fv_move *move) {
+    fv_group_part part = {.members = 1};
+    for (part.head = 0; part.head < move->from->shape[HEAD]; part.head++)
+        for (part.group = 0; part.group < count_groups(move->row_scales); part.group++)
+            write_part(a, move, part, measure_part(a, move, part));
+}
+
 static void run_move(const fv_append *a, const fv_move *move) {
     if (!move->to) return;
+    if (move->row_scales) {
+        run_coding_move(a, move);
+        return;
+    }
     const fv_view *from = move->from, *to = move->to;
     int64_t bytes = dtype_bytes(to->dtype);
     int32_t rotated = 2 * move->pairs, others = from->shape[CHANNEL] - rotated;

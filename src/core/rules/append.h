@@ -3,16 +3,18 @@
 #ifndef FOVEA_CORE_RULES_APPEND_H
 #define FOVEA_CORE_RULES_APPEND_H
 
-#include "core/rules/channel.h"
+#include "core/rules/cache.h"
 #include "core/rules/owner.h"
 
 /* All heads of one token, on their way from one tensor to another. */
 typedef struct {
-    const fv_view *from, *to; /* `to` is null when there is nothing to move */
-    int64_t source, target;   /* offsets of head 0 */
-    const fv_scale *scale;    /* divides the values; may be null */
-    int32_t sequence, token;  /* which of its entries */
-    int32_t pairs, position;  /* rotated pairs of channels, and their row in cos and sin */
+    const fv_view *from, *to;  /* `to` is null when there is nothing to move */
+    int64_t source, target;    /* offsets of head 0 */
+    const fv_scale *scale;     /* divides the values; may be null */
+    int32_t sequence, token;   /* which of its entries */
+    int32_t pairs, position;   /* rotated pairs of channels, and their row in cos and sin */
+    const fv_view *row_scales; /* null unless `to` is_coded */
+    int64_t scales_target;     /* the offset of head 0 in them */
 } fv_move;
 
 typedef struct {
@@ -59,6 +61,12 @@ INLINE void add_rotation(const fv_append *a, int32_t token, fv_move *move) {
     move->position = min_i32(clamp_i32(a->positions[move->sequence], 0, last) + token, last);
 }
 
+INLINE void add_coding(const fv_view *row_scales, fv_place place, fv_move *move) {
+    if (!move->to || !is_coded(move->to, row_scales)) return;
+    move->row_scales = row_scales;
+    move->scales_target = head_offset(row_scales, place, 0);
+}
+
 /* The moves of one of k's rows, and of the same row of v. */
 INLINE void plan_token(const fv_append *a, int64_t row, fv_move *k, fv_move *v) {
     fv_owner owner = find_owner(&a->k, &a->new_seqs, a->batch, row);
@@ -78,6 +86,8 @@ INLINE void plan_token(const fv_append *a, int64_t row, fv_move *k, fv_move *v) 
                      .sequence = owner.sequence,
                      .token = to.token};
     add_rotation(a, owner.token, &key);
+    add_coding(&a->k_row_scales, to.k, &key);
+    add_coding(&a->v_row_scales, to.v, &value);
     *k = key;
     *v = value;
 }
@@ -138,6 +148,56 @@ INLINE void move_unit(const fv_append *a, const fv_move *move, fv_head_move head
         store_channel(to, head.target, partner, divide_by_scale(first, head.divisor));
     }
     store_channel(to, head.target, channel, divide_by_scale(value, head.divisor));
+}
+
+/* ---- Into a cache that is_coded: a group of channels at a time, which is measured and then written ---- */
+
+/* A channel after its rotation, over the cache's fv_scale. */
+INLINE float moved_value(const fv_append *a, const fv_move *move, fv_head_move head, int32_t channel) {
+    float value = load_channel(move->from, head.source, channel);
+    if (channel < 2 * move->pairs) {
+        bool interleaved = a->flags & FOVEA_ROTARY_INTERLEAVED;
+        int32_t pair = interleaved ? channel / 2 : channel % move->pairs;
+        int32_t partner = interleaved ? channel ^ 1 : (channel + move->pairs) % (2 * move->pairs);
+        float other = load_channel(move->from, head.source, partner);
+        float sine = load_channel(&a->sin, move->position * a->sin.stride[TOKEN], pair);
+        rotate_pair(&value, &other, load_channel(&a->cos, move->position * a->cos.stride[TOKEN], pair),
+                    channel < partner ? sine : -sine);
+    }
+    return divide_by_scale(value, head.divisor);
+}
+
+/* What one of `members` threads does of a group. */
+typedef struct {
+    int32_t head, group;
+    int32_t member, members;
+} fv_group_part;
+
+/* The highest signed_rank in the part. */
+INLINE uint32_t measure_part(const fv_append *a, const fv_move *move, fv_group_part part) {
+    fv_head_move head = plan_head(move, part.head);
+    int32_t channels = group_channels(move->to, move->row_scales);
+    uint32_t highest = 0;
+    for (int32_t c = part.member; c < channels; c += part.members) {
+        uint32_t rank = signed_rank(moved_value(a, move, head, part.group * channels + c));
+        highest = rank > highest ? rank : highest;
+    }
+    return highest;
+}
+
+/* `rank` is the highest of the whole group. */
+INLINE void write_part(const fv_append *a, const fv_move *move, fv_group_part part, uint32_t rank) {
+    const fv_view *to = move->to, *scales = move->row_scales;
+    fv_head_move head = plan_head(move, part.head);
+    float scale = scale_for_rank(to, scales, rank);
+    if (part.member == 0)
+        store_row_scale(scales, move->scales_target + part.head * scales->stride[HEAD], part.group, scale);
+    int32_t bytes = group_channels(to, scales) / byte_channels(to);
+    for (int32_t n = part.group * bytes + part.member; n < (part.group + 1) * bytes; n += part.members) {
+        float first = moved_value(a, move, head, channel_in_byte(to, n, 0));
+        float second = byte_channels(to) == 2 ? moved_value(a, move, head, channel_in_byte(to, n, 1)) : 0;
+        store_byte(to, head.target, n, divide_by_scale(first, scale), divide_by_scale(second, scale));
+    }
 }
 
 #endif

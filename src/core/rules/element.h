@@ -100,7 +100,11 @@ INLINE float load_element(const void *data, int dtype, int64_t index) {
     case FOVEA_I8: return (float)((const int8_t *)data)[index];
     case FOVEA_I32:
     case FOVEA_BOOL:
-    case FOVEA_BIT: break; /* not numeric */
+    case FOVEA_BIT:
+    case FOVEA_I4:
+    case FOVEA_I4_BIASED:
+    case FOVEA_E2M1:
+    case FOVEA_E8M0: break; /* not in TYPES_NUMERIC */
     }
     return NAN;
 }
@@ -115,7 +119,11 @@ INLINE void store_element(void *data, int dtype, int64_t index, float value) {
     case FOVEA_I8: ((int8_t *)data)[index] = float_to_i8(value); break;
     case FOVEA_I32:
     case FOVEA_BOOL:
-    case FOVEA_BIT: break; /* not numeric */
+    case FOVEA_BIT:
+    case FOVEA_I4:
+    case FOVEA_I4_BIASED:
+    case FOVEA_E2M1:
+    case FOVEA_E8M0: break; /* not in TYPES_NUMERIC */
     }
 }
 

@@ -7,9 +7,13 @@ enum { ROTARY_FLAGS = FOVEA_ROTARY_INTERLEAVED | FOVEA_ROTARY_FIXED_QUERY };
 static fovea_status read_tensors(const fovea_append_args *args, bool planning, fv_append *a) {
     /* With a page table each, K and V may draw on one pool. */
     const fv_view *shared_pool = args->cache_seqs.pages.v ? &a->k_cache : NULL;
+    const fv_view *shared_scales = shared_pool ? &a->k_row_scales : NULL;
     const fv_operand operands[] = {
-        {"k_cache", &args->k_cache, &a->k_cache, TYPES_NUMERIC, OUTPUT, NULL},
-        {"v_cache", &args->v_cache, &a->v_cache, TYPES_NUMERIC, OUTPUT | OPTIONAL, shared_pool},
+        {"k_cache", &args->k_cache, &a->k_cache, TYPES_CACHE, OUTPUT, NULL},
+        {"v_cache", &args->v_cache, &a->v_cache, TYPES_CACHE, OUTPUT | OPTIONAL, shared_pool},
+        {"k_row_scales", &args->k_row_scales, &a->k_row_scales, TYPES_ROW_SCALE, OUTPUT | OPTIONAL, NULL},
+        {"v_row_scales", &args->v_row_scales, &a->v_row_scales, TYPES_ROW_SCALE, OUTPUT | OPTIONAL,
+         shared_scales},
         {"q_out", &args->q_out, &a->q_out, TYPES_NUMERIC, OUTPUT | OPTIONAL, NULL},
         {"k", &args->k, &a->k, TYPES_NUMERIC, INPUT, NULL},
         {"v", &args->v, &a->v, TYPES_NUMERIC, OPTIONAL, NULL},
@@ -62,9 +66,9 @@ typedef struct {
 /* Checks that `cache` can hold `tokens`, and gives the scale that their stored values are divided by. */
 static fovea_status read_conversion(pair_names names, const fovea_tensor *tokens, const fovea_tensor *cache,
                                     const fv_append *a, bool planning, fv_scale *scale) {
-    REQUIRE(cache->dtype == tokens->dtype || TYPE(cache->dtype) & TYPES_8_BIT,
-            "%s.dtype is %s; it must be an 8-bit type or that of %s, %s", names.cache,
-            fovea_dtype_name((fovea_dtype)cache->dtype), names.tokens,
+    REQUIRE(can_cache(cache->dtype, tokens->dtype) || TYPE(cache->dtype) & TYPES_8_BIT,
+            "%s.dtype is %s; it must be an 8-bit type, or equal to or narrower than that of %s, %s",
+            names.cache, fovea_dtype_name((fovea_dtype)cache->dtype), names.tokens,
             fovea_dtype_name((fovea_dtype)tokens->dtype));
     fv_scale_rule rule = {a->batch, a->k.shape[HEAD], &a->cache_seqs, KV_BLOCK_MULTIPLE, false, planning};
     TRY(fv_read_scale(names.cache_scale, &cache->scale, rule, scale));
@@ -142,6 +146,10 @@ fovea_status fv_validate_append(const fovea_append_args *args, bool planning, fv
                         problem, planning, &problem->k_scale));
     TRY(read_conversion((pair_names){"v", "v_cache", "v.scale", "v_cache.scale"}, &args->v, &args->v_cache,
                         problem, planning, &problem->v_scale));
+    TRY(fv_check_row_scales("k_row_scales", &args->k_row_scales, &problem->k_row_scales, &problem->k_cache,
+                            true));
+    TRY(fv_check_row_scales("v_row_scales", &args->v_row_scales, &problem->v_row_scales, &problem->v_cache,
+                            true));
     TRY(read_rotary(args, planning, problem));
     return read_queries(args, planning, problem);
 }

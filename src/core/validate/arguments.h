@@ -19,6 +19,11 @@ static inline bool has_type(const fv_view *view, uint32_t types) {
     return type_is_in(view->dtype, types);
 }
 
+/* Whether a cache of one type may stand for values of another. */
+static inline bool can_cache(int cache, int values) {
+    return cache == values || dtype_bits(cache) < dtype_bits(values);
+}
+
 /* Whether a view is absent or has no elements. */
 static inline bool is_empty(const fv_view *view) {
     return !view->shape[BATCH] || !view->shape[TOKEN] || !view->shape[HEAD] || !view->shape[CHANNEL];
@@ -91,6 +96,10 @@ fovea_status fv_read_scale(const char *name, const fovea_scale *given, fv_scale_
 
 /* The factor of a scale that may only be one number; `instead` tells the caller what else to do. */
 fovea_status fv_read_factor(const char *name, const fovea_scale *given, const char *instead, float *factor);
+
+/* `scales` was read from `given`, and passes if it is absent. If they are `computed`, none is broadcast. */
+fovea_status fv_check_row_scales(const char *name, const fovea_tensor *given, const fv_view *scales,
+                                 const fv_view *cache, bool computed);
 
 /* ---- Sequences ---- */
 

@@ -16,8 +16,10 @@ static fovea_status read_tensors(const fovea_attention_args *args, bool planning
         {"lse", &args->lse, &a->lse, TYPE(FOVEA_F32), OUTPUT | OPTIONAL, NULL},
         {"row_max", &args->row_max, &a->row_max, TYPE(FOVEA_F32), OUTPUT | OPTIONAL, NULL},
         {"q", &args->q, &a->q, TYPES_NUMERIC, INPUT, NULL},
-        {"k", &args->k, &a->k, TYPES_NUMERIC, INPUT, NULL},
-        {"v", &args->v, &a->v, TYPES_NUMERIC, INPUT, NULL},
+        {"k", &args->k, &a->k, TYPES_CACHE, INPUT, NULL},
+        {"v", &args->v, &a->v, TYPES_CACHE, INPUT, NULL},
+        {"k_row_scales", &args->k_row_scales, &a->k_row_scales, TYPES_ROW_SCALE, OPTIONAL, NULL},
+        {"v_row_scales", &args->v_row_scales, &a->v_row_scales, TYPES_ROW_SCALE, OPTIONAL, NULL},
         {"q_v", &args->q_v, &a->q_v, TYPES_WIDE, OPTIONAL, NULL},
         {"row_starts", &args->row_starts, &a->row_starts, TYPE(FOVEA_I32), OPTIONAL, NULL},
         {"row_ends", &args->row_ends, &a->row_ends, TYPE(FOVEA_I32), OPTIONAL, NULL},
@@ -31,14 +33,23 @@ static const char *type_name(const fv_view *view) {
     return fovea_dtype_name((fovea_dtype)view->dtype);
 }
 
-static fovea_status check_types(const fv_attention *a) {
+/* Whether a call does without FEATURE_SCALED_CACHE. */
+static bool has_simple_cache(const fv_attention *a) {
     bool same_qk = a->q.dtype == a->k.dtype, same_kv = a->k.dtype == a->v.dtype;
     bool integer = same_qk && a->q.dtype == FOVEA_I8 && has_type(&a->v, TYPES_8_BIT);
     bool fp8_cache = same_kv && has_type(&a->q, TYPES_16_BIT) && has_type(&a->k, TYPES_FP8);
+    return ((same_qk && same_kv) || integer || fp8_cache) && !a->k_row_scales.dtype && !a->v_row_scales.dtype;
+}
+
+static fovea_status check_types(const fv_attention *a) {
+    bool wide = has_type(&a->q, TYPES_WIDE);
+    REQUIRE(wide || !(a->k_row_scales.dtype || a->v_row_scales.dtype),
+            "q.dtype is %s; with k_row_scales or v_row_scales it must have 16 or 32 bits", type_name(&a->q));
     REQUIRE(
-        (same_qk && same_kv) || integer || fp8_cache,
+        has_simple_cache(a) ||
+            (wide && can_cache(a->k.dtype, a->q.dtype) && can_cache(a->v.dtype, a->q.dtype)),
         "q.dtype is %s, k.dtype is %s and v.dtype is %s; they must share a type, or be i8, i8 and any 8-bit "
-        "type, or be a 16-bit type and twice the same FP8 type",
+        "type, or k and v must each have the type of a 16-bit or 32-bit q or a narrower one",
         type_name(&a->q), type_name(&a->k), type_name(&a->v));
     REQUIRE(!a->q_v.dtype || a->q_v.dtype == a->q.dtype,
             "q_v.dtype is %s and q.dtype is %s; they must share a type of 16 or 32 bits", type_name(&a->q_v),
@@ -146,6 +157,8 @@ static fovea_status read_scales(const fovea_attention_args *args, bool planning,
     TRY(fv_read_scale("q.scale", &args->q.scale, queries, &a->q_scale));
     TRY(fv_read_scale("k.scale", &args->k.scale, keys, &a->k_scale));
     TRY(fv_read_scale("v.scale", &args->v.scale, keys, &a->v_scale));
+    TRY(fv_check_row_scales("k_row_scales", &args->k_row_scales, &a->k_row_scales, &a->k, false));
+    TRY(fv_check_row_scales("v_row_scales", &args->v_row_scales, &a->v_row_scales, &a->v, false));
     TRY(fv_read_scale("out_scale", &args->out_scale, queries, &a->out_scale));
 
     /* The result is out's real value, so what is stored is the result over out's own scale. */
@@ -194,6 +207,7 @@ static uint32_t find_features(const fv_attention *a) {
 
     if (a->kv_seqs.k_pages) features |= FEATURE_PAGES;
     if (a->q_v.dtype) features |= FEATURE_LATENT;
+    if (!has_simple_cache(a)) features |= FEATURE_SCALED_CACHE;
     if (a->dropout.threshold) features |= FEATURE_DROPOUT;
     return features;
 }

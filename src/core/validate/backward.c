@@ -5,7 +5,8 @@
 /* The first thing in a forward call that has no gradients, or null. */
 static const char *find_inference_option(const fovea_attention_args *forward, const fv_attention *a) {
     if (!has_type(&a->q, TYPES_WIDE)) return "an 8-bit q";
-    if (!has_type(&a->k, TYPES_WIDE) || !has_type(&a->v, TYPES_WIDE)) return "an 8-bit k or v";
+    if (has_type(&a->k, TYPES_8_BIT) || has_type(&a->v, TYPES_8_BIT)) return "an 8-bit k or v";
+    if (a->features & FEATURE_SCALED_CACHE) return "a k or v that is narrower than q";
     if (!has_type(&a->out, TYPES_WIDE)) return "an 8-bit out";
     if (forward->kv_seqs.pages.k) return "kv_seqs.pages";
     if (a->kv_seqs.slots) return "kv_seqs.slots";

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/rules/element.h"
+#include "core/rules/cache.h"
 #include "core/rules/sequence.h"
 #include "core/validate/arguments.h"
 
@@ -24,7 +24,7 @@ static lattice lattice_of(const fv_view *view) {
         axes.size[axis] = view->shape[axis];
         axes.stride[axis] = view->stride[axis];
     }
-    if (view->layout == FOVEA_BLOCKED_32) {
+    if (view->layout != FOVEA_STRIDED) {
         axes.size[CHANNEL] = ceil_div(view->shape[CHANNEL], 32);
         axes.size[AXES - 1] = min_i32(view->shape[CHANNEL], 32);
         axes.stride[AXES - 1] = 1;
@@ -73,16 +73,17 @@ static fovea_status find_region(const char *name, const fv_view *view, bool outp
     if (output) TRY(check_distinct(name, &axes));
     if (!view->data || view->dtype == FOVEA_BIT) return FOVEA_OK;
 
-    span->begin = (uintptr_t)view->data + (uintptr_t)(below * bytes);
-    span->end = (uintptr_t)view->data + (uintptr_t)((above + 1) * bytes);
+    int64_t per_byte = byte_channels(view);
+    span->begin = (uintptr_t)view->data + (uintptr_t)(below * bytes / per_byte);
+    span->end = (uintptr_t)view->data + (uintptr_t)((above + 1) * bytes / per_byte);
     span->dense = elements == (uint64_t)(above - below + 1) && view->layout == FOVEA_STRIDED;
     return FOVEA_OK;
 }
 
 static fovea_status refuse_type(const fv_operand *operand) {
-    char allowed[64] = "";
+    char allowed[96] = "";
     size_t used = 0;
-    for (fovea_dtype dtype = FOVEA_F32; dtype <= FOVEA_BIT; dtype++) {
+    for (fovea_dtype dtype = FOVEA_F32; fovea_dtype_name(dtype); dtype++) {
         if (!(operand->types & TYPE(dtype))) continue;
         const char *joint = !used ? "" : operand->types >> dtype == 1 ? " or " : ", ";
         used +=
@@ -98,6 +99,18 @@ static bool is_unit(const fovea_scale *scale) {
     return !scale->data && !scale->block && (scale->value == 0 || scale->value == 1);
 }
 
+static fovea_status check_whole_bytes(const char *name, const fv_view *view) {
+    bool folded = view->layout == FOVEA_FOLDED_32;
+    REQUIRE(view->shape[CHANNEL] % (folded ? 32 : 2) == 0, "%s.shape[3] is %d; with 4 bits it must be %s",
+            name, view->shape[CHANNEL], folded ? "a multiple of 32 in this layout" : "even");
+    REQUIRE(folded || view->stride[CHANNEL] == 1, "%s.stride[3] is %" PRId64 "; with 4 bits it must be 1",
+            name, view->stride[CHANNEL]);
+    for (int axis = BATCH; axis <= (folded ? CHANNEL : HEAD); axis++)
+        REQUIRE(view->stride[axis] % 2 == 0, "%s.stride[%d] is %" PRId64 "; with 4 bits it must be even",
+                name, axis, view->stride[axis]);
+    return FOVEA_OK;
+}
+
 static fovea_status read_operand(const fv_operand *operand, bool planning, region *span) {
     const fovea_tensor *tensor = operand->tensor;
     const char *name = operand->name;
@@ -111,18 +124,20 @@ static fovea_status read_operand(const fv_operand *operand, bool planning, regio
                 name);
         return FOVEA_OK;
     }
-    if (tensor->dtype < 0 || tensor->dtype > FOVEA_BIT || !(operand->types & TYPE(tensor->dtype)))
+    if (!fovea_dtype_name((fovea_dtype)tensor->dtype) || !(operand->types & TYPE(tensor->dtype)))
         return refuse_type(operand);
 
     view->data = tensor->data;
     view->dtype = tensor->dtype;
     view->layout = tensor->layout;
     REQUIRE(view->layout == FOVEA_STRIDED ||
-                (view->layout == FOVEA_BLOCKED_32 && has_type(view, TYPES_8_BIT)),
-            "%s.layout is %d; it must be FOVEA_STRIDED, or FOVEA_BLOCKED_32 for an 8-bit type", name,
-            view->layout);
-    REQUIRE(has_type(view, TYPES_8_BIT) || is_unit(&tensor->scale),
-            "%s.scale is given, but the tensor is %s; only 8-bit types take a scale", name,
+                (view->layout == FOVEA_BLOCKED_32 && has_type(view, TYPES_8_BIT)) ||
+                (view->layout == FOVEA_FOLDED_32 && has_type(view, TYPES_4_BIT)),
+            "%s.layout is %d; it must be FOVEA_STRIDED, FOVEA_BLOCKED_32 for an 8-bit type, or "
+            "FOVEA_FOLDED_32 for a 4-bit one",
+            name, view->layout);
+    REQUIRE(has_type(view, TYPES_NARROW) || is_unit(&tensor->scale),
+            "%s.scale is given, but the tensor is %s; only 8-bit types take a scale, and 4-bit ones", name,
             fovea_dtype_name((fovea_dtype)view->dtype));
     for (int axis = BATCH; axis <= CHANNEL; axis++) {
         int64_t size = tensor->shape[axis];
@@ -137,6 +152,7 @@ static fovea_status read_operand(const fv_operand *operand, bool planning, regio
     }
     REQUIRE(view->dtype != FOVEA_BIT || view->shape[CHANNEL] == 1 || view->stride[CHANNEL] == 1,
             "%s.stride[3] is %" PRId64 "; for bits it must be 1", name, view->stride[CHANNEL]);
+    if (has_type(view, TYPES_4_BIT)) TRY(check_whole_bytes(name, view));
     REQUIRE(view->data || planning, "%s.data is null, but the tensor has elements", name);
     TRY(fv_check_aligned(name, ".data", view->data, (size_t)ceil_div(dtype_bits(view->dtype), 8), false));
     return find_region(name, view, operand->role & OUTPUT, span);
@@ -174,6 +190,25 @@ fovea_status fv_check_shape(const char *name, const fv_view *view, fv_shape_rule
                 "%s.shape[%d] is %d; it must be %d%s, for a shape of %s", name, axis, size, wanted,
                 rule.broadcast && wanted != 1 ? " or 1" : "", rule.meaning);
     }
+    return FOVEA_OK;
+}
+
+fovea_status fv_check_row_scales(const char *name, const fovea_tensor *given, const fv_view *scales,
+                                 const fv_view *cache, bool computed) {
+    if (!scales->dtype) return FOVEA_OK;
+    REQUIRE(has_type(cache, TYPES_NARROW), "%s is given; only a cache of 8 or 4 bits takes it", name);
+    REQUIRE(is_unit(&given->scale) && scales->layout == FOVEA_STRIDED,
+            "%s has a scale or a layout; row scales take neither", name);
+    fv_shape_rule rule = rows_of(cache, ANY_SIZE, "[entries, rows, kv_heads, groups], as in the cache");
+    rule.broadcast = !computed;
+    TRY(fv_check_shape(name, scales, rule));
+    int32_t groups = scales->shape[CHANNEL], channels = cache->shape[CHANNEL];
+    REQUIRE(groups && channels % groups == 0, "%s.shape[3] is %d; it must divide the %d channels", name,
+            groups, channels);
+    int32_t together = cache->layout == FOVEA_FOLDED_32 ? 32 : byte_channels(cache);
+    REQUIRE(channels / groups % together == 0,
+            "%s.shape[3] is %d, for %d channels; a group must fill whole bytes, so have a multiple of %d",
+            name, groups, channels, together);
     return FOVEA_OK;
 }
 

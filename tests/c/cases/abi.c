@@ -62,7 +62,7 @@ static void helpers(void) {
              FOVEA_VERSION_PATCH);
     EXPECT(!strcmp(fovea_version(), version));
     EXPECT(!strcmp(fovea_status_name(FOVEA_INVALID_ARGUMENT), "invalid argument"));
-    EXPECT(!strcmp(fovea_dtype_name(FOVEA_E4M3), "e4m3") && !fovea_dtype_name(0) && !fovea_dtype_name(10));
+    EXPECT(!strcmp(fovea_dtype_name(FOVEA_E4M3), "e4m3") && !fovea_dtype_name(0) && !fovea_dtype_name(14));
     EXPECT(fovea_device_count() > settings.device && fovea_kernel_name(0) && !fovea_kernel_name(-1));
     EXPECT((uintptr_t)on_device(new_array(1, INPUT)) % 256 == 0);
 

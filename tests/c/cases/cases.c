@@ -9,6 +9,7 @@ void all_cases(void) {
     random_cases();
     hard_cases();
     scale_cases();
+    cache_cases();
     promise_cases();
     extreme_cases();
     bias_cases();

@@ -52,7 +52,8 @@ void add_rotary(fovea_append_args *a, int dtype, int64_t positions, int64_t pair
 fovea_append_args append_on_device(const fovea_append_args *args) {
     fovea_append_args a = *args;
     a.on.device = settings.device;
-    fovea_tensor *tensors[] = {&a.k, &a.v, &a.k_cache, &a.v_cache, &a.cos, &a.sin, &a.q, &a.q_out};
+    fovea_tensor *tensors[] = {&a.k,   &a.v, &a.k_cache, &a.v_cache,      &a.cos,
+                               &a.sin, &a.q, &a.q_out,   &a.k_row_scales, &a.v_row_scales};
     for (int i = 0; i < COUNT_OF(tensors); i++) *tensors[i] = tensor_on_device(*tensors[i]);
     a.new_seqs = sequences_on_device(a.new_seqs);
     a.cache_seqs = sequences_on_device(a.cache_seqs);

@@ -14,8 +14,9 @@ fovea_attention_args attention_on_device(const fovea_attention_args *args) {
     a.on.device = settings.device;
     if (settings.persistent && !a.on.sm_margin) a.on.sm_margin = 1;
     a.on.workspace = on_device(a.on.workspace);
-    fovea_tensor *tensors[] = {&a.q,          &a.k,        &a.v,    &a.out,  &a.lse,          &a.row_max,
-                               &a.row_starts, &a.row_ends, &a.mask, &a.bias, &a.alibi_slopes, &a.q_v};
+    fovea_tensor *tensors[] = {
+        &a.q,        &a.k,    &a.v,    &a.out,          &a.lse, &a.row_max,      &a.row_starts,
+        &a.row_ends, &a.mask, &a.bias, &a.alibi_slopes, &a.q_v, &a.k_row_scales, &a.v_row_scales};
     for (int i = 0; i < COUNT_OF(tensors); i++) *tensors[i] = tensor_on_device(*tensors[i]);
     a.q_seqs = sequences_on_device(a.q_seqs);
     a.kv_seqs = sequences_on_device(a.kv_seqs);

@@ -45,8 +45,26 @@ INLINE void copy_vec8(const fv_move *move, fv_head_move head, int32_t channel) {
     store_moved(move->to, head, channel, values);
 }
 
+/* A few lanes share each group of channels. Those past the last group only take part in the shuffles. */
+INLINE void run_coding_move(const fv_append *a, const fv_move *move) {
+    enum { TEAM_SHIFT = 3, TEAM = 1 << TEAM_SHIFT };
+    int32_t groups = count_groups(move->row_scales);
+    int64_t count = (int64_t)move->from->shape[HEAD] * groups;
+    for (int64_t first = 0; first < count; first += V_THREADS / TEAM) {
+        int64_t index = first + thread_index() / TEAM;
+        fv_group_part part = {(int32_t)(index / groups), (int32_t)(index % groups), thread_index() % TEAM,
+                              TEAM};
+        uint32_t rank = index < count ? measure_part(a, move, part) : 0;
+        FOR_UNROLLED (i, TEAM_SHIFT) {
+            uint32_t other = shuffle_xor(rank, 1 << i);
+            rank = other > rank ? other : rank;
+        }
+        if (index < count) write_part(a, move, part, rank);
+    }
+}
+
 INLINE void run_move(const fv_append *a, const fv_move *move, bool vec8s) {
-    if (!move->to) return;
+    if (!move->to || move->row_scales) return;
     int32_t width = vec8s ? VEC8 : 1, per_head = count_units(move) / width;
     for (int64_t index = thread_index(); index < (int64_t)move->from->shape[HEAD] * per_head;
          index += V_THREADS) {
@@ -71,6 +89,10 @@ KERNEL(fv_append_params, p) {
             plan_token(a, row, &k, &v);
             run_move(a, &k, p->k_vec8s);
             run_move(a, &v, p->v_vec8s);
+            NO_UNROLL for (int i = 0; i < 2; i++) { /* one copy of the code */
+                fv_move coded = i ? v : k;
+                if (coded.row_scales) run_coding_move(a, &coded);
+            }
         }
         if (row < p->query_rows) {
             fv_move q = plan_query(a, row);

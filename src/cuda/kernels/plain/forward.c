@@ -5,6 +5,7 @@
  * each lane adds up some channels of their values. Rows never meet, so the batch cannot change them. */
 #include "cuda/kernels/kernel.h"
 
+#include "core/rules/cache.h"
 #include "core/rules/dropout.h"
 #include "core/rules/mask.h"
 #include "core/rules/owner.h"
@@ -16,7 +17,7 @@ enum { LANES = 32 };
 /* A warp's shared memory. */
 typedef struct {
     float query[MAX_DIM];
-    int64_t value_rows[LANES];
+    fv_cache_row value_rows[LANES];
     float weights[LANES];
 } scratch;
 
@@ -57,11 +58,18 @@ INLINE float dot_key(const fv_view *k, int64_t row, const float *query) {
     return (partial[0] + partial[1]) + (partial[2] + partial[3]);
 }
 
-INLINE float dot_value(const fv_attention *a, const query_row *r, int64_t value_row) {
+INLINE float dot_coded_key(const fv_attention *a, fv_cache_row row, const float *query) {
+    float dot = 0;
+    NO_UNROLL for (int32_t c = 0; c < a->dim; c++) dot +=
+        query[c] * load_cached(&a->k, &a->k_row_scales, row, c);
+    return dot;
+}
+
+INLINE float dot_value(const fv_attention *a, const query_row *r, fv_cache_row row) {
     int64_t query = head_offset(&a->q_v, r->owner.place, r->head);
     float dot = 0;
-    for (int32_t c = 0; c < a->dim_v; c++)
-        dot += load_channel(&a->q_v, query, c) * load_channel(&a->v, value_row, c);
+    NO_UNROLL for (int32_t c = 0; c < a->dim_v; c++) dot +=
+        load_channel(&a->q_v, query, c) * load_cached(&a->v, &a->v_row_scales, row, c);
     return dot;
 }
 
@@ -76,13 +84,13 @@ INLINE float shape_score(const fv_attention *a, const query_row *r, int32_t key,
 
 typedef struct {
     float score, value_scale;
-    int64_t value_row;
+    fv_cache_row value_row;
 } scored_key;
 
 /* A hidden key scores -inf, and nothing of it is read. */
 INLINE scored_key score_key(const fv_attention *a, const query_row *r, const float *query, int32_t key,
                             bool allowed) {
-    scored_key result = {-INFINITY, 0.0f, 0};
+    scored_key result = {-INFINITY, 0.0f, {0, 0}};
     if (!allowed) return result;
     float bias =
         a->bias.dtype ? load_channel(&a->bias, head_offset(&a->bias, r->owner.place, r->head), key) : 0.0f;
@@ -91,12 +99,15 @@ INLINE scored_key score_key(const fv_attention *a, const query_row *r, const flo
     int32_t sequence = r->owner.sequence;
     fv_place k = find_token(&a->kv_seqs, a->kv_seqs.k_pages, r->sequence.kv, key);
     fv_place v = find_token(&a->kv_seqs, a->kv_seqs.v_pages, r->sequence.kv, key);
-    result.value_row = head_offset(&a->v, v, r->kv_head);
+    fv_cache_row key_row = {head_offset(&a->k, k, r->kv_head), head_offset(&a->k_row_scales, k, r->kv_head)};
+    result.value_row.elements = head_offset(&a->v, v, r->kv_head);
+    result.value_row.scales = head_offset(&a->v_row_scales, v, r->kv_head);
     result.value_scale = scale_at(&a->v_scale, sequence, key, r->kv_head);
 
-    float dot = dot_key(&a->k, head_offset(&a->k, k, r->kv_head), query) *
-                scale_at(&a->q_scale, sequence, r->owner.token, r->head) *
-                scale_at(&a->k_scale, sequence, key, r->kv_head);
+    float dot = is_coded(&a->k, &a->k_row_scales) ? dot_coded_key(a, key_row, query)
+                                                  : dot_key(&a->k, key_row.elements, query);
+    dot = dot * scale_at(&a->q_scale, sequence, r->owner.token, r->head) *
+          scale_at(&a->k_scale, sequence, key, r->kv_head);
     if (a->q_v.dtype) dot += dot_value(a, r, result.value_row) * result.value_scale;
     result.score = shape_score(a, r, key, a->scale * dot) + bias;
     if (result.score == INFINITY) result.score = NAN; /* as in any softmax; only a sink may be infinite */
@@ -113,10 +124,20 @@ INLINE void add_values(int dtype, const fv_view *v, const scratch *s, uint32_t v
             float values[VEC8];
             FOR_UNROLLED (i, VEC8)
                 values[i] = visible >> (first + i) & 1
-                                ? load_element(v->data, dtype, s->value_rows[first + i] + offset)
+                                ? load_element(v->data, dtype, s->value_rows[first + i].elements + offset)
                                 : 0;
             FOR_UNROLLED (i, VEC8) sum += s->weights[first + i] * values[i];
         }
+        sums->values[channel / LANES] = sums->values[channel / LANES] * shrink + sum;
+    }
+}
+
+INLINE void add_coded_values(const fv_attention *a, const scratch *s, uint32_t visible, float shrink,
+                             row_sums *sums) {
+    for (int32_t channel = lane_index(); channel < a->dim_v; channel += LANES) {
+        float sum = 0;
+        NO_UNROLL for (int32_t i = 0; i < LANES; i++) if (visible >> i & 1) sum +=
+            s->weights[i] * load_cached(&a->v, &a->v_row_scales, s->value_rows[i], channel);
         sums->values[channel / LANES] = sums->values[channel / LANES] * shrink + sum;
     }
 }
@@ -153,6 +174,8 @@ INLINE float attend(const fv_attention *a, const query_row *r, scratch *s, fv_to
         /* Before Ampere fp32 has no other kernel, so it gets a loop without the switch on the type. */
         if (a->v.dtype == FOVEA_F32)
             add_values(FOVEA_F32, &a->v, s, visible, shrink, sums);
+        else if (is_coded(&a->v, &a->v_row_scales))
+            add_coded_values(a, s, visible, shrink, sums);
         else
             add_values(a->v.dtype, &a->v, s, visible, shrink, sums);
         sync_warp();

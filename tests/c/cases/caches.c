@@ -1,0 +1,424 @@
+/* caches/: scaled caches. Bytes are laid out and read here from each format's definition, and not through the
+ * tensors that describe them to the library. */
+#include <math.h>
+#include <string.h>
+
+#include "cases/cases.h"
+
+/* Where a row's scales are: in an array of their own, behind its elements, or each before its group. */
+typedef enum { APART, BEHIND, IN_BLOCKS } placement;
+
+typedef struct {
+    const char *name;
+    int dtype, scale_type;
+    int group; /* channels; 0 means all */
+    placement scales;
+    int spare_bytes;    /* at the end of a row */
+    float tensor_scale; /* 0 means 1 */
+} format;
+
+enum {
+    Q8_0,
+    Q4_0,
+    NVFP4,
+    MXFP4,
+    I8_TOKEN,
+    E4M3_TOKEN,
+    E5M2_TOKEN,
+    I4_TOKEN,
+    FLASH_MLA,
+    I4_ALONE,
+    I8_ALONE,
+    FORMATS
+};
+
+static const format formats[FORMATS] = {
+    [Q8_0] = {"q8_0", FOVEA_I8, FOVEA_F16, 32, IN_BLOCKS},
+    [Q4_0] = {"q4_0", FOVEA_I4_BIASED, FOVEA_F16, 32, IN_BLOCKS},
+    [NVFP4] = {"nvfp4", FOVEA_E2M1, FOVEA_E4M3, 16, APART, .tensor_scale = 0.03f},
+    [MXFP4] = {"mxfp4", FOVEA_E2M1, FOVEA_E8M0, 32, APART},
+    [I8_TOKEN] = {"i8-token", FOVEA_I8, FOVEA_F32, 0, BEHIND},
+    [E4M3_TOKEN] = {"e4m3-token", FOVEA_E4M3, FOVEA_F32, 0, BEHIND},
+    [E5M2_TOKEN] = {"e5m2-token", FOVEA_E5M2, FOVEA_E8M0, 0, APART},
+    [I4_TOKEN] = {"i4-token", FOVEA_I4, FOVEA_F32, 0, BEHIND},
+    [FLASH_MLA] = {"flash-mla", FOVEA_E4M3, FOVEA_F32, 128, BEHIND, .spare_bytes = 128},
+    [I4_ALONE] = {"i4", FOVEA_I4, .tensor_scale = 0.4f},
+    [I8_ALONE] = {"i8", FOVEA_I8, .tensor_scale = 0.03f}};
+
+/* ---- The bytes ---- */
+
+typedef struct {
+    format f;
+    int64_t bits, scale_bytes, group, groups, group_bytes, row_bytes;
+    uint8_t *rows, *apart;
+    fovea_tensor elements, scales; /* as the library is told */
+} cache;
+
+static bool has_nibbles(int dtype) {
+    return dtype == FOVEA_I4 || dtype == FOVEA_I4_BIASED || dtype == FOVEA_E2M1;
+}
+
+static double value_of(int dtype, uint32_t code) {
+    static const double e2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    switch (dtype) {
+    case FOVEA_I4: return code < 8 ? code : code - 16.0;
+    case FOVEA_I4_BIASED: return code - 8.0;
+    case FOVEA_E2M1: return code < 8 ? e2m1[code] : -e2m1[code - 8];
+    case FOVEA_E8M0: return code == 255 ? NAN : exp2(code - 127.0);
+    default: return decode(dtype, code);
+    }
+}
+
+static uint32_t nearest_code(int dtype, double x) {
+    if (!has_nibbles(dtype)) return encode(dtype, x);
+    uint32_t best = 0;
+    for (uint32_t code = 1; code < 16; code++)
+        if (fabs(value_of(dtype, code) - x) < fabs(value_of(dtype, best) - x)) best = code;
+    return best;
+}
+
+static uint8_t *scale_address(const cache *c, int64_t row, int64_t group) {
+    if (c->f.scales == APART) return c->apart + (row * c->groups + group) * c->scale_bytes;
+    uint8_t *start = c->rows + row * c->row_bytes;
+    if (c->f.scales == BEHIND) return start + c->groups * c->group_bytes + group * c->scale_bytes;
+    return start + group * (c->scale_bytes + c->group_bytes);
+}
+
+/* A block of ggml has its first 16 channels in the low halves of its bytes. */
+static uint8_t *element_address(const cache *c, int64_t row, int64_t channel, int *shift) {
+    bool blocks = c->f.scales == IN_BLOCKS;
+    *shift = c->bits == 8 ? 0 : 4 * (int)(blocks ? channel % 32 / 16 : channel % 2);
+    if (!blocks) return c->rows + row * c->row_bytes + channel * c->bits / 8;
+    return scale_address(c, row, channel / 32) + c->scale_bytes + channel % c->group_bytes;
+}
+
+static double get_scale(const cache *c, int64_t row, int64_t group) {
+    uint32_t code = 0;
+    if (!c->f.scale_type) return 1;
+    memcpy(&code, scale_address(c, row, group), (size_t)c->scale_bytes);
+    return value_of(c->f.scale_type, code);
+}
+
+static double get_element(const cache *c, int64_t row, int64_t channel) {
+    int shift;
+    uint32_t byte = *element_address(c, row, channel, &shift);
+    return value_of(c->f.dtype, byte >> shift & ((1u << c->bits) - 1));
+}
+
+static void set_element(const cache *c, int64_t row, int64_t channel, double value) {
+    int shift;
+    uint8_t *byte = element_address(c, row, channel, &shift);
+    *byte = (uint8_t)((*byte & ~(((1u << c->bits) - 1) << shift)) | nearest_code(c->f.dtype, value) << shift);
+}
+
+static double tensor_scale(const cache *c) {
+    return c->f.tensor_scale != 0 ? c->f.tensor_scale : 1;
+}
+
+/* The code of the scale that fovea.h gives a group, with its values multiplied by `nudge`. */
+static uint32_t scale_code(const cache *c, const double *values, double nudge) {
+    double extreme = 0;
+    for (int64_t i = 0; i < c->group; i++)
+        if (fabs(values[i]) > fabs(extreme) || values[i] == -fabs(extreme)) extreme = values[i];
+    extreme *= nudge / tensor_scale(c);
+    bool integer = c->f.dtype == FOVEA_I4 || c->f.dtype == FOVEA_I4_BIASED;
+    double scale = fabs(extreme) / (integer ? 7 : c->f.dtype == FOVEA_E2M1 ? 6 : largest_finite(c->f.dtype));
+    if (c->f.scale_type == FOVEA_E8M0) return (uint32_t)fmax(ceil(log2(scale)) + 127, 0);
+    return encode(c->f.scale_type, integer ? extreme / -8 : scale);
+}
+
+static fovea_tensor describe_rows(const fovea_tensor *like, void *data, int dtype, int64_t row_stride,
+                                  int64_t channels, int64_t stride) {
+    fovea_tensor t =
+        fovea_contiguous(data, dtype, like->shape[0], like->shape[1], like->shape[2], row_stride);
+    t.shape[3] = channels;
+    t.stride[3] = stride;
+    return t;
+}
+
+/* With the shape of `like`, and every byte POISON. */
+static cache new_cache(format f, const fovea_tensor *like, array_role role) {
+    int64_t dim = like->shape[3], rows = row_count(like);
+    cache c = {f, has_nibbles(f.dtype) ? 4 : 8, .group = f.group ? f.group : dim};
+    c.scale_bytes = f.scale_type == FOVEA_E8M0 ? 1 : type_bits(f.scale_type) / 8;
+    c.groups = dim / c.group;
+    c.group_bytes = c.group * c.bits / 8;
+    c.row_bytes = c.groups * (c.group_bytes + (f.scales == APART ? 0 : c.scale_bytes)) + f.spare_bytes;
+    c.rows = new_array(rows * c.row_bytes, role);
+    c.apart = new_array(rows * c.groups * c.scale_bytes, role);
+
+    bool blocks = f.scales == IN_BLOCKS;
+    int64_t block_bytes = c.scale_bytes + c.group_bytes;
+    c.elements = describe_rows(like, c.rows + (blocks ? c.scale_bytes : 0), f.dtype, c.row_bytes * 8 / c.bits,
+                               dim, blocks ? block_bytes * 8 / c.bits : 1);
+    c.elements.layout = !blocks ? FOVEA_STRIDED : c.bits == 8 ? FOVEA_BLOCKED_32 : FOVEA_FOLDED_32;
+    c.elements.scale.value = f.tensor_scale;
+    if (f.scale_type)
+        c.scales = describe_rows(like, scale_address(&c, 0, 0), f.scale_type,
+                                 f.scales == APART ? c.groups : c.row_bytes / c.scale_bytes, c.groups,
+                                 blocks ? block_bytes / c.scale_bytes : 1);
+    return c;
+}
+
+/* ---- Attention ---- */
+
+/* Encodes the live rows of `real`, and replaces that by what the cache then stands for. Groups differ in
+ * size, so that a wrong scale shows. */
+static cache encode_cache(format f, fovea_tensor *real) {
+    cache c = new_cache(f, real, INPUT);
+    fovea_tensor decoded = new_tensor_like(real, INPUT, FOVEA_F32, DENSE);
+    for (int64_t row = 0; row < row_count(real); row++) {
+        double values[MAX_CHANNELS];
+        get_row(real, nth_row(real, row), values);
+        if (isnan(values[0])) continue;
+        for (int64_t group = 0; group < c.groups; group++) {
+            double *x = values + group * c.group, gain = exp2(draw(-8, 2) / 4.0);
+            for (int64_t i = 0; i < c.group; i++) x[i] *= gain;
+            uint32_t code = f.scale_type ? scale_code(&c, x, 1) : 0;
+            memcpy(scale_address(&c, row, group), &code, (size_t)c.scale_bytes);
+            double scale = get_scale(&c, row, group) * tensor_scale(&c);
+            for (int64_t i = 0; i < c.group; i++) {
+                set_element(&c, row, group * c.group + i, x[i] / scale);
+                x[i] = get_element(&c, row, group * c.group + i) * scale;
+            }
+        }
+        set_row(&decoded, nth_row(real, row), values);
+    }
+    *real = decoded;
+    return c;
+}
+
+/* A null format leaves its tensor as the problem has it. */
+static void attend_to(problem p, const format *k, const format *v) {
+    if (settings.device == FOVEA_CPU) { /* which refuses FEATURE_SCALED_CACHE */
+        leave_out();
+        return;
+    }
+    if (p.q.dtype == FOVEA_F32)
+        p.out.dtype = p.k.dtype == FOVEA_BF16 ? FOVEA_BF16 : FOVEA_F16; /* its bound */
+    fovea_attention_args real = make_attention(&p), coded = real;
+    if (k) {
+        cache keys = encode_cache(*k, &real.k);
+        coded.k = keys.elements;
+        coded.k_row_scales = keys.scales;
+    }
+    if (v) {
+        cache values = encode_cache(*v, &real.v);
+        coded.v = values.elements;
+        coded.v_row_scales = values.scales;
+    }
+    if (!run_attention(&coded)) return;
+    compare_attention(&real);
+    expect_no_other_writes();
+}
+
+static void attention_cases(void) {
+    const problem step = {.batch = 3,
+                          .heads = 8,
+                          .kv_heads = 2,
+                          .dim = 128,
+                          .queries = {1},
+                          .keys = {.lengths = LENGTHS(150, 0, 33), .page_size = 16, .two_tables = true}};
+    const problem prefill = {.batch = 2,
+                             .heads = 2,
+                             .kv_heads = 1,
+                             .q = {FOVEA_F16},
+                             .queries = {20},
+                             .keys = {90, .slots = true, .left_padding = true},
+                             .flags = FOVEA_CAUSAL,
+                             .window_left = 40};
+    const problem f32 = {.heads = 4,
+                         .kv_heads = 2,
+                         .dim = 96,
+                         .dim_v = 32,
+                         .q = {FOVEA_F32},
+                         .queries = {3},
+                         .keys = {70, .spare = 5},
+                         .softcap = 20,
+                         .sinks = true,
+                         .splits = 2};
+    for (int i = 0; i < FORMATS; i++) {
+        const format *f = &formats[i];
+        if (i == FLASH_MLA) continue;
+        CASE ("caches/attend/%s/step", f->name) attend_to(step, f, f);
+        CASE ("caches/attend/%s/prefill", f->name) attend_to(prefill, f, f);
+        CASE ("caches/attend/%s/f32", f->name) attend_to(f32, f, f);
+    }
+    CASE ("caches/attend/q8_0-and-q4_0") attend_to(step, &formats[Q8_0], &formats[Q4_0]);
+    CASE ("caches/attend/only-k") attend_to(step, &formats[E4M3_TOKEN], NULL);
+    CASE ("caches/attend/only-v") attend_to(prefill, NULL, &formats[NVFP4]);
+    CASE ("caches/attend/flash-mla")
+        attend_to((problem){.heads = 4,
+                            .kv_heads = 1,
+                            .dim_v = 512,
+                            .q_v = true,
+                            .queries = {2},
+                            .keys = {100, .page_size = 64}},
+                  NULL, &formats[FLASH_MLA]);
+
+    const int types[][3] = {{FOVEA_F32, FOVEA_F16, FOVEA_F16},
+                            {FOVEA_F32, FOVEA_BF16, FOVEA_BF16},
+                            {FOVEA_F32, FOVEA_E4M3, FOVEA_E4M3},
+                            {FOVEA_BF16, FOVEA_E4M3, FOVEA_E5M2},
+                            {FOVEA_F16, FOVEA_F16, FOVEA_E4M3}};
+    for (int i = 0; i < COUNT_OF(types); i++) {
+        problem p = step;
+        p.q.dtype = types[i][0];
+        p.k.dtype = types[i][1];
+        p.v.dtype = types[i][2];
+        CASE ("caches/attend/types/%s-%s-%s", fovea_dtype_name(p.q.dtype), fovea_dtype_name(p.k.dtype),
+              fovea_dtype_name(p.v.dtype))
+            attend_to(p, NULL, NULL);
+    }
+}
+
+/* ---- Append ---- */
+
+#define SLACK 1e-5 /* for the arithmetic in fp32 */
+
+static void compare_group(const cache *c, int64_t row, int64_t group, const double *values) {
+    double scale = get_scale(c, row, group);
+    if (c->f.scale_type) {
+        double less = value_of(c->f.scale_type, scale_code(c, values, 1 - SLACK));
+        double more = value_of(c->f.scale_type, scale_code(c, values, 1 + SLACK));
+        if (!(scale >= fmin(less, more) && scale <= fmax(less, more)))
+            fail("scale %d of row %d is %g, not %g", (int)group, (int)row, scale, more);
+    }
+    for (int64_t i = 0; i < c->group; i++) {
+        double x = values[i] / (scale * tensor_scale(c)), found = get_element(c, row, group * c->group + i);
+        double best = value_of(c->f.dtype, nearest_code(c->f.dtype, x));
+        if (!(fabs(found - x) <= fabs(best - x) + SLACK * fmax(fabs(x), 1 / fabs(scale * tensor_scale(c)))))
+            fail("element %d of group %d of row %d is %g for %g", (int)i, (int)group, (int)row, found, x);
+    }
+}
+
+/* Accepts the rows that `real` has. */
+static void compare_cache(const cache *c, const fovea_tensor *real) {
+    cache result = *c;
+    result.rows = result_of(c->rows);
+    result.apart = result_of(c->apart);
+    for (int64_t row = 0; row < row_count(real); row++) {
+        double values[MAX_CHANNELS];
+        get_row(real, nth_row(real, row), values);
+        if (isnan(values[0])) continue;
+        for (int64_t group = 0; group < c->groups; group++)
+            compare_group(&result, row, group, values + group * c->group);
+        accept_bytes(c->rows + row * c->row_bytes, c->row_bytes - c->f.spare_bytes);
+        if (c->f.scales == APART) accept_bytes(scale_address(c, row, 0), c->groups * c->scale_bytes);
+    }
+}
+
+/* The same append into f32 caches, which is checked itself, says what the rows stand for. */
+static void append_to(problem p, format k, format v, int pairs, uint32_t flags) {
+    p.q.dtype = FOVEA_F32;
+    p.writable_cache = true;
+    fovea_attention_args attention = make_attention(&p);
+    fovea_append_args real = make_append(&attention, DENSE);
+    real.flags = flags;
+    if (pairs) add_rotary(&real, FOVEA_F32, 100, pairs);
+    set_all(&real.k_cache, NAN);
+    set_all(&real.v_cache, NAN);
+    cache keys = new_cache(k, &real.k_cache, OUTPUT), values = new_cache(v, &real.v_cache, OUTPUT);
+    check_append(&real);
+
+    fovea_append_args coded = real;
+    coded.k_cache = keys.elements;
+    coded.v_cache = values.elements;
+    coded.k_row_scales = keys.scales;
+    coded.v_row_scales = values.scales;
+    coded = append_on_device(&coded);
+    upload_arrays();
+    if (!EXPECT_OK(fovea_append(&coded))) return;
+    download_arrays();
+    compare_cache(&keys, &real.k_cache);
+    compare_cache(&values, &real.v_cache);
+    expect_no_other_writes();
+}
+
+/* Each token is one group: zeros, a tiny and a huge one, and then one with an infinity and one with a NaN. */
+static void append_extremes(format f) {
+    const double firsts[] = {0, 1e-42, 1e36, INFINITY, NAN};
+    enum { TOKENS = COUNT_OF(firsts), FINITE = 3 };
+    fovea_tensor tokens = new_tensor(INPUT, FOVEA_F32, DENSE, 1, TOKENS, 1, f.group ? f.group : 32);
+    set_all(&tokens, 0);
+    for (int i = 0; i < TOKENS; i++) set(&tokens, (place){0, i, 0}, 5, firsts[i]);
+    cache c = new_cache(f, &tokens, OUTPUT);
+    fovea_append_args a = FOVEA_APPEND_ARGS(.k = tokens, .k_cache = c.elements, .k_row_scales = c.scales,
+                                            .cache_seqs = {.lengths = new_integers(LENGTHS(0), 1)});
+    a = append_on_device(&a);
+    upload_arrays();
+    if (!EXPECT_OK(fovea_append(&a))) return;
+    download_arrays();
+    c.rows = result_of(c.rows);
+    c.apart = result_of(c.apart);
+    for (int i = 0; i < TOKENS; i++) {
+        double scale = get_scale(&c, i, 0), first = get_element(&c, i, 5) * scale;
+        EXPECT(i < FINITE ? isfinite(first) && get_element(&c, i, 6) == 0 : isnan(scale));
+        if (i < FINITE) EXPECT(i == 2 ? first > 1000 : fabs(first) < 1e-37);
+    }
+}
+
+static void append_cases_by_format(void) {
+    const problem paged = {.batch = 2,
+                           .heads = 3,
+                           .dim = 128,
+                           .queries = {.lengths = LENGTHS(1, 5), .form = PACKED},
+                           .keys = {.lengths = LENGTHS(20, 7), .page_size = 4, .two_tables = true}};
+    const problem dense = {.batch = 2,
+                           .heads = 5,
+                           .dim = 256,
+                           .dim_v = 128,
+                           .queries = {1},
+                           .keys = {9, .slots = true, .spare = 2}};
+    for (int i = 0; i < FORMATS; i++) {
+        format f = formats[i];
+        CASE ("caches/append/%s/paged", f.name) append_to(paged, f, f, 48, 0);
+        CASE ("caches/append/%s/mixed", f.name)
+            append_to(dense, f, formats[(i + 1) % FORMATS], 20, FOVEA_ROTARY_INTERLEAVED);
+        if (!f.scale_type) continue;
+        CASE ("caches/append/%s/extremes", f.name) append_extremes(f);
+    }
+    CASE ("caches/append/f32-into-f16") {
+        fovea_attention_args a = make_attention(&(problem){.q = {FOVEA_F32},
+                                                           .k = {FOVEA_F16},
+                                                           .queries = {3},
+                                                           .keys = {9, .form = PADDED},
+                                                           .writable_cache = true});
+        fovea_append_args append = make_append(&a, DENSE);
+        add_rotary(&append, FOVEA_F32, 9, 16);
+        check_append(&append);
+    }
+}
+
+/* ---- Refusals ---- */
+
+#define REFUSED(name, words, ...)                                                                     \
+    CASE ("caches/refused/" name) {                                                                   \
+        fovea_attention_args a = make_attention(&(problem){.heads = 2, .queries = {1}, .keys = {8}}); \
+        cache c = new_cache(formats[Q4_0], &a.k, INPUT);                                              \
+        a.k = c.elements;                                                                             \
+        a.k_row_scales = c.scales;                                                                    \
+        __VA_ARGS__;                                                                                  \
+        a = attention_on_device(&a);                                                                  \
+        expect_refusal(fovea_attention(&a), FOVEA_INVALID_ARGUMENT, words);                           \
+    }
+
+static void cache_refusals(void) {
+    REFUSED("wide-cache", "v_row_scales is given", a.v_row_scales = c.scales);
+    REFUSED("8-bit-queries", "q.dtype is e4m3", a.q.dtype = FOVEA_E4M3);
+    REFUSED("4-bit-queries", "q.dtype is i4", a.q.dtype = FOVEA_I4);
+    REFUSED("scale-type", "k_row_scales.dtype is bf16", a.k_row_scales.dtype = FOVEA_BF16);
+    REFUSED("few-scales", "k_row_scales.shape[1] is 7", a.k_row_scales.shape[1] = 7);
+    REFUSED("uneven-groups", "must divide the 64 channels", a.k_row_scales.shape[3] = 3);
+    REFUSED("no-groups", "k_row_scales.shape[3] is 0", a.k_row_scales.shape[3] = 0);
+    REFUSED("groups-share-bytes", "whole bytes", a.k_row_scales.shape[3] = 4);
+    REFUSED("half-a-byte", "k.stride[1] is 145", a.k.stride[1] = 145);
+    REFUSED("spread-nibbles", "k.stride[3] is 36", a.k.layout = FOVEA_STRIDED);
+    REFUSED("folded-bytes", "k.layout is 2", a.k.dtype = FOVEA_I8);
+}
+
+void cache_cases(void) {
+    attention_cases();
+    append_cases_by_format();
+    cache_refusals();
+}
