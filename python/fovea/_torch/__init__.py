@@ -6,4 +6,5 @@ autograd    gradients, and the refusal of those that do not exist
 splitting   vmap and DTensor, which cut a call along its batch or its heads
 operators   registers the operators and their kernels
 library     chooses among all these for a call
+activation  puts Fovea behind PyTorch's own scaled_dot_product_attention
 """
