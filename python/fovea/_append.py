@@ -28,6 +28,7 @@ def append(
     interleaved: bool = False,
     positions: Array | None = None,
     q: Array | None = None,
+    q_out: Array | None = None,
     q_offsets: Array | None = None,
     fixed_query: bool = False,
     check: bool = False,
@@ -55,7 +56,8 @@ def append(
         sin: Likewise.
         interleaved: Rotates channels (2c, 2c + 1), not (c, c + pairs).
         positions: int32 [batch]: the position of each sequence's first new token; by default `lengths`.
-        q: Queries to rotate too. They are not changed.
+        q: Queries to rotate too.
+        q_out: Where to write them, which may be `q`; by default a new array.
         q_offsets: int32 [batch + 1], for packed queries.
         fixed_query: Every query takes the position of the first new token.
         check: GPU: synchronises, and names a token that does not fit instead of dropping it.
@@ -66,7 +68,8 @@ def append(
     """
     library = library_of(k, "k")
     require_mutable(library, "k_cache")
-    q_out = None if q is None else library.empty(k, q.shape, q.dtype)
+    if q_out is None and q is not None:
+        q_out = library.empty(k, q.shape, q.dtype)
     library.run(
         "append",
         {

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fovea import _native
 from fovea._arrays import library_of, widen
 from fovea._options import AttentionOptions, require_options
 from fovea._quantize import quantize_operands
-from fovea._results import allocate, require_output
+from fovea._results import allocate, require_mutable, require_output
 from fovea._types import Arguments, Array, DType, Library, Results, Wanted
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def attention(
     quantize: str | None = None,
     return_lse: bool = False,
     return_max: bool = False,
+    append: Mapping[str, Any] | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Any:
     """softmax(scale * q @ k.T) @ v for each head, without the score matrix ever being stored.
@@ -49,17 +51,18 @@ def attention(
         quantize: "int8" or "e4m3" rounds q, k and v to 8 bits first, with a scale per block of tokens.
         return_lse: Also returns the logarithm of each row's sum, float32 [batch, queries, heads].
         return_max: Also returns each row's largest visible score, likewise.
+        append: The arguments of an append() to run first, by name. Both are checked before either writes.
         **options: Masks, scores, lengths, paging, scales and tuning; see `AttentionOptions`.
 
     Returns:
         The result; or a tuple of it, then the lse, then the maximum, as far as they were asked for.
     """
     library = library_of(q, "q")
-    if out_dtype is None and quantize is None and not (return_lse or return_max):
+    if out_dtype is None and quantize is None and append is None and not (return_lse or return_max):
         result = library.shortcut(q, k, v, out, options)
         if result is not None:
             return result
-    arguments = _gather(library, q, k, v, out, out_dtype, options)
+    arguments = _gather(library, q, k, v, out, out_dtype, append, options)
     wanted = True, return_lse, return_max
     if quantize is None:
         results = library.compute("attention", arguments, wanted, out_dtype)
@@ -80,13 +83,14 @@ def plan(
     quantize: str | None = None,
     return_lse: bool = False,
     return_max: bool = False,
+    append: Mapping[str, Any] | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Plan:
     """Tells what attention() would do with these arguments, or raises what it would. Reads no array."""
     library = library_of(q, "q")
     if options.get("dropout_seed") is None:
         options["dropout_seed"] = 0  # drawing one would advance the library's generator
-    arguments = _gather(library, q, k, v, out, out_dtype, options)
+    arguments = _gather(library, q, k, v, out, out_dtype, append, options)
     allocate(library, "attention", arguments, (True, return_lse, return_max), out_dtype)
     if quantize is not None:
         quantize_operands(library, arguments, quantize, run=False)
@@ -102,6 +106,7 @@ def _gather(
     v: Array,
     out: Array | None,
     out_dtype: DType,
+    append: Mapping[str, Any] | None,
     options: AttentionOptions,
 ) -> Arguments:
     """The extension's arguments, but for the results that are still to be allocated."""
@@ -110,6 +115,9 @@ def _gather(
     if out is not None:
         require_output(library, "out", out, out_dtype, "out_dtype")
         arguments["out"] = out
+    if append is not None:
+        require_mutable(library, "k_cache")
+        arguments["append"] = dict(append)
     if "sinks" in arguments:
         arguments["sinks"] = widen(library, arguments["sinks"])
     library.prepare(arguments)
@@ -119,6 +127,8 @@ def _gather(
 def _attend_quantized(
     library: Library, arguments: Arguments, wanted: Wanted, out_dtype: DType, quantize: str
 ) -> Results:
+    if "append" in arguments:
+        raise ValueError("quantize= would read the cache before the append: call append() first")
     out, *statistics = allocate(library, "attention", arguments, wanted, out_dtype)
     shift = quantize_operands(library, arguments, quantize)
     library.run("attention", arguments)

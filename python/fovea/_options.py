@@ -102,6 +102,8 @@ class AttentionOptions(TypedDict, total=False):
     """Hopper, e4m3 queries: always makes weights with an exponential, which is slower and more accurate."""
     check: bool
     """GPU: synchronises, and names a wrong length, offset or page. The CPU always does."""
+    workspace: Array | None
+    """uint8 [bytes]: scratch memory, of at least the size that plan() gives. By default it is allocated."""
     sm_margin: int | None
     """GPU: multiprocessors to leave free."""
     threads: int | None

@@ -140,16 +140,34 @@ static fovea_executor take_executor(fv_call *call) {
     int64_t margin = fv_take_integer(call, "sm_margin");
     if (margin < 0 || margin > INT32_MAX)
         fv_refuse(call, PyExc_ValueError, "sm_margin cannot be %lld", (long long)margin);
+    fv_array scratch = fv_read_array(call, "workspace", fv_take(call, "workspace"), WRITE);
+    void *workspace = fv_as_vector(call, "workspace", &scratch, DTYPE_U8, scratch.shape[0]);
+
     fovea_executor on = fv_take_executor(call);
     on.sm_margin = (int32_t)margin;
+    on.workspace = workspace;
+    on.workspace_bytes = workspace ? (uint64_t)scratch.shape[0] : 0;
     return on;
+}
+
+/* Comes after attention's own arguments, whose place the append's take. */
+static void chain_append(fv_call *call, PyObject *arguments, fv_passes *passes) {
+    if (!PyDict_Check(arguments)) fv_refuse(call, PyExc_TypeError, "append must be a dict of arguments");
+    fovea_append_args *a = &passes->append;
+    *a = (fovea_append_args){.size = sizeof *a};
+    fv_load_arguments(call, arguments);
+    fv_take_append(call, a);
+    a->on = (fovea_executor){0}; /* attention's runs both */
+    passes->forward.append = a;
 }
 
 static void take_forward(fv_call *call, fv_passes *passes) {
     passes->forward = (fovea_attention_args){.size = sizeof passes->forward};
     passes->backward.size = 0;
     take_attention(call, &passes->forward, WRITE);
+    PyObject *append = fv_take(call, "append");
     passes->forward.on = take_executor(call);
+    if (append) chain_append(call, append, passes);
 }
 
 static void take_backward(fv_call *call, fv_passes *passes) {

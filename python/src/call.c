@@ -6,15 +6,20 @@ PyObject *fv_unsupported_error, *fv_device_error, *fv_exchange_name, *fv_stream_
 void fv_open_call(fv_call *call, const char *function, PyObject *args) {
     memset(call, 0, offsetof(fv_call, arguments));
     call->function = function;
-
-    PyObject *arguments = NULL, *key = NULL, *value = NULL;
+    PyObject *arguments = NULL;
     call->failed = !PyArg_ParseTuple(args, "OO!", &call->library, &PyDict_Type, &arguments);
+    fv_load_arguments(call, arguments);
+}
+
+void fv_load_arguments(fv_call *call, PyObject *arguments) {
+    PyObject *key = NULL, *value = NULL;
+    call->count = 0;
     for (Py_ssize_t at = 0; !call->failed && PyDict_Next(arguments, &at, &key, &value);) {
         const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
         if (!name)
             call->failed = true;
         else if (call->count == MAX_ARGUMENTS)
-            fv_refuse(call, PyExc_TypeError, "%s() got too many arguments", function);
+            fv_refuse(call, PyExc_TypeError, "%s() got too many arguments", call->function);
         else
             call->arguments[call->count++] = (fv_argument){name, value};
     }

@@ -44,6 +44,8 @@ extern PyObject *fv_exchange_name, *fv_stream_name;
 
 /* `args` is (library, dict of arguments). */
 void fv_open_call(fv_call *call, const char *function, PyObject *args);
+/* Puts the entries of a dict in place of the arguments. */
+void fv_load_arguments(fv_call *call, PyObject *arguments);
 /* Releases what the call holds. Returns a list of the arrays that it wrote, or null if it failed. */
 PyObject *fv_close_call(fv_call *call);
 
@@ -133,10 +135,11 @@ static inline int32_t *take_per_sequence(fv_call *call, const char *name, int64_
 typedef struct {
     fovea_attention_args forward;
     fovea_backward_args backward; /* its size is 0 in a forward call */
+    fovea_append_args append;     /* used if forward.append points to it */
 } fv_passes;
 
 fovea_plan fv_plan(fv_call *call, fv_passes *passes);
-/* Gives a GPU call a workspace from its arrays' library, and warns if the call will be slow. */
+/* Gives a GPU call that has no workspace one from its arrays' library, and warns if the call will be slow. */
 void fv_prepare(fv_call *call, fv_passes *passes, fovea_executor *on);
 
 /* ---- attention.c ---- */
@@ -147,6 +150,7 @@ PyObject *fv_py_plan(PyObject *module, PyObject *args);
 
 /* ---- operations.c ---- */
 
+void fv_take_append(fv_call *call, fovea_append_args *a);
 PyObject *fv_py_append(PyObject *module, PyObject *args);
 PyObject *fv_py_merge(PyObject *module, PyObject *args);
 PyObject *fv_py_quantize(PyObject *module, PyObject *args);

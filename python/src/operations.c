@@ -4,7 +4,7 @@
 
 /* ---- Append ---- */
 
-static void take_append(fv_call *call, fovea_append_args *a) {
+void fv_take_append(fv_call *call, fovea_append_args *a) {
     fv_array k = fv_read_array(call, "k", fv_take(call, "k"), READ);
     int64_t batch = k.shape[0];
     a->new_seqs.offsets = fv_take_offsets(call, "offsets", &batch);
@@ -47,7 +47,7 @@ PyObject *fv_py_append(PyObject *Py_UNUSED(module), PyObject *args) {
     fv_call call;
     fovea_append_args a = {.size = sizeof a};
     fv_open_call(&call, "append", args);
-    take_append(&call, &a);
+    fv_take_append(&call, &a);
     RUN(&call, fovea_append(&a));
     return fv_close_call(&call);
 }

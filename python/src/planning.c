@@ -106,7 +106,7 @@ void fv_prepare(fv_call *call, fv_passes *passes, fovea_executor *on) {
     if (on->device == FOVEA_CPU) return;
     fovea_plan plan = fv_plan(call, passes);
     if (!call->failed && is_plain(&plan) && is_large(&passes->forward)) warn_once(call, passes);
-    if (call->failed || plan.workspace_bytes == 0) return;
+    if (call->failed || on->workspace || plan.workspace_bytes == 0) return;
     on->workspace = fv_borrow_workspace(call, plan.workspace_bytes);
     on->workspace_bytes = on->workspace ? plan.workspace_bytes : 0;
 }

@@ -22,6 +22,7 @@ static const row attention[] = {
     {"float", "dropout_p"},
     {"seed", "dropout_seed"},
     {"bool", "exact_exp"},
+    {"scratch", "workspace"},
     {NULL, NULL},
 };
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import assert_close, assert_matches, attend, ints, operands, paged, randn, rotate
+from reference import assert_close, assert_matches, assert_same, attend, ints, operands, paged, randn, rotate
 
 import fovea
 
@@ -91,3 +91,76 @@ def test_append_to_a_full_cache_is_reported(device):
 def test_append_checks_the_size_of_destinations():
     with pytest.raises(ValueError, match="destinations must have 3 entries, not 2"):
         fovea.append(randn(3, 2, 8), None, randn(1, 4, 2, 8), None, destinations=torch.tensor([0, 1]))
+
+
+def decode_step(device, dtype=torch.bfloat16):
+    """The arguments of an append that rotates q in place, and of the attention that follows it."""
+    torch.manual_seed(0)
+    q, k, v = operands(device, queries=1, keys=1, dtype=dtype)
+    _, k_cache, v_cache = operands(device, keys=3000, dtype=dtype)
+    lengths, angles = ints([2990, 7], device), randn(3000, 32, device=device, dtype=dtype)
+    append = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "lengths": lengths}
+    append |= {"new_lengths": lengths, "cos": angles.cos(), "sin": angles.sin(), "q": q, "q_out": q}
+    return append, {"q": q, "k": k_cache, "v": v_cache, "kv_lengths": lengths, "splits": 4}
+
+
+def under_autocast(**arguments):
+    with torch.autocast(arguments["q"].device.type, torch.bfloat16):
+        return fovea.attention(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        (fovea.attention, torch.bfloat16),
+        (under_autocast, torch.float32),
+        pytest.param(None, torch.bfloat16, marks=pytest.mark.compiler, id="compiled"),
+    ],
+)
+def test_a_chained_append_does_what_two_calls_do(device, call, dtype):
+    call = call or torch.compile(fovea.attention, backend="aot_eager", fullgraph=True)
+    (alone, after), (chained, arguments) = decode_step(device, dtype), decode_step(device, dtype)
+    assert fovea.append(**alone) is alone["q"]
+    workspace = torch.empty(1 << 22, dtype=torch.uint8, device=device)
+    assert_same(call(**arguments, append=chained, workspace=workspace), call(**after))
+    assert_same(chained, alone)
+    assert chained["lengths"].tolist() == [2991, 8]
+    assert chained["k_cache"]._version > 0
+
+
+@pytest.mark.parametrize("call", [fovea.attention, under_autocast])
+def test_a_refused_chain_writes_nothing(device, call):
+    (untouched, _), (append, arguments) = decode_step(device), decode_step(device)
+    for mistake, error in [({"chunk": -1}, "chunk"), ({"quantize": "int8"}, "quantize")]:
+        with pytest.raises(ValueError, match=error):
+            call(**arguments, **mistake, append=append)
+    with pytest.raises(TypeError, match="lenghts"):
+        call(**arguments, append=append | {"lenghts": append["lengths"]})
+    assert_same(append, untouched)
+
+
+def test_a_step_with_a_workspace_allocates_nothing(device):
+    (alone, after), (append, arguments) = decode_step(device), decode_step(device)
+    fovea.append(**alone)
+    size = fovea.plan(**arguments, append=append).workspace_bytes
+    workspace, out = torch.full((size,), 255, dtype=torch.uint8, device=device), torch.empty_like(append["q"])
+    with pytest.raises(ValueError, match=f"plan needs {size}"):
+        fovea.attention(**arguments, append=append, workspace=workspace[:-1])
+
+    def allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"] if device == "cuda" else 0
+
+    before = allocations()
+    fovea.attention(**arguments, append=append, out=out, workspace=workspace)
+    assert allocations() == before
+    assert (workspace != 255).any()
+    assert_same(out, fovea.attention(**after))
+
+
+def test_the_backward_pass_does_not_use_the_forward_passes_workspace(device):
+    q, k, v = operands(device)
+    workspace = torch.empty(fovea.plan(q, k, v).workspace_bytes, dtype=torch.uint8, device=device)
+    out = fovea.attention(q.requires_grad_(), k, v, workspace=workspace)
+    workspace.zero_()
+    assert_same(*[torch.autograd.grad(x.sum(), q) for x in (out, fovea.attention(q, k, v))])
+    assert not workspace.any()

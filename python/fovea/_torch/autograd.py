@@ -24,7 +24,7 @@ _SERVED = frozenset(
     | {"mask", "mask_bits", "tree_mask", "scale", "softcap", "alibi_slopes", "bias", "sinks"}
     | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "max_q_length", "max_kv_length"}
     | {"dropout_p", "dropout_seed", "splits", "batch_invariant", "portable", "check", "sm_margin", "threads"}
-    | {"keep_padding", "exact_exp"}
+    | {"keep_padding", "exact_exp", "workspace"}
 )
 
 # The caches that hold tokens which need a gradient. A cache stays outside the graph, since joining it would
@@ -129,6 +129,7 @@ class _Attention(_Node):
                 options[name] = value
         results = way.compute("attention", arguments, (True, True, with_max), dtype)
         ctx.options = {name: _snapshot(value) for name, value in options.items()}
+        tensors.pop("workspace", None)  # it was sized for this pass
         tensors["out"], tensors["lse"], _ = results
         ctx.names = tuple(tensors)
         ctx.save_for_backward(*tensors.values())

@@ -37,13 +37,14 @@ _SHORTCUT_OPTIONS = frozenset(
     {"causal", "top_left", "window", "chunk", "row_starts", "row_ends", "mask", "mask_bits", "tree_mask"}
     | {"q_v", "scale", "softcap", "alibi_slopes", "bias", "dropout_p", "q_scale", "k_scale", "v_scale"}
     | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "page_table"}
-    | {"v_page_table", "max_q_length", "max_kv_length"}
+    | {"v_page_table", "max_q_length", "max_kv_length", "workspace"}
     | {"splits", "batch_invariant", "keep_padding", "portable", "exact_exp", "check", "sm_margin", "threads"}
 )
 
 
 def prepare(arguments: Arguments) -> None:
-    if is_compiling() or _is_any_autocast_enabled():
+    # A cache is cast only once its append has run.
+    if (is_compiling() or _is_any_autocast_enabled()) and "append" not in arguments:
         _autocast(arguments)
     if arguments.get("dropout_p") and arguments.get("dropout_seed") is None:
         # An ordinary random operator, so checkpointing, the compiler and CUDA graphs all know what to do.
@@ -71,7 +72,27 @@ def run(operation: str, arguments: Arguments) -> None:
         DIRECTLY.run(operation, arguments)
 
 
+def _attend_after_append(arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    """The library runs the chain, unless PyTorch traces, differentiates or casts it: that sees two calls."""
+    append = arguments.pop("append")
+    appended, attended = plain_tensors(append), plain_tensors(arguments)
+    if appended is not None and attended is not None:
+        if not (autograd.needs_gradient(appended + attended) or _is_any_autocast_enabled()):
+            results = allocate(ARRAYS, "attention", arguments, wanted, dtype)
+            DIRECTLY.run("attention", arguments | {"append": append})
+            return results
+        trial = dict(arguments)  # what attention refuses must not append
+        prepare(trial)
+        allocate(ARRAYS, "attention", trial, wanted, dtype)
+        _native.plan(ARRAYS, trial)
+    run("append", append)
+    prepare(arguments)
+    return compute("attention", arguments, wanted, dtype)
+
+
 def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    if "append" in arguments:
+        return _attend_after_append(arguments, wanted, dtype)
     for name in RESULTS[operation]:
         if name in arguments:
             results = allocate(ARRAYS, operation, arguments, wanted, dtype)

@@ -34,6 +34,7 @@ _PLACES = {
     "hint": {"": _INTEGER},  # may be left out without changing the result
     "float": {"": _FLOAT},
     "bool": {"": "bool {0}=False"},
+    "scratch": {},  # an operator has none, since a compiler plans memory itself
 }
 
 KINDS = {
@@ -115,7 +116,9 @@ def flatten(operation: str, arguments: Arguments) -> dict[str, Any]:
         if name not in KINDS[operation]:
             raise TypeError(f"{operation}() got an unexpected keyword argument '{name}'")
         kind = KINDS[operation][name]
-        if value is None or (kind == "hint" and is_compiling() and hasattr(value, "shape")):
+        if value is None or kind == "scratch":
+            continue
+        if kind == "hint" and is_compiling() and hasattr(value, "shape"):
             continue  # a compiled graph could read such a hint only by waiting for the device
         if kind == "list":
             flat[name] = [_tensor(name, part) for part in value]

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import fovea
-from fovea._torch.calls import plain_tensors
 from fovea._torch.schemas import as_integer
-from fovea.compat._shared import attend, own_types
+from fovea.compat._shared import attend
 
 
 class NewTokens(NamedTuple):
@@ -33,48 +31,46 @@ def _each_length(lengths: int | Tensor, batch: int, device: torch.device) -> Ten
     return (lengths if lengths.ndim else lengths.to(device, torch.int32).expand(batch)).contiguous()
 
 
-def _rotary_options(q: Tensor, new: NewTokens, options: dict[str, Any]) -> dict[str, Any]:
-    if new.cos is None:
-        return {}
+def _rotary_options(new: NewTokens, options: dict[str, Any]) -> dict[str, Any]:
     return {
         "cos": new.cos,
         "sin": new.sin,
         "interleaved": new.interleaved,
         "positions": _contiguous(new.positions),
-        "q": q,
         "q_offsets": options.get("q_offsets"),
         # Unless a mask gives the queries places of their own, all stand where the first new key does.
         "fixed_query": not (options["causal"] or "window" in options or options.get("chunk")),
     }
 
 
-def _append(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: NewTokens, options: dict[str, Any]) -> Tensor:
-    """Returns q, rotated, and puts the new lengths in `options`. The caller's lengths stay as they are."""
+def _chain_append(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, new: NewTokens, options: dict[str, Any]
+) -> Tensor:
+    """Adds the append to attention's `options`, and returns the queries that attention is to read."""
     lengths = options["kv_lengths"]
     if new.k is None or new.v is None or lengths is None:
         raise ValueError("appending to the cache needs k, v and cache_seqlens")
-    # A call that attention refuses must write nothing. Planning needs memory, which a traced tensor lacks.
-    if plain_tensors({"q": q, "k": k_cache, "v": v_cache, **options}) is not None:
-        with own_types(q, k_cache, v_cache):
-            fovea.plan(q, k_cache, v_cache, **options)
-
-    options["kv_lengths"] = k_cache.new_empty(*lengths.shape, dtype=lengths.dtype)  # mapped, under vmap
-    rotated = fovea.append(
-        new.k,
-        new.v,
-        k_cache,
-        v_cache,
-        lengths=lengths,
-        slots=options["kv_slots"],
-        page_table=options["page_table"],
-        offsets=_contiguous(new.offsets),
-        new_lengths=options["kv_lengths"],
+    # The caller's lengths stay as they are. Under vmap, the new ones are mapped as the cache is.
+    options["kv_lengths"] = k_cache.new_empty(*lengths.shape, dtype=lengths.dtype)
+    append = options["append"] = {
+        "k": new.k,
+        "v": new.v,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "lengths": lengths,
+        "slots": options["kv_slots"],
+        "page_table": options["page_table"],
+        "offsets": _contiguous(new.offsets),
+        "new_lengths": options["kv_lengths"],
         # Tokens of 8 bits are stored values already, under the cache's descale.
-        k_scale=options.get("k_scale") if new.k.element_size() > 1 else None,
-        v_scale=options.get("v_scale") if new.v.element_size() > 1 else None,
-        **_rotary_options(q, new, options),
-    )
-    return q if rotated is None else rotated
+        "k_scale": options.get("k_scale") if new.k.element_size() > 1 else None,
+        "v_scale": options.get("v_scale") if new.v.element_size() > 1 else None,
+    }
+    if new.cos is None:
+        return q
+    rotated = new.k.new_empty(*q.shape, dtype=q.dtype)
+    append.update(_rotary_options(new, options), q=q, q_out=rotated)
+    return rotated
 
 
 def attend_to_cache(
@@ -93,7 +89,7 @@ def attend_to_cache(
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     options["kv_lengths"] = None if lengths is None else _each_length(lengths, batch, q.device)
     if new.k is not None or new.v is not None:
-        q = _append(q, k_cache, v_cache, new, options)
+        q = _chain_append(q, k_cache, v_cache, new, options)
     elif new.cos is not None:
         raise ValueError("rotary_cos and rotary_sin need new k and v")
     return attend(q, k_cache, v_cache, with_lse, options)
