@@ -15,7 +15,7 @@ enum {
     CPU_FEATURES = BAND_FEATURES | FEATURE_ROW_RANGES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_SOFTCAP |
                    FEATURE_ALIBI | FEATURE_BIAS | FEATURE_ODD_SCALE | FEATURE_EXTREME_CAP | FEATURE_LSE |
                    FEATURE_ROW_MAX | FEATURE_SINKS | FEATURE_OUT_SCALES | FEATURE_PAGES | FEATURE_LATENT |
-                   FEATURE_DROPOUT | FEATURE_D_BIAS
+                   FEATURE_SCALED_CACHE | FEATURE_DROPOUT | FEATURE_D_BIAS
 };
 
 #ifdef __x86_64__
@@ -68,7 +68,7 @@ static bool serves(const fv_cpu_kernel *kernel, const fv_attention *a) {
     bool ordinary = scale == 0 || (scale >= 1 / ORDINARY_SCALE && scale <= ORDINARY_SCALE);
     /* V's scale must wait for the output: in the weights, it would round even the largest. */
     bool scales_can_wait = !has_scaled_latent(a) && !(a->v_scale.data && a->v_scale.block);
-    return ordinary && scales_can_wait && a->q.dtype == FOVEA_BF16;
+    return ordinary && scales_can_wait && a->q.dtype == FOVEA_BF16 && !(a->features & FEATURE_SCALED_CACHE);
 }
 
 /* The index of the kernel that FOVEA_CPU_ISA names, or -1 if it is not set. */

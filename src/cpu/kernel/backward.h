@@ -130,21 +130,21 @@ static void walk_blocks(gradient_bench *bench, gradient_panel *const *panels, vo
     fv_interval before = end < rows ? visited_keys(w, end, rows - 1) : (fv_interval){0, 0};
     fv_interval after = first > 0 ? visited_keys(w, 0, first - 1) : (fv_interval){0, 0};
 
-    key_block block, next;
-    locate_block(w, keys.begin & -BACKWARD_KEYS, keys, &next);
-    while (!is_empty(next.keys)) {
-        block = next;
-        locate_block(w, block.origin + BACKWARD_KEYS, keys, &next);
-        expect_block(w, &next, w->tile.first_head);
+    key_block blocks[2];
+    locate_block(w, keys.begin & -BACKWARD_KEYS, keys, &blocks[0]);
+    for (int i = 0; !is_empty(blocks[i].keys); i ^= 1) {
+        key_block *block = &blocks[i], *next = &blocks[i ^ 1];
+        locate_block(w, block->origin + BACKWARD_KEYS, keys, next);
+        expect_block(w, next, w->tile.first_head);
 
-        _Atomic int64_t *turn = turn_of_block(w->a, sums, block.origin);
-        if (is_empty(intersection(before, block.keys))) {
-            clear_key_sums(w, block.keys, sums);
+        _Atomic int64_t *turn = turn_of_block(w->a, sums, block->origin);
+        if (is_empty(intersection(before, block->keys))) {
+            clear_key_sums(w, block->keys, sums);
         } else {
             for (int32_t waits = 0; *turn != end;) fv_back_off(&waits);
         }
-        differentiate_block(bench, panels, &block, sums_of_key(w->a, sums, block.origin));
-        if (is_empty(intersection(after, block.keys))) store_key_gradients(bench, block.keys, sums);
+        differentiate_block(bench, panels, block, sums_of_key(w->a, sums, block->origin));
+        if (is_empty(intersection(after, block->keys))) store_key_gradients(bench, block->keys, sums);
         atomic_store_explicit(turn, first, memory_order_release);
     }
 }

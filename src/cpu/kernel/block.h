@@ -14,11 +14,13 @@ typedef struct {
     int32_t origin;
     fv_interval keys;                   /* those that the tile needs. No other is touched: it may be dead */
     int64_t k[KEY_BLOCK], v[KEY_BLOCK]; /* where each key's row of head 0 starts */
+    int64_t k_scales[KEY_BLOCK], v_scales[KEY_BLOCK]; /* and its row scales, if there are any */
 } key_block;
 
 static void locate_rows(const workbench *w, const fv_view *view, const int32_t *pages, const key_block *block,
                         int64_t *offsets) {
     const fv_sequences *seqs = &w->a->kv_seqs;
+    if (!view->dtype) return;
     for (int32_t key = block->keys.begin; key < block->keys.end;) {
         fv_place place = find_token(seqs, pages, w->tile.spans.kv, key);
         int32_t end = pages ? min_i32(key + seqs->page_size - place.token, block->keys.end) : block->keys.end;
@@ -33,6 +35,8 @@ static void locate_block(const workbench *w, int32_t origin, fv_interval keys, k
     block->keys = intersection(keys, (fv_interval){origin, origin + w->shape.keys});
     locate_rows(w, &w->a->k, w->a->kv_seqs.k_pages, block, block->k);
     locate_rows(w, &w->a->v, w->a->kv_seqs.v_pages, block, block->v);
+    locate_rows(w, &w->a->k_row_scales, w->a->kv_seqs.k_pages, block, block->k_scales);
+    locate_rows(w, &w->a->v_row_scales, w->a->kv_seqs.v_pages, block, block->v_scales);
 }
 
 /* The block's keys, counted from its origin. */
@@ -51,6 +55,12 @@ FORCE_INLINE row_transfer block_rows(const workbench *w, const key_block *block,
         .rows = keys.end - keys.begin,
         .channels = values ? w->a->dim_v : w->a->dim,
     };
+}
+
+FORCE_INLINE row_scales block_scales(const workbench *w, const key_block *block, int32_t head, bool values) {
+    const fv_view *view = values ? &w->a->v_row_scales : &w->a->k_row_scales;
+    return (row_scales){view, head * view->stride[HEAD],
+                        (values ? block->v_scales : block->k_scales) + keys_within(block).begin};
 }
 
 /* Replaces what is being prefetched. */
@@ -83,11 +93,17 @@ static void pack_operand(workbench *w, const key_block *block, int32_t head, boo
         }
         t.factors = factors;
     }
+    row_scales scales = block_scales(w, block, head, values);
     for (int32_t left = t.rows; left > 0; left -= PACKING_STEP) {
         t.rows = min_i32(left, PACKING_STEP);
-        pack_rows(t);
+        if (PACK == 1 && is_coded(t.view, scales.view)) {
+            decode_rows(t, scales);
+        } else {
+            pack_rows(t);
+        }
         prefetch_step(&w->ahead);
         t = skip_rows(t, t.rows);
+        scales.offsets += t.rows;
     }
 }
 
@@ -153,38 +169,60 @@ static void dot_block(workbench *w, left_operand rows, const packet *columns, in
 
 /* ---- Rows for narrow and thin panels ---- */
 
+static bool is_listable(const fv_view *cache, const fv_view *scales) {
+    if (!is_coded(cache, scales))
+        return cache->dtype != FOVEA_I8 && has_adjacent_channels(cache) && cache->shape[CHANNEL] % LANES == 0;
+    bool blocks =
+        cache->layout != FOVEA_STRIDED || (cache->dtype == FOVEA_I8 && has_adjacent_channels(cache));
+    return has_scaled_blocks(cache->dtype) && blocks && group_channels(cache, scales) % BLOCK_CHANNELS == 0;
+}
+
 /* Whether a row_table can point into K and V themselves. */
 static bool readable_in_place(const fv_attention *a) {
-    return a->k.dtype == a->v.dtype && a->k.dtype != FOVEA_I8 && !has_scaled_latent(a) &&
-           has_adjacent_channels(&a->k) && has_adjacent_channels(&a->v) && a->dim % LANES == 0 &&
-           a->dim_v % LANES == 0;
+    return is_listable(&a->k, &a->k_row_scales) && is_listable(&a->v, &a->v_row_scales) &&
+           !has_scaled_latent(a);
 }
 
-FORCE_INLINE void repeat_row(row_table *rows, int32_t to, int32_t from) {
-    rows->k[to] = rows->k[from];
-    rows->v[to] = rows->v[from];
-}
+/* Keys that the tile does not need repeat the nearest one that it does, and have scales of 0. */
+static void list_operand(const workbench *w, const key_block *block, int32_t head, bool values,
+                         row_list *list) {
+    row_transfer t = block_rows(w, block, head, values);
+    fv_interval keys = keys_within(block), granules = whole_granules(keys);
+    int64_t bits = dtype_bits(t.view->dtype);
+    list->dtype = t.view->dtype;
+    list->channels = t.channels;
+    const char *data = t.view->data;
+    for (int32_t i = 0; i < t.rows; i++)
+        list->rows[keys.begin + i] = data + ((t.base + t.offsets[i]) * bits >> 3);
+    for (int32_t i = granules.begin; i < keys.begin; i++) list->rows[i] = list->rows[keys.begin];
+    for (int32_t i = keys.end; i < granules.end; i++) list->rows[i] = list->rows[keys.end - 1];
+    if (PACK > 1 || !has_scaled_blocks(list->dtype)) return;
 
-/* Keys that the tile does not need repeat the nearest one that it does. */
-static void list_tensor_rows(const workbench *w, const key_block *block, int32_t head, row_table *rows) {
-    const fv_view *k = &w->a->k, *v = &w->a->v;
-    int64_t size = dtype_bytes(k->dtype), k_head = head * k->stride[HEAD], v_head = head * v->stride[HEAD];
-    const char *k_data = k->data, *v_data = v->data;
-    int32_t begin = block->keys.begin - block->origin, end = block->keys.end - block->origin;
-    rows->dtype = k->dtype;
-    for (int32_t i = begin; i < end; i++) {
-        rows->k[i] = k_data + (k_head + block->k[i]) * size;
-        rows->v[i] = v_data + (v_head + block->v[i]) * size;
+    row_scales scales = block_scales(w, block, head, values);
+    int32_t group_blocks = group_channels(t.view, scales.view) / BLOCK_CHANNELS;
+    list->block_bytes =
+        (t.view->layout == FOVEA_STRIDED ? BLOCK_CHANNELS : t.view->stride[CHANNEL]) * bits / 8;
+    list->scales = w->block + (values ? w->size.key * KEY_BLOCK : 0);
+    for (int32_t i = 0; i < t.channels / BLOCK_CHANNELS; i++) {
+        float *to = list->scales + i * KEY_BLOCK;
+        memset(to, 0, sizeof *to * KEY_BLOCK);
+        load_scales(scales, i / group_blocks, t.rows, to + keys.begin);
     }
-    for (int32_t i = begin & -GRANULE; i < begin; i++) repeat_row(rows, i, begin);
-    for (int32_t i = end; i < padded(end); i++) repeat_row(rows, i, end - 1);
+}
+
+/* May overwrite w->block. */
+static void list_tensor_rows(const workbench *w, const key_block *block, int32_t head, row_table *rows) {
+    list_operand(w, block, head, false, &rows->k);
+    list_operand(w, block, head, true, &rows->v);
 }
 
 static void list_packed_rows(const workbench *w, row_table *rows) {
-    rows->dtype = PACKED_DTYPE;
+    rows->k.dtype = rows->v.dtype = PACKED_DTYPE;
+    rows->k.channels = w->a->dim;
+    rows->v.channels = w->a->dim_v;
     for (int64_t i = 0; i < KEY_BLOCK; i++) {
-        rows->k[i] = packed_keys(w).data + i * w->size.pitch;
-        rows->v[i] = packed_values(w).data + i * w->size.pitch;
+        rows->k.rows[i] = packed_keys(w).data + i * w->size.pitch;
+        rows->v.rows[i] = packed_values(w).data + i * w->size.pitch;
     }
 }
 

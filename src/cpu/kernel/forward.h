@@ -131,14 +131,14 @@ static void attend_block(workbench *w, const key_block *block, int32_t head) {
             attend_wide(w, p, &seen, values);
             continue;
         }
-        row_table rows;
+        row_table rows; /* such a panel is the head's last, so it may overwrite what was packed */
         if (in_place) {
             list_tensor_rows(w, block, kv_head, &rows);
         } else {
             list_packed_rows(w, &rows);
         }
         if (is_thin(p)) {
-            attend_thin(w, p, &seen, &rows); /* it is the head's last, so it may overwrite `values` */
+            attend_thin(w, p, &seen, &rows);
         } else {
             attend_narrow(w, p, &seen, &rows);
         }
@@ -166,15 +166,15 @@ static void run_segment(workbench *w, int32_t segment) {
     unit_state saved;
     bool multiplies = !is_narrow(&w->panels[0]);
     if (multiplies) start_unit(&saved);
-    key_block block, next;
-    locate_block(w, keys.begin & -KEY_BLOCK, needed, &next);
-    while (next.origin < keys.end) {
-        block = next;
-        locate_block(w, block.origin + KEY_BLOCK, needed, &next);
+    key_block blocks[2];
+    locate_block(w, keys.begin & -KEY_BLOCK, needed, &blocks[0]);
+    for (int i = 0; blocks[i].origin < keys.end; i ^= 1) {
+        key_block *block = &blocks[i], *next = &blocks[i ^ 1];
+        locate_block(w, block->origin + KEY_BLOCK, needed, next);
         for (int32_t head = 0; head < w->tile.heads; head++) {
             bool last = head + 1 == w->tile.heads;
-            expect_block(w, last ? &next : &block, w->tile.first_head + (last ? 0 : head + 1));
-            attend_block(w, &block, head);
+            expect_block(w, last ? next : block, w->tile.first_head + (last ? 0 : head + 1));
+            attend_block(w, block, head);
         }
     }
     if (multiplies) finish_unit(&saved);

@@ -5,6 +5,7 @@
 #ifndef FOVEA_CPU_KERNEL_NARROW_H
 #define FOVEA_CPU_KERNEL_NARROW_H
 
+#include "cpu/kernel/coded.h"
 #include "cpu/kernel/panel.h"
 
 enum {
@@ -13,21 +14,43 @@ enum {
 };
 static_assert(GRANULE % LANES == 0 && 2 * LANES <= REGISTERS, "a vector of dot products fits");
 
-/* A block's keys and values as contiguous rows of whole vectors, of any floating-point type. */
+/* A block's keys or values, as rows of whole vectors. Floating-point rows are contiguous. Rows of integers
+ * consist of blocks that each have a scale, and are folded if they have 4 bits. */
 typedef struct {
     int dtype;
-    const void *k[KEY_BLOCK], *v[KEY_BLOCK];
+    int32_t channels;
+    int64_t block_bytes; /* from one block to the next */
+    float *scales;       /* [block][KEY_BLOCK] */
+    const void *rows[KEY_BLOCK];
+} row_list;
+
+typedef struct {
+    row_list k, v;
 } row_table;
 
-/* Adds to each lane's sum the products of its row of `queries` with its key. */
-FORCE_INLINE void add_products(int width, int dtype, workbench *w, const void *const *rows,
-                               const float *queries, int64_t channels, vec sums[LANES]) {
-    int64_t pitch = w->size.query;
+FORCE_INLINE bool has_scaled_blocks(int dtype) {
+    return dtype == FOVEA_I8 || dtype == FOVEA_I4_BIASED;
+}
+
+FORCE_INLINE vec load_listed(int dtype, const row_list *list, int64_t key, int64_t c) {
+    if (!has_scaled_blocks(dtype)) return load_vector(list->rows[key], dtype, c);
+    int64_t block = (uint32_t)c / BLOCK_CHANNELS;
+    uint32_t within = (uint32_t)c % BLOCK_CHANNELS;
+    const uint8_t *bytes = (const uint8_t *)list->rows[key] + block * list->block_bytes;
+    vec x = dtype == FOVEA_I8 ? load_vector(bytes, dtype, within)
+                              : from_nibbles(dtype, load_folded(bytes, within));
+    return x * list->scales[block * KEY_BLOCK + key];
+}
+
+/* Adds to each lane's sum the products of its row of `queries` with its key, counted from `first`. */
+FORCE_INLINE void add_products(int width, int dtype, workbench *w, const row_list *list, int64_t first,
+                               const float *queries, vec sums[LANES]) {
+    int64_t pitch = w->size.query, channels = list->channels;
     int keys = LANES / width; /* in the loop's bound, UBSan's check would stop GCC from unrolling */
     for (int64_t c = 0; c < channels; c += LANES) {
         if (c / LANES % PREFETCH_PERIOD == 0) prefetch_step(&w->ahead);
         FOR_UNROLLED (key, keys) {
-            vec x = load_vector(rows[key], dtype, c);
+            vec x = load_listed(dtype, list, first + key, c);
             FOR_UNROLLED (row, width) {
                 vec *sum = &sums[key * width + row];
                 *sum = multiply_add(x, load(queries + row * pitch + c), *sum);
@@ -37,21 +60,20 @@ FORCE_INLINE void add_products(int width, int dtype, workbench *w, const void *c
 }
 
 /* One dot product for each lane of a vector of scores, all reduced at once. */
-FORCE_INLINE void score_keys(int width, int dtype, workbench *w, const panel *p, const row_table *rows,
-                             fv_interval keys) {
+FORCE_INLINE void score_keys(int width, int dtype, workbench *w, const row_list *list, const float *queries,
+                             fv_interval keys, bool adds) {
     for (int64_t key = keys.begin; key < keys.end; key += LANES / width) {
         vec sums[LANES];
         FOR_UNROLLED (lane, LANES) sums[lane] = splat(0);
-        add_products(width, dtype, w, rows->k + key, p->queries, w->a->dim, sums);
-        if (w->a->q_v.dtype)
-            add_products(width, dtype, w, rows->v + key, p->queries + w->size.key, w->a->dim_v, sums);
-        store(w->scores + key * width, sum_each(sums));
+        add_products(width, dtype, w, list, key, queries, sums);
+        vec dots = sum_each(sums);
+        store(w->scores + key * width, adds ? dots + load(w->scores + key * width) : dots);
     }
 }
 
 /* Takes `vectors` vectors of channels at a time, from channel `c` on, and returns the first one left. */
 FORCE_INLINE int64_t weigh_channels(int width, int dtype, int vectors, int64_t c, workbench *w,
-                                    const row_table *rows, fv_interval keys, const float *decay,
+                                    const row_list *list, fv_interval keys, const float *decay,
                                     float *values) {
     int64_t length = w->size.value, end = round_up(w->a->dim_v, LANES);
     for (; c + vectors * LANES <= end; c += vectors * LANES) {
@@ -60,7 +82,7 @@ FORCE_INLINE int64_t weigh_channels(int width, int dtype, int vectors, int64_t c
         for (int64_t key = keys.begin; key < keys.end; key++) {
             if (key % PREFETCH_PERIOD == 0) prefetch_step(&w->ahead);
             FOR_UNROLLED (v, vectors) {
-                vec x = load_vector(rows->v[key], dtype, c + v * LANES);
+                vec x = load_listed(dtype, list, key, c + v * LANES);
                 FOR_UNROLLED (row, width) {
                     vec *sum = &sums[row * vectors + v];
                     *sum = multiply_add(splat(w->scores[key * width + row]), x, *sum);
@@ -75,34 +97,44 @@ FORCE_INLINE int64_t weigh_channels(int width, int dtype, int vectors, int64_t c
     return c;
 }
 
-FORCE_INLINE void weigh_keys(int width, int dtype, workbench *w, const row_table *rows, fv_interval keys,
+FORCE_INLINE void weigh_keys(int width, int dtype, workbench *w, const row_list *list, fv_interval keys,
                              const float *decay, float *values) {
     int vectors = 4 * width <= NARROW_SUMS ? 4 : 2;
-    int64_t c = weigh_channels(width, dtype, vectors, 0, w, rows, keys, decay, values);
-    weigh_channels(width, dtype, 1, c, w, rows, keys, decay, values);
+    int64_t c = weigh_channels(width, dtype, vectors, 0, w, list, keys, decay, values);
+    weigh_channels(width, dtype, 1, c, w, list, keys, decay, values);
 }
 
-/* Calls function(width, dtype, ...) with both as constants. A kernel for bf16 queries meets no f32 or f16. */
-#define WITH_WIDTH_AND_DTYPE(p, dtype, function, ...)                                                \
-    do {                                                                                             \
-        if ((dtype) == FOVEA_F32 && PACK == 1)                                                       \
-            WITH_NARROW_WIDTH((p)->width, function, FOVEA_F32, __VA_ARGS__);                         \
-        if ((dtype) == FOVEA_F16 && PACK == 1)                                                       \
-            WITH_NARROW_WIDTH((p)->width, function, FOVEA_F16, __VA_ARGS__);                         \
-        if ((dtype) == FOVEA_BF16) WITH_NARROW_WIDTH((p)->width, function, FOVEA_BF16, __VA_ARGS__); \
-        if ((dtype) == FOVEA_E4M3) WITH_NARROW_WIDTH((p)->width, function, FOVEA_E4M3, __VA_ARGS__); \
-        if ((dtype) == FOVEA_E5M2) WITH_NARROW_WIDTH((p)->width, function, FOVEA_E5M2, __VA_ARGS__); \
+/* Calls function(width, dtype, ...) with both as constants. A kernel for bf16 queries meets only bf16 and
+ * FP8. */
+#define WITH_WIDTH_IF(constant, p, dtype, function, ...) \
+    if ((dtype) == (constant)) WITH_NARROW_WIDTH((p)->width, function, constant, __VA_ARGS__)
+#define WITH_WIDTH_AND_DTYPE(...)                    \
+    do {                                             \
+        WITH_WIDTH_IF(FOVEA_BF16, __VA_ARGS__);      \
+        WITH_WIDTH_IF(FOVEA_E4M3, __VA_ARGS__);      \
+        WITH_WIDTH_IF(FOVEA_E5M2, __VA_ARGS__);      \
+        if (PACK > 1) break;                         \
+        WITH_WIDTH_IF(FOVEA_F32, __VA_ARGS__);       \
+        WITH_WIDTH_IF(FOVEA_F16, __VA_ARGS__);       \
+        WITH_WIDTH_IF(FOVEA_I8, __VA_ARGS__);        \
+        WITH_WIDTH_IF(FOVEA_I4_BIASED, __VA_ARGS__); \
     } while (0)
 
+OUT_OF_LINE void score_list(workbench *w, const panel *p, const row_list *list, const float *queries,
+                            fv_interval keys, bool adds) {
+    WITH_WIDTH_AND_DTYPE(p, list->dtype, score_keys, w, list, queries, keys, adds);
+}
+
 /* Fills w->scores for whole granules of keys. */
-OUT_OF_LINE void score_narrow(workbench *w, const panel *p, const row_table *rows, fv_interval keys) {
-    WITH_WIDTH_AND_DTYPE(p, rows->dtype, score_keys, w, p, rows, keys);
+static void score_narrow(workbench *w, const panel *p, const row_table *rows, fv_interval keys) {
+    score_list(w, p, &rows->k, p->queries, keys, false);
+    if (w->a->q_v.dtype) score_list(w, p, &rows->v, p->queries + w->size.key, keys, true);
 }
 
 /* values = decay * values + the block's values, weighted by w->scores. */
 OUT_OF_LINE void weigh_narrow(workbench *w, const panel *p, const row_table *rows, fv_interval keys,
                               const float *decay) {
-    WITH_WIDTH_AND_DTYPE(p, rows->dtype, weigh_keys, w, rows, keys, decay, p->segment->values);
+    WITH_WIDTH_AND_DTYPE(p, rows->v.dtype, weigh_keys, w, &rows->v, keys, decay, p->segment->values);
 }
 
 #endif

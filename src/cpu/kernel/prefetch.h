@@ -26,14 +26,21 @@ FORCE_INLINE void restart_queue(prefetch_queue *queue) {
     queue->steps = queue->next = queue->count = 0;
 }
 
+/* Elements from a row's start to its end, or 0 if most of those would not be the row's. */
+FORCE_INLINE int64_t row_extent(const fv_view *view, int32_t channels) {
+    int64_t stride = view->stride[CHANNEL];
+    if (view->layout == FOVEA_STRIDED) return stride == 1 ? channels : 0;
+    return stride > 0 && stride < 64 ? channels / 32 * stride + channels % 32 : 0;
+}
+
 FORCE_INLINE void queue_rows(prefetch_queue *queue, row_transfer t) {
-    if (t.view->stride[CHANNEL] != 1) return;
-    int64_t size = dtype_bytes(t.view->dtype);
+    int64_t bits = dtype_bits(t.view->dtype), bytes = row_extent(t.view, t.channels) * bits / 8;
+    if (!bytes) return;
     const char *data = t.view->data;
     byte_range *rows = queue->rows + queue->count;
     for (int32_t i = 0; i < t.rows; i++) {
-        rows[i].start = data + (t.base + t.offsets[i]) * size;
-        rows[i].end = rows[i].start + t.channels * size;
+        rows[i].start = data + ((t.base + t.offsets[i]) * bits >> 3);
+        rows[i].end = rows[i].start + bytes;
     }
     queue->count += t.rows;
 }

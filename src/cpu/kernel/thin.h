@@ -40,10 +40,10 @@ static void score_thin(workbench *w, const panel *p, const row_table *rows, fv_i
     row_sizes size = w->size;
     for (int32_t key = keys.begin; key < keys.end; key += THIN_KEYS) {
         int32_t count = min_i32(keys.end - key, THIN_KEYS);
-        gathering k = {rows->k + key, count, size.key, w->transposed, size.pitch};
-        gathering v = {rows->v + key, count, size.value, w->transposed + size.key / PACK, size.pitch};
-        gather(rows->dtype, false, k, &w->ahead);
-        if (w->a->q_v.dtype) gather(rows->dtype, false, v, &w->ahead);
+        gathering k = {rows->k.rows + key, count, size.key, w->transposed, size.pitch};
+        gathering v = {rows->v.rows + key, count, size.value, w->transposed + size.key / PACK, size.pitch};
+        gather(rows->k.dtype, false, k, &w->ahead);
+        if (w->a->q_v.dtype) gather(rows->v.dtype, false, v, &w->ahead);
         dot_block(w, (left_operand){w->transposed, size.pitch, 1}, p->queries, score_depth(w), LANES,
                   (fv_interval){0, count}, w->scores + key * LANES);
     }
@@ -62,7 +62,7 @@ static void weigh_thin(workbench *w, const panel *p, const row_table *rows, fv_i
         int32_t count = min_i32(keys.end - key, THIN_KEYS);
         for (int32_t k = 0; k < count / PACK; k += LANES)
             transpose(w->scores + (key / PACK + k) * LANES, LANES, w->staging + k, THIN_KEYS / PACK);
-        gather(rows->dtype, true, (gathering){rows->v + key, count, length, w->transposed, length},
+        gather(rows->v.dtype, true, (gathering){rows->v.rows + key, count, length, w->transposed, length},
                &w->ahead);
         multiply(&(product){.left = {w->staging, THIN_KEYS / PACK, 1},
                             .right = w->transposed,

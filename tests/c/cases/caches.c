@@ -190,10 +190,6 @@ static cache encode_cache(format f, fovea_tensor *real) {
 
 /* A null format leaves its tensor as the problem has it. */
 static void attend_to(problem p, const format *k, const format *v) {
-    if (settings.device == FOVEA_CPU) { /* which refuses FEATURE_SCALED_CACHE */
-        leave_out();
-        return;
-    }
     if (p.q.dtype == FOVEA_F32)
         p.out.dtype = p.k.dtype == FOVEA_BF16 ? FOVEA_BF16 : FOVEA_F16; /* its bound */
     fovea_attention_args real = make_attention(&p), coded = real;
@@ -245,6 +241,16 @@ static void attention_cases(void) {
         CASE ("caches/attend/%s/f32", f->name) attend_to(f32, f, f);
     }
     CASE ("caches/attend/q8_0-and-q4_0") attend_to(step, &formats[Q8_0], &formats[Q4_0]);
+    /* The CPU has a loop for each count of few rows, which may also follow full panels. */
+    const int rows[] = {1, 2, 7, 50};
+    for (int i = 0; i < COUNT_OF(rows); i++) {
+        const problem p = {.heads = 1, .dim = 96, .queries = {rows[i]}, .keys = {300}, .window_left = 200};
+        CASE ("caches/attend/rows/%02d", rows[i])
+            attend_to(p, &formats[i % 2 ? Q8_0 : Q4_0], &formats[i % 2 ? Q4_0 : Q8_0]);
+    }
+    CASE ("caches/attend/odd-dims")
+        attend_to((problem){.dim = 42, .dim_v = 20, .queries = {2}, .keys = {40}}, &formats[I4_ALONE],
+                  &formats[I8_TOKEN]);
     CASE ("caches/attend/only-k") attend_to(step, &formats[E4M3_TOKEN], NULL);
     CASE ("caches/attend/only-v") attend_to(prefill, NULL, &formats[NVFP4]);
     CASE ("caches/attend/flash-mla")
