@@ -274,8 +274,10 @@ class Inputs:
     def keys_of(self, sequence: int, tensor: torch.Tensor) -> torch.Tensor:
         """One sequence's [keys, kv_heads, channels] of `k` or `v`."""
         lengths, page = self.problem.kv_lengths, self.problem.page
+        if not page and not self.problem.packed:
+            return tensor[sequence]
         if not page:
-            return tensor.flatten(0, -3).narrow(0, sum(lengths[:sequence]), lengths[sequence])
+            return tensor.narrow(0, sum(lengths[:sequence]), lengths[sequence])
         pages = self.options["page_table"][sequence, : math.ceil(lengths[sequence] / page)]
         gathered = tensor.view(torch.uint8)[pages].view(tensor.dtype)  # FP8 cannot be indexed everywhere
         return gathered.flatten(0, 1)[: lengths[sequence]]
