@@ -18,6 +18,7 @@ static bool takes_scales(const fv_variant *v, const fv_attention *a) {
 
 static bool takes_types(const fv_variant *v, const fv_attention *a) {
     if (v->family == FAMILY_PLAIN) return true;
+    if (v->decodes) return fv_cache_is_decodable(a);
     if (v->k_type == ANY_8_BIT) return type_is_in(a->k.dtype, TYPES_8_BIT);
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
 }
@@ -114,7 +115,7 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
         if (v->family != family || !serves(v, a, PASS_FORWARD) || breadth(v, a) > least_breadth) continue;
-        uint32_t repacked = r->unloadable;
+        uint32_t repacked = v->decodes ? 0 : r->unloadable;
         if (repacked & FOVEA_OPERAND_V && fv_is_loadable_by_keys(a, v)) repacked ^= FOVEA_OPERAND_V;
         if (repacked & r->cached || !fv_kernel_runs_on(kernel, r->gpu)) continue;
 

@@ -1,5 +1,6 @@
 #include "cuda/plan/layouts.h"
 
+#include "cuda/shared/decoding.h"
 #include "cuda/shared/mapping.h"
 #include "cuda/shared/tiling.h"
 
@@ -17,13 +18,16 @@ static bool is_mappable(const fv_view *view) {
     return unit * bytes < STRIDE_LIMIT && reach / unit < OFFSET_AXIS;
 }
 
+static bool has_adjacent_channels(const fv_view *view) {
+    return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1;
+}
+
 bool fv_is_loadable(const fv_view *view) {
     int64_t bytes = dtype_bytes(view->dtype);
     for (int axis = BATCH; axis <= HEAD; axis++)
         if (view->stride[axis] < 0) return false;
-    return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1 &&
-           view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 && fv_rows_are_aligned(view, ROW_ALIGNMENT) &&
-           is_mappable(view);
+    return has_adjacent_channels(view) && view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 &&
+           fv_rows_are_aligned(view, ROW_ALIGNMENT) && is_mappable(view);
 }
 
 uint32_t fv_unloadable_operands(const fv_attention *a) {
@@ -40,6 +44,20 @@ bool fv_keys_are_cached(const fv_attention *a) {
     /* Key lengths alone describe a dense cache and a padded batch alike. Only the queries tell them apart. */
     bool is_serving_step = q->offsets || q->capacity <= DECODE_ROWS;
     return kv->lengths && !kv->offsets && !q->lengths && is_serving_step;
+}
+
+static bool has_whole_pieces(const fv_view *cache, const fv_view *row_scales) {
+    if (cache->dtype == FOVEA_F32 || group_channels(cache, row_scales) % PIECE_CHANNELS) return false;
+    if (type_is_in(cache->dtype, TYPES_16_BIT)) return true;
+    for (int axis = BATCH; axis <= HEAD; axis++)
+        if (cache->stride[axis] < 0) return false;
+    return (cache->layout != FOVEA_STRIDED || cache->stride[CHANNEL] == 1) && piece_alignment(cache) > 1;
+}
+
+bool fv_cache_is_decodable(const fv_attention *a) {
+    bool is_narrow_latent = a->features & FEATURE_LATENT && a->k.dtype != a->q.dtype;
+    return (a->features & FEATURE_SCALED_CACHE || is_narrow_latent) &&
+           has_whole_pieces(&a->k, &a->k_row_scales) && has_whole_pieces(&a->v, &a->v_row_scales);
 }
 
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
@@ -101,19 +119,37 @@ int64_t fv_make_loadable(fv_view *view) {
     return fv_make_contiguous(view) * bytes;
 }
 
+static bool start_alike(const fv_view *x, const fv_view *y) {
+    return x->data == y->data && x->dtype == y->dtype && !memcmp(x->stride, y->stride, sizeof x->stride);
+}
+
+static bool are_same_scale(const fv_scale *x, const fv_scale *y) {
+    return x->data == y->data && x->value == y->value && x->block == y->block &&
+           x->heads_per_entry == y->heads_per_entry && !memcmp(x->stride, y->stride, sizeof x->stride);
+}
+
+/* Whether V's real values are those of K's first channels. */
+static bool is_v_in_k(const fv_attention *a) {
+    return start_alike(&a->k, &a->v) && a->kv_seqs.k_pages == a->kv_seqs.v_pages &&
+           are_same_scale(&a->k_scale, &a->v_scale) && start_alike(&a->k_row_scales, &a->v_row_scales) &&
+           count_groups(&a->k_row_scales) == 1 && count_groups(&a->v_row_scales) == 1;
+}
+
+static void skip_channels(fv_view *view, int32_t count) {
+    view->shape[CHANNEL] -= count;
+    if (view->data) view->data = (uint8_t *)view->data + (int64_t)count * dtype_bytes(view->dtype);
+}
+
 void fv_separate_latent(fv_attention *a) {
-    bool shared =
-        a->v.data == a->k.data && a->v.dtype == a->k.dtype && a->kv_seqs.k_pages == a->kv_seqs.v_pages;
-    for (int axis = BATCH; axis <= CHANNEL; axis++) shared &= a->v.stride[axis] == a->k.stride[axis];
-    if (!shared || a->q_v.dtype || a->dim_v <= 256 || a->dim <= a->dim_v || dtype_bytes(a->k.dtype) != 2)
-        return;
-    if (!fv_is_loadable(&a->q) || !fv_is_loadable(&a->k) || !fv_is_loadable(&a->v)) return;
+    if (a->q_v.dtype || a->dim_v <= 256 || a->dim <= a->dim_v || !is_v_in_k(a)) return;
+    if (!type_is_in(a->q.dtype, TYPES_WIDE) || !type_is_in(a->k.dtype, TYPES_16_BIT | TYPES_8_BIT)) return;
+    bool (*is_readable)(const fv_view *) = a->k.dtype == a->q.dtype ? fv_is_loadable : has_adjacent_channels;
+    if (!is_readable(&a->q) || !is_readable(&a->k) || !is_readable(&a->v)) return;
 
     a->features |= FEATURE_LATENT;
     a->q_v = a->q;
     a->q_v.shape[CHANNEL] = a->dim_v;
     a->dim -= a->dim_v;
-    a->q.shape[CHANNEL] = a->k.shape[CHANNEL] = a->dim;
-    if (a->q.data) a->q.data = (uint16_t *)a->q.data + a->dim_v;
-    if (a->k.data) a->k.data = (uint16_t *)a->k.data + a->dim_v;
+    skip_channels(&a->q, a->dim_v);
+    skip_channels(&a->k, a->dim_v);
 }

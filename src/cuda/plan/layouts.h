@@ -21,6 +21,9 @@ uint32_t fv_unloadable_operands(const fv_attention *a);
 /* Whether K and V are a cache, which may be far larger than what a call reads and is never copied. */
 bool fv_keys_are_cached(const fv_attention *a);
 
+/* Whether K and V need a kernel that decodes them, and kernels/portable/decoding.h can. */
+bool fv_cache_is_decodable(const fv_attention *a);
+
 /* Hopper's 8-bit kernels also take a V whose keys are contiguous, if each block of them is one box that
  * starts at an aligned address. */
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel);

@@ -54,6 +54,9 @@
 #ifndef V_STREAMS_BIAS
 #define V_STREAMS_BIAS 0
 #endif
+#ifndef V_DECODES
+#define V_DECODES 0
+#endif
 #ifndef V_FEATURES
 #define V_FEATURES 0
 #endif

@@ -43,6 +43,8 @@ enum {
     BIASED_FEATURES = BASIC_FEATURES | FEATURE_BIAS,
     BIASED_DROPOUT_FEATURES = BIASED_FEATURES | FEATURE_DROPOUT,
     LATENT_FEATURES = SCORED_FEATURES | FEATURE_LATENT,
+    DECODING_FEATURES = SCORED_FEATURES | FEATURE_SCALED_CACHE,
+    DECODING_LATENT_FEATURES = DECODING_FEATURES | FEATURE_LATENT,
     DIRECT_FEATURES =
         WINDOW_FEATURES | FEATURE_MASK | FEATURE_BIAS | FEATURE_LSE | FEATURE_SINKS | FEATURE_OUT_SCALES,
     SHORT_FEATURES = DIRECT_FEATURES | FEATURE_DROPOUT,
@@ -81,6 +83,7 @@ typedef struct {
     int32_t linear;     /* 1 if its exponential is linear between powers of two; see hopper/bytes/weights.h */
     int32_t features;   /* those that it serves */
     int32_t streams_bias; /* it takes only problems whose bias can be brought to shared memory */
+    int32_t decodes;      /* it reads scaled caches of any type into its own; see portable/decoding.h */
 } fv_variant;
 
 extern const fv_variant fv_variants[];

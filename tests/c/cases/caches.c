@@ -15,6 +15,7 @@ typedef struct {
     placement scales;
     int spare_bytes;    /* at the end of a row */
     float tensor_scale; /* 0 means 1 */
+    int octaves;        /* by which a group's size may fall further below the others' */
 } format;
 
 enum {
@@ -172,7 +173,7 @@ static cache encode_cache(format f, fovea_tensor *real) {
         get_row(real, nth_row(real, row), values);
         if (isnan(values[0])) continue;
         for (int64_t group = 0; group < c.groups; group++) {
-            double *x = values + group * c.group, gain = exp2(draw(-8, 2) / 4.0);
+            double *x = values + group * c.group, gain = exp2(draw(-8 - 4 * f.octaves, 2) / 4.0);
             for (int64_t i = 0; i < c.group; i++) x[i] *= gain;
             uint32_t code = f.scale_type ? scale_code(&c, x, 1) : 0;
             memcpy(scale_address(&c, row, group), &code, (size_t)c.scale_bytes);
@@ -208,6 +209,48 @@ static void attend_to(problem p, const format *k, const format *v) {
     expect_no_other_writes();
 }
 
+/* Tiles of both shapes over many blocks, with scores so steep that rounding a scaled key would show. */
+static void large_cases(const format *f) {
+    problem p = {.batch = 2,
+                 .heads = 4,
+                 .kv_heads = 1,
+                 .dim = 128,
+                 .q = {FOVEA_F16},
+                 .queries = {2},
+                 .keys = {.lengths = LENGTHS(by_size(700, 700, 20000), 129), .page_size = 1},
+                 .flags = FOVEA_CAUSAL,
+                 .q_gain = 10};
+    CASE ("caches/attend/%s/long", f->name) attend_to(p, f, f);
+    p.queries.length = 70;
+    p.keys = (side){.lengths = LENGTHS(by_size(200, 200, 2000), 65), .form = PACKED};
+    p.mask = (pattern){FOVEA_BOOL, .hidden_share = 30, .tile = 64};
+    for (p.dim = 128; p.dim <= 256; p.dim *= 2)
+        CASE ("caches/attend/%s/chunk-%d", f->name, p.dim) attend_to(p, f, f);
+}
+
+static void unusual_cases(void) {
+    const format far_apart = {"", FOVEA_I8, FOVEA_F32, .octaves = 60};
+    CASE ("caches/attend/far-apart-scales") /* each query sees one key, however small beside its neighbours */
+        attend_to((problem){.queries = {80}, .keys = {80}, .flags = FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT},
+                  NULL, &far_apart);
+    const format small_groups = {"", FOVEA_I4, FOVEA_F16, 8, APART};
+    CASE ("caches/attend/small-groups")
+        attend_to((problem){.dim = 72, .queries = {3}, .keys = {50}}, &small_groups, &formats[E4M3_TOKEN]);
+    const format across_warps = {"", FOVEA_E2M1, FOVEA_F16, 80, BEHIND};
+    CASE ("caches/attend/latent-groups")
+        attend_to((problem){.heads = 20,
+                            .kv_heads = 1,
+                            .dim = 32,
+                            .dim_v = 400,
+                            .q_v = true,
+                            .queries = {1},
+                            .keys = {75}},
+                  &formats[Q8_0], &across_warps);
+    CASE ("caches/attend/v-in-k")
+        CHECK_PROBLEM(.heads = 4, .kv_heads = 1, .dim = 576, .dim_v = 512, .stored = V_IN_K, .queries = {1},
+                      .keys = {100, .page_size = 64}, .k = {FOVEA_E4M3, .scale = DEVICE_SCALE});
+}
+
 static void attention_cases(void) {
     const problem step = {.batch = 3,
                           .heads = 8,
@@ -240,6 +283,9 @@ static void attention_cases(void) {
         CASE ("caches/attend/%s/prefill", f->name) attend_to(prefill, f, f);
         CASE ("caches/attend/%s/f32", f->name) attend_to(f32, f, f);
     }
+    large_cases(&formats[Q4_0]);
+    large_cases(&formats[E4M3_TOKEN]);
+    unusual_cases();
     CASE ("caches/attend/q8_0-and-q4_0") attend_to(step, &formats[Q8_0], &formats[Q4_0]);
     /* The CPU has a loop for each count of few rows, which may also follow full panels. */
     const int rows[] = {1, 2, 7, 50};

@@ -20,7 +20,8 @@ static const int types[][3] = {{FOVEA_BF16, FOVEA_BF16, FOVEA_BF16}, {FOVEA_F16,
                                {FOVEA_BF16, FOVEA_E5M2, FOVEA_E5M2}, {FOVEA_F16, FOVEA_E4M3, FOVEA_E4M3},
                                {FOVEA_F16, FOVEA_E5M2, FOVEA_E5M2},  {FOVEA_E4M3, FOVEA_E4M3, FOVEA_E4M3},
                                {FOVEA_E5M2, FOVEA_E5M2, FOVEA_E5M2}, {FOVEA_I8, FOVEA_I8, FOVEA_I8},
-                               {FOVEA_I8, FOVEA_I8, FOVEA_E4M3},     {FOVEA_I8, FOVEA_I8, FOVEA_E5M2}};
+                               {FOVEA_I8, FOVEA_I8, FOVEA_E4M3},     {FOVEA_I8, FOVEA_I8, FOVEA_E5M2},
+                               {FOVEA_BF16, FOVEA_E4M3, FOVEA_E5M2}};
 
 static const int dims[][2] = {{32, 32},   {64, 64},   {96, 96},   {128, 128}, {192, 128},
                               {192, 192}, {256, 256}, {512, 512}, {576, 512}, {64, 512}};

@@ -5,7 +5,8 @@
  * buffer that the half before has finished with. A multiprocessor holds several thread blocks, so that
  * one's softmax and change of tile overlap another's products.
  *
- * For fp32 on Hopper, the products alone are replaced: see portable/planes.h. */
+ * Only the way from memory to the products differs for fp32 on Hopper (portable/planes.h) and for scaled
+ * caches (portable/decoding.h). */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/portable/copies.h"
@@ -18,6 +19,8 @@
 
 #if PLANES
 #include "cuda/kernels/portable/planes.h"
+#elif V_DECODES
+#include "cuda/kernels/portable/scaled_products.h"
 #endif
 
 /* A warp's part in a tile. */
@@ -166,7 +169,7 @@ INLINE uint32_t next_stage(uint32_t stage) {
 
 /* A block that is no edge holds only live keys. */
 INLINE bool is_plain(const warp_state *w, listed_block block) {
-    return !block.edge && !w->t->problem.kv_seqs.k_pages;
+    return !V_DECODES && !block.edge && !w->t->problem.kv_seqs.k_pages;
 }
 
 /* Comes before the wait that precedes a block's copy of K, which hides the page table's latency. */
@@ -176,6 +179,7 @@ INLINE void prepare(warp_state *w, listed_block block) {
         look_up_block(a, w->job, &w->copies, a->kv_seqs.k_pages, block.index);
 }
 
+#if !V_DECODES
 INLINE void refill(warp_state *w, bool values, listed_block block, uint32_t buffer) {
     if (is_plain(w, block))
         copy_plain_block(&w->t->problem, &w->copies, values, block.index, buffer);
@@ -183,6 +187,7 @@ INLINE void refill(warp_state *w, bool values, listed_block block, uint32_t buff
         copy_found_block(&w->t->problem, w->job, &w->copies, values, block.index, buffer);
     copy_commit();
 }
+#endif
 
 #if PLANES
 
@@ -222,6 +227,57 @@ INLINE void run_block(warp_state *w, listed_block block, listed_block next, uint
     issue_plane_values(&product, shared_address(w->s->v_planes));
     split_keys(w, next);
     finish_plane_values(&product, w->out[0]);
+}
+
+#elif V_DECODES
+
+/* ---- A block of a scaled cache ---- */
+
+INLINE void load_first_block(warp_state *w, listed_block block) {
+    (void)block;
+    narrow_queries(w->t, &w->job->tile, w->s);
+    sync_block();
+}
+
+/* Warps that divide the keys read only those that they have decoded themselves. */
+INLINE void sync_sharers(void) {
+    if (SPLIT_KEYS)
+        sync_warp();
+    else
+        sync_block();
+}
+
+INLINE void find_weights(warp_state *w, strip_weights *weights, int32_t first_key, listed_block block) {
+    strip_scores scores[STRIPS] = {{0}};
+    FOR_UNROLLED (i, 1 + V_LATENT)
+        add_scaled_keys(scores[0], w->s, find_cache(&w->t->problem, i == 1), w->fragments, w->key);
+    float factor[2];
+    FOR_UNROLLED (r, 2) factor[r] = w->s->row_factors[lane_row(w->row, r)];
+    scale_rows(scores[0], WARP_KEYS, factor);
+    weigh_products(w, weights, scores, first_key, block);
+}
+
+/* V takes K's place in the only buffer, unless that is latent and holds both. */
+INLINE void run_block(warp_state *w, listed_block block, listed_block next, uint32_t stage) {
+    const fv_attention *a = &w->t->problem;
+    int32_t first_key = block.index * V_KEYS + w->key;
+    bool works = first_key < w->reach;
+    strip_weights weights[STRIPS];
+    (void)stage;
+
+    sync_sharers();
+    decode_block(a, w->job, &w->copies, w->s, false, block.index);
+    if (!V_LATENT) {
+        sync_sharers();
+        if (works) find_weights(w, weights, first_key, block);
+        sync_sharers();
+    }
+    decode_block(a, w->job, &w->copies, w->s, true, block.index);
+    prepare(w, next);
+    sync_sharers();
+    if (!works) return;
+    if (V_LATENT) find_weights(w, weights, first_key, block);
+    add_scaled_values(w->out[0], weights[0], w->s, find_cache(a, true), w->fragments, w->key, w->column);
 }
 
 #else
@@ -343,7 +399,7 @@ INLINE void run_block(warp_state *w, listed_block block, listed_block next, uint
 
 INLINE void run_blocks(warp_state *w, block_set set) {
     listed_block block = next_block(w, &set);
-    if (!BYTES && !PLANES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
+    if (!BYTES && !PLANES && !V_DECODES) copy_queries(w->t, &w->job->tile, shared_address(w->s->q));
     w->copies = start_copies(&w->t->problem, &w->job->tile, shared_address(w->s->ring));
     prepare(w, block);
     load_first_block(w, block);

@@ -38,7 +38,7 @@ enum {
 
     /* Blocks of K and V alternate in a ring of buffers, of which all but one are loading. */
     BUFFER_BYTES = V_KEYS * KV_PITCH,
-    DEPTH = PLANES                                                     ? 1
+    DEPTH = PLANES || V_DECODES                                        ? 1
             : V_ROWS * Q_PITCH + 3 * BUFFER_BYTES < V_SHARED_KB * 1024 ? 3
                                                                        : 2
 };
@@ -56,10 +56,13 @@ typedef struct {
     uint8_t k_planes[V_KEYS * Q_PITCH], v_planes[V_KEYS * Q_PITCH];
 #endif
     job jobs[2]; /* the next is written while slower warps still store the current one's rows */
-    float row_factors[BYTES ? V_ROWS : 1];
+    float row_factors[BYTES || V_DECODES ? V_ROWS : 1];
+#if V_DECODES
+    __attribute__((aligned(8))) float scales[KV_PITCH / 32][V_KEYS]; /* for each group of channels */
+#endif
 } shared_state;
 
-static_assert(V_LATENT ? DEPTH == 2 : V_DIM == V_DIM_V, "K and V share their buffers");
+static_assert(V_LATENT ? DEPTH <= 2 : V_DIM == V_DIM_V, "K and V share their buffers");
 static_assert(KV_PITCH % 128 == 0, "rows are whole swizzled lines");
 static_assert(WARP_KEYS % 32 == 0 && WARP_KEYS <= 128, "a lane's visible columns fit a word");
 static_assert(V_KEYS % (4 * WARPS) == 0 && V_KEYS <= 32 * WARPS,
