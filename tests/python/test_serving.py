@@ -93,6 +93,18 @@ def test_append_checks_the_size_of_destinations():
         fovea.append(randn(3, 2, 8), None, randn(1, 4, 2, 8), None, destinations=torch.tensor([0, 1]))
 
 
+def test_keys_and_values_may_be_shifted_views_of_one_pool(device):
+    _, k, v = operands(device, keys=4)
+    pool = torch.zeros(4, *k.shape[1:], dtype=k.dtype, device=device)
+    places = {"page_table": ints([[0], [2]], device), "lengths": ints([0, 0], device)}
+    fovea.append(k, v, pool[:-1], pool[1:], **places)
+    assert_same(pool, torch.stack([k[0], v[0], k[1], v[1]]))
+    with pytest.raises(ValueError, match="k_cache overlaps v_cache"):
+        fovea.append(k, v, pool, pool, **places)
+    with pytest.raises(ValueError, match="k_cache overlaps v_cache"):
+        fovea.append(k, v, pool[:2], pool[1:3], lengths=places["lengths"])
+
+
 def decode_step(device, dtype=torch.bfloat16):
     """The arguments of an append that rotates q in place, and of the attention that follows it."""
     torch.manual_seed(0)

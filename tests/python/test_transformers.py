@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from packaging.version import Version
 from torch._subclasses import FakeTensorMode
 
 transformers = pytest.importorskip("transformers")
@@ -325,6 +326,32 @@ def test_the_mask_takes_its_cheapest_form(monkeypatch):
 def test_what_is_missing_is_refused_by_name(option):
     with pytest.raises(fovea.UnsupportedError, match=next(iter(option))):
         fovea.transformers.attend(torch.nn.Module(), *torch.randn(3, 2, 1, 3, 16), None, **option)
+
+
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="needs the batching of Transformers 5.27"
+)
+@pytest.mark.parametrize("kind", DECODERS)
+def test_continuous_batching_matches_eager(kind, device, monkeypatch):
+    """Prompts are cut into chunks, share a prefix, and join requests that are decoding."""
+    model, ids = small_model(kind, device), tokens("cpu").tolist()
+    prompts = [ids[0], ids[1][:3], ids[0][:17] + ids[2], ids[2][:9]]
+    settings = transformers.GenerationConfig(max_new_tokens=9, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(
+        page_size=4, num_blocks=128, max_batch_tokens=16, max_requests_per_batch=3
+    )
+    calls, attention = [], fovea.attention
+    monkeypatch.setattr(fovea, "attention", lambda *x, **y: calls.append(y) or attention(*x, **y))
+    results = model.generate_batch(prompts, settings, batching, progress_bar=False)
+    # Transformers has pages only for models without a sliding window.
+    assert {"page_table" in options for options in calls} == {False, kind == "llama"}
+
+    model.set_attn_implementation("eager")
+    assert len(results) == len(prompts)
+    for result in results.values():
+        whole = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
+        assert len(result.generated_tokens) == 9
+        assert model(whole).logits[0, -10:-1].argmax(-1).tolist() == result.generated_tokens
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from torch._guards import active_fake_mode
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from fovea.transformers._attend import attend
+from fovea.transformers._batching import allow_batching
 from fovea.transformers._lazy_mask import lazy_mask
 from fovea.transformers._loading import watch_loading
 
@@ -142,3 +143,4 @@ def _make_lazy_mask(*, dtype: torch.dtype = torch.float32, **rule: Any) -> torch
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, _make_lazy_mask)
 watch_loading(NAME)
+allow_batching(NAME)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import fovea
+from fovea.transformers._batching import attend_step, take_step
 from fovea.transformers._keywords import check_keywords
 from fovea.transformers._lazy_mask import LazyMask
 from fovea.transformers._loading import EAGER_ONLY
@@ -87,6 +88,7 @@ def attend(
     As in eager attention, a mask overrules `is_causal` and `sliding_window`. `s_aux` is a sink for each
     head, and `sinks` one for each query, [batch, heads, queries, 1].
     """
+    step = take_step(extras)
     check_keywords(module, extras)
     batch, queries, keys = max(query.shape[0], key.shape[0]), query.shape[2], key.shape[2]
 
@@ -94,7 +96,12 @@ def attend(
         options = _flag_options(module, is_causal, sliding_window)
     else:
         options = _mask_options(attention_mask, queries, keys)
-    if cu_seq_lens_q is not None:
+    if step is not None:
+        if not all(x is None for x in (attention_mask, indices, position_bias, sinks)):
+            raise fovea.UnsupportedError(
+                "continuous batching takes no attention_mask, indices, position_bias or sinks for each query"
+            )
+    elif cu_seq_lens_q is not None:
         if batch != 1 or queries != keys:
             raise fovea.UnsupportedError(
                 f"cu_seq_lens_q needs one square problem, not {batch} of {queries} queries and {keys} keys"
@@ -117,6 +124,9 @@ def attend(
     if query.shape[0] != key.shape[0]:  # such as learned queries, which a whole batch shares
         query, key, value = [tensor.expand(batch, -1, -1, -1) for tensor in (query, key, value)]
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if step is not None:
+        out = attend_step(q[0], k[0], v[0], step, cu_seq_lens_q, cu_seq_lens_k, scale=scaling, **options)
+        return out[None], None
     if sinks is None:
         return fovea.attention(q, k, v, scale=scaling, **options), None
     out, lse = fovea.attention(q, k, v, scale=scaling, return_lse=True, **options)

@@ -8,11 +8,12 @@ static fovea_status read_tensors(const fovea_append_args *args, bool planning, f
     /* With a page table each, K and V may draw on one pool. */
     const fv_view *shared_pool = args->cache_seqs.pages.v ? &a->k_cache : NULL;
     const fv_view *shared_scales = shared_pool ? &a->k_row_scales : NULL;
+    uint32_t cache = args->cache_seqs.pages.k ? OUTPUT | POOL : OUTPUT;
     const fv_operand operands[] = {
-        {"k_cache", &args->k_cache, &a->k_cache, TYPES_CACHE, OUTPUT, NULL},
-        {"v_cache", &args->v_cache, &a->v_cache, TYPES_CACHE, OUTPUT | OPTIONAL, shared_pool},
-        {"k_row_scales", &args->k_row_scales, &a->k_row_scales, TYPES_ROW_SCALE, OUTPUT | OPTIONAL, NULL},
-        {"v_row_scales", &args->v_row_scales, &a->v_row_scales, TYPES_ROW_SCALE, OUTPUT | OPTIONAL,
+        {"k_cache", &args->k_cache, &a->k_cache, TYPES_CACHE, cache, NULL},
+        {"v_cache", &args->v_cache, &a->v_cache, TYPES_CACHE, cache | OPTIONAL, shared_pool},
+        {"k_row_scales", &args->k_row_scales, &a->k_row_scales, TYPES_ROW_SCALE, cache | OPTIONAL, NULL},
+        {"v_row_scales", &args->v_row_scales, &a->v_row_scales, TYPES_ROW_SCALE, cache | OPTIONAL,
          shared_scales},
         {"q_out", &args->q_out, &a->q_out, TYPES_NUMERIC, OUTPUT | OPTIONAL, NULL},
         {"k", &args->k, &a->k, TYPES_NUMERIC, INPUT, NULL},

@@ -47,7 +47,8 @@ fovea_status fv_check_aligned(const char *owner, const char *field, const void *
 /* No axis may reach this many elements, so that sums of offsets, even in bytes, cannot overflow. */
 #define MAX_REACH ((int64_t)1 << 58)
 
-enum { INPUT = 0, OUTPUT = 1, OPTIONAL = 2 };
+/* Of a POOL, only the pages that a table names are used. */
+enum { INPUT = 0, OUTPUT = 1, OPTIONAL = 2, POOL = 4 };
 
 typedef struct {
     const char *name;

@@ -158,11 +158,13 @@ static fovea_status read_operand(const fv_operand *operand, bool planning, regio
     return find_region(name, view, operand->role & OUTPUT, span);
 }
 
-/* Views with gaps may interleave, as the parts of a fused tensor do, so only certain overlap counts. */
+/* Only certain overlap counts. Views with gaps may interleave, as the parts of a fused tensor do, and so
+ * may the used pages of two pools. */
 static fovea_status check_apart(const fv_operand *output, region written, const fv_operand *other,
                                 region span) {
     if (written.end <= span.begin || span.end <= written.begin) return FOVEA_OK;
-    if (output->view->data != other->view->data && !(written.dense && span.dense)) return FOVEA_OK;
+    bool may_interleave = !written.dense || !span.dense || (output->role & other->role & POOL);
+    if (may_interleave && output->view->data != other->view->data) return FOVEA_OK;
     REQUIRE(other->twin == output->view, "%s overlaps %s at %p; an output needs memory of its own",
             output->name, other->name, output->view->data);
     REQUIRE(!memcmp(output->view, other->view, sizeof(fv_view)),
