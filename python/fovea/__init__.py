@@ -6,6 +6,7 @@ from fovea import _native
 from fovea._append import append
 from fovea._attention import Plan, attention, plan
 from fovea._backward import Gradients, attention_backward
+from fovea._formats import row_bytes
 from fovea._info import Device, devices, kernels
 from fovea._masks import alibi_slopes, pack_mask
 from fovea._merge import merge
@@ -38,5 +39,6 @@ __all__ = [
     "pack_mask",
     "plan",
     "quantize",
+    "row_bytes",
     "scaled_dot_product_attention",
 ]

@@ -23,6 +23,10 @@ def append(
     new_lengths: Array | None = None,
     k_scale: float | Array | Scale | None = None,
     v_scale: float | Array | Scale | None = None,
+    k_format: str | None = None,
+    v_format: str | None = None,
+    k_row_scales: Array | None = None,
+    v_row_scales: Array | None = None,
     cos: Array | None = None,
     sin: Array | None = None,
     interleaved: bool = False,
@@ -39,7 +43,7 @@ def append(
     Args:
         k: [batch, tokens, kv_heads, dim], or [tokens, kv_heads, dim] with `offsets` or `destinations`.
         v: Likewise. It and `v_cache` are None when the values are a view of the keys.
-        k_cache: [entries, rows, kv_heads, dim], of k's type or of 8 bits.
+        k_cache: [entries, rows, kv_heads, dim], of k's type or a narrower one.
         v_cache: Likewise.
         lengths: int32 [batch]. New token t of sequence b goes to that sequence's row lengths[b] + t.
         slots: As attention's kv_slots.
@@ -52,6 +56,10 @@ def append(
         new_lengths: int32 [batch]: receives the lengths afterwards. May be `lengths`.
         k_scale: For an 8-bit cache, which stores k / k_scale.
         v_scale: Likewise.
+        k_format: As in attention(). Scales that the format keeps in the rows are computed.
+        v_format: Likewise.
+        k_row_scales: As in attention(), but not broadcast. The new rows' entries are computed.
+        v_row_scales: Likewise.
         cos: [positions, pairs]: rotates the first 2 * pairs channels of k and q.
         sin: Likewise.
         interleaved: Rotates channels (2c, 2c + 1), not (c, c + pairs).
@@ -88,6 +96,10 @@ def append(
             "new_lengths": new_lengths,
             "k_scale": k_scale,
             "v_scale": v_scale,
+            "k_format": k_format,
+            "v_format": v_format,
+            "k_row_scales": k_row_scales,
+            "v_row_scales": v_row_scales,
             "cos": cos,
             "sin": sin,
             "interleaved": interleaved,

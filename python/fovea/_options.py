@@ -89,6 +89,14 @@ class AttentionOptions(TypedDict, total=False):
     out_scale: float | Array | Scale | None
     """Multiplies the result before it is rounded."""
 
+    # Scaled caches.
+    k_format: str | None
+    """k holds raw bytes, [entries, rows, kv_heads, row_bytes(k_format, dim)], in a format such as "q4_0"."""
+    v_format: str | None
+    k_row_scales: Array | None
+    """[entries, rows, kv_heads, groups]: a factor for each group of channels in each row of a narrow k."""
+    v_row_scales: Array | None
+
     # How it runs.
     splits: int | None
     """Parts that each sequence's keys are cut into, up to 256; by default Fovea chooses."""
@@ -110,6 +118,7 @@ class AttentionOptions(TypedDict, total=False):
     """CPU: how many threads to use; by default all."""
 
 
+CACHE_OPTIONS = ("k_format", "v_format", "k_row_scales", "v_row_scales")
 _NAMES = frozenset(AttentionOptions.__annotations__)
 
 

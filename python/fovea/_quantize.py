@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from fovea._arrays import library_of
 from fovea._native import UnsupportedError
-from fovea._options import Scale
+from fovea._options import CACHE_OPTIONS, Scale
 from fovea._types import Array, Library
 
 _DTYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
@@ -111,7 +111,7 @@ def quantize_operands(
     library: Library, arguments: dict[str, Any], dtype: str, run: bool = True
 ) -> Array | None:
     """Replaces attention's q, k and v by 8-bit ones. Returns what to add to its lse and row_max."""
-    for name in ("page_table", "kv_slots", "q_v", "q_scale", "k_scale", "v_scale"):
+    for name in ("page_table", "kv_slots", "q_v", "q_scale", "k_scale", "v_scale", *CACHE_OPTIONS):
         if arguments.get(name) is not None:
             raise UnsupportedError(f"quantize does not combine with {name}")
     # Moving all the scores of a row would change what a softcap or a sink does to them.

@@ -1,5 +1,6 @@
 """The shapes and types of each operation's results, for real calls and for a compiler's fake ones."""
 
+from fovea._formats import row_channels
 from fovea._types import Arguments, Array, Arrays, DType, Results, Wanted
 
 GRADIENTS = {"q": "dq", "k": "dk", "v": "dv", "bias": "d_bias", "sinks": "d_sinks"}
@@ -45,6 +46,8 @@ def _in_order_of(arrays: Arrays, like: Array, channels: int) -> Array:
 def _attention(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
     q, out = arguments["q"], arguments.get("out")
     channels = _channels(arguments["v"], arguments.get("kv_offsets") is not None)
+    if arguments.get("v_format") is not None:
+        channels = row_channels(arguments["v_format"], channels)
     rows = tuple(q.shape)[: 3 if arguments.get("q_offsets") is None else 2]
     if arguments.get("heads_first"):
         rows = rows[0], rows[2], rows[1]

@@ -84,8 +84,11 @@ static call_axes take_operands(fv_call *call, fovea_attention_args *a, fv_access
     a->q_seqs.lengths = take_per_sequence(call, "q_lengths", batch);
     a->q_seqs.max_length = fv_take_integer(call, "max_q_length");
 
-    a->k = fv_take_tensor(call, "k", axes.kv, READ);
-    a->v = fv_take_tensor(call, "v", axes.kv, READ);
+    fv_cache k = fv_take_cache(call, "k", axes.kv, READ), v = fv_take_cache(call, "v", axes.kv, READ);
+    a->k = k.elements;
+    a->v = v.elements;
+    a->k_row_scales = k.row_scales;
+    a->v_row_scales = v.row_scales;
     a->kv_seqs.lengths = take_per_sequence(call, "kv_lengths", batch);
     a->kv_seqs.starts = take_per_sequence(call, "kv_starts", batch);
     a->kv_seqs.slots = take_per_sequence(call, "kv_slots", batch);

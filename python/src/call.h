@@ -85,6 +85,10 @@ fovea_executor fv_take_executor(fv_call *call);
 /* Types that reach the library only as bare pointers or as packed bits. */
 enum { DTYPE_U8 = 64, DTYPE_I64 };
 
+static inline bool is_byte_type(int32_t dtype) {
+    return dtype == FOVEA_I8 || dtype == FOVEA_E4M3 || dtype == FOVEA_E5M2;
+}
+
 typedef enum { READ, WRITE } fv_access;
 
 typedef struct {
@@ -128,6 +132,16 @@ static inline const char *axes_of(bool packed, const char *axes) {
 static inline int32_t *take_per_sequence(fv_call *call, const char *name, int64_t batch) {
     return fv_take_vector(call, name, FOVEA_I32, batch, READ);
 }
+
+/* ---- cache.c ---- */
+
+typedef struct {
+    fovea_tensor elements, row_scales;
+} fv_cache;
+
+/* The keys or the values, as the first letter of `name` says, with their format and their row scales. */
+fv_cache fv_take_cache(fv_call *call, const char *name, const char *axes, fv_access access);
+PyObject *fv_py_formats(PyObject *module, PyObject *args);
 
 /* ---- planning.c ---- */
 

@@ -73,6 +73,7 @@ static PyMethodDef functions[] = {
     {"merge", fv_py_merge, METH_VARARGS, NULL},
     {"quantize", fv_py_quantize, METH_VARARGS, NULL},
     {"signatures", fv_py_signatures, METH_NOARGS, NULL},
+    {"formats", fv_py_formats, METH_NOARGS, NULL},
     {"objects_in", objects_in, METH_O, NULL},
     {"version", version, METH_NOARGS, NULL},
     {"device_count", device_count, METH_NOARGS, NULL},

@@ -47,6 +47,7 @@ static void remake(fv_passes *passes, fovea_dtype dtype, int64_t dim) {
                                        old.shape[1], old.shape[2], dim ? dim : old.shape[3]);
         if (!dtype) tensors[i]->scale = old.scale;
     }
+    if (dtype) a->k_row_scales = a->v_row_scales = (fovea_tensor){0};
 }
 
 typedef enum { LAYOUT, D_BIAS, DROPOUT, BIAS, HEAD_SIZE, LATENT, TYPE, BUILD } cause;

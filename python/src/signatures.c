@@ -23,10 +23,12 @@ static const row attention[] = {
     {"seed", "dropout_seed"},
     {"bool", "exact_exp"},
     {"scratch", "workspace"},
+    {"input", "k_row_scales v_row_scales"},
+    {"name", "k_format v_format"},
     {NULL, NULL},
 };
 
-/* The options of `attention` follow these. */
+/* The options of `attention` follow these, but for those of scaled caches. */
 static const row attention_backward[] = {
     {"input", "q k v out lse d_out d_lse"},
     {"result", "dq dk dv d_bias d_sinks"},
@@ -41,6 +43,8 @@ static const row append[] = {
     {"scale", "k_scale v_scale"},
     {"int", "threads"},
     {"bool", "interleaved fixed_query check"},
+    {"state", "k_row_scales v_row_scales"},
+    {"name", "k_format v_format"},
     {NULL, NULL},
 };
 

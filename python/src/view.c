@@ -25,8 +25,8 @@ static void refuse_rank(fv_call *call, const char *name, int rank, const char *a
 /* Channels in blocks of 32 come as two axes, [dim / 32, 32]. */
 static bool is_blocked(const fv_array *array, const char *axes) {
     int last = array->rank - 1;
-    bool eight_bits = array->dtype == FOVEA_I8 || array->dtype == FOVEA_E4M3 || array->dtype == FOVEA_E5M2;
-    return eight_bits && last == (int)strlen(axes) && array->shape[last] == 32 && array->stride[last] == 1;
+    return is_byte_type(array->dtype) && last == (int)strlen(axes) && array->shape[last] == 32 &&
+           array->stride[last] == 1;
 }
 
 fovea_tensor fv_as_tensor(fv_call *call, const char *name, fv_array array, const char *axes) {

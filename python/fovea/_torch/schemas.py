@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from fovea import _native
 from fovea._arrays.torch import require_dense
-from fovea._options import Scale
+from fovea._options import CACHE_OPTIONS, Scale
 from fovea._types import Arguments, is_causal_bias
 
 _READ, _WRITTEN = "Tensor? {0}=None", "Tensor({0}!)? {0}=None"
@@ -34,6 +34,7 @@ _PLACES = {
     "hint": {"": _INTEGER},  # may be left out without changing the result
     "float": {"": _FLOAT},
     "bool": {"": "bool {0}=False"},
+    "name": {"": "str? {0}=None"},
     "scratch": {},  # an operator has none, since a compiler plans memory itself
 }
 
@@ -41,7 +42,10 @@ KINDS = {
     operation: {name: kind for kind, names in rows for name in names.split()}
     for operation, rows in _native.signatures().items()
 }
-KINDS["attention_backward"] |= {name: kind for name, kind in KINDS["attention"].items() if kind != "result"}
+# Scaled caches have no gradients, and a schema has at most 64 places.
+KINDS["attention_backward"] |= {
+    name: kind for name, kind in KINDS["attention"].items() if kind != "result" and name not in CACHE_OPTIONS
+}
 
 
 def _names(*kinds: str) -> dict[str, tuple[str, ...]]:
@@ -130,6 +134,8 @@ def flatten(operation: str, arguments: Arguments) -> dict[str, Any]:
             flat[name + "_value"] = (as_integer(value) + 2**63) % 2**64 - 2**63  # a schema's are signed
         elif kind == "float":
             flat[name] = _number(name, value)
+        elif kind == "name":
+            flat[name] = value
         elif kind == "bool":
             flat[name] = bool(value)
         elif kind.endswith("scale") and isinstance(value, (tuple, list)):
