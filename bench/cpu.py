@@ -22,7 +22,7 @@ import fovea
 from bench import training
 from bench.comparison import Result, compare, make_parser, measure_forward, time_calls
 from bench.harness import Guard, say
-from bench.problems import DTYPES, Inputs, Problem
+from bench.problems import Inputs, Problem, row_bytes
 from bench.reference import Reference
 
 CPU = torch.device("cpu")
@@ -51,7 +51,7 @@ def square(group: str, tokens: int, heads: int, dim: int, causal: bool, batch: i
 
 def decode(name: str, heads: int, kv_heads: int, dim: int, dtype: str, cache: str = "") -> Problem:
     """One step of as many sequences as fill DECODE_BYTES."""
-    sequence_bytes = 2 * DECODE_KEYS * kv_heads * dim * DTYPES[cache or dtype].itemsize
+    sequence_bytes = 2 * DECODE_KEYS * kv_heads * row_bytes(cache or dtype, dim)
     shape = (((1, DECODE_KEYS),) * (DECODE_BYTES // sequence_bytes), heads, kv_heads, dim, dim)
     return Problem("decode", f"decode-{name}", *shape, dtype=dtype, cache_dtype=cache, layout="heads_first")
 
@@ -67,7 +67,8 @@ def make_problems(threads: int) -> Iterator[Problem]:
     yield decode("bf16", 32, 8, 128, "bf16")
     yield decode("fp16", 32, 8, 128, "fp16")
     yield decode("fp32", 32, 8, 64, "fp32")
-    yield decode("e4m3", 32, 8, 128, "bf16", "e4m3")
+    for cache in ("e4m3", "q8_0", "q4_0"):
+        yield decode(cache, 32, 8, 128, "bf16", cache)
     yield decode("group16", 64, 4, 128, "bf16")
 
 

@@ -11,6 +11,8 @@ from typing import Any, get_type_hints
 
 import torch
 
+from bench import ggml
+
 HERE = Path(__file__).parent
 SUITES = (HERE / "suite.csv", HERE / "odd.csv")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
@@ -20,6 +22,10 @@ MAX_COPIES = 48
 MAX_CPU_DRAWS = 1_000_003  # a CPU draws on one thread, so larger tensors repeat, with this prime period
 SPARSITY = 8  # block-sparse attention keeps one block in this many
 COLUMNS = "group,name,sequences,heads,kv_heads,dim,dim_v,causal,window_left,dtype,page,q_spread,options"
+
+
+def row_bytes(dtype: str, dim: int) -> int:
+    return dim * DTYPES[dtype].itemsize if dtype in DTYPES else dim // ggml.BLOCK * ggml.BLOCK_BYTES[dtype]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Problem:
     q_spread: float = 1
 
     # The rest are named in a row's `options` column.
-    cache_dtype: str = ""  # of K and V, where it is not Q's
+    cache_dtype: str = ""  # of K and V, where it is not Q's; also q8_0 or q4_0
     device_lengths: bool = False  # passes kv_lengths even without paging, as a serving engine does
     shared_keys: int = 0  # this many first keys of every sequence are the same pages
     layout: str = ""  # "heads_first", or "fused" for slices of one projection's output
@@ -101,7 +107,7 @@ class Problem:
     def bytes_moved(self) -> int:
         """With each of Q, K, V and the result moved once."""
         query = self.dim * DTYPES[self.dtype].itemsize + self.dim_v * DTYPES[self.out_dtype].itemsize
-        key = (self.dim + (0 if self.dim == LATENT_DIM else self.dim_v)) * DTYPES[self.kv_dtype].itemsize
+        key = row_bytes(self.kv_dtype, self.dim + (0 if self.dim == LATENT_DIM else self.dim_v))
         keys = sum(self.kv_lengths) - self.shared_keys * (len(self.lengths) - 1)
         return sum(self.q_lengths) * self.heads * query + keys * self.kv_heads * key
 
@@ -179,6 +185,8 @@ class Inputs:
             (*q_rows, problem.heads, problem.dim_v), dtype=DTYPES[problem.out_dtype], device=device
         )
 
+        if problem.kv_dtype in ggml.BLOCK_BYTES:
+            self.options.update(k_format=problem.kv_dtype, v_format=problem.kv_dtype)
         if problem.window_left is not None:
             self.options["window"] = (problem.window_left, None)
         if problem.page or (problem.device_lengths and not problem.packed):
@@ -201,14 +209,17 @@ class Inputs:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def _normal(self, shape: tuple[int, ...], dtype: str, spread: float = 1) -> torch.Tensor:
-        drawn_as = torch.bfloat16 if dtype == "e4m3" else DTYPES[dtype]
-        count = math.prod(shape)
+        count = math.prod(shape) if dtype in DTYPES else math.prod(shape) // ggml.BLOCK
         draws = min(count, MAX_CPU_DRAWS) if self.device.type == "cpu" else count
-        values = torch.empty(draws, dtype=drawn_as, device=self.device)
-        values = values.normal_(std=spread, generator=self._random).to(DTYPES[dtype])
+        if dtype in DTYPES:
+            drawn_as = torch.bfloat16 if dtype == "e4m3" else DTYPES[dtype]
+            values = torch.empty(draws, dtype=drawn_as, device=self.device)
+            values = values.normal_(std=spread, generator=self._random).to(DTYPES[dtype])
+        else:
+            values = ggml.random_blocks(dtype, draws, self._random)
         if draws < count:
             values = torch.cat([values] * (count // draws) + [values[: count % draws]])
-        return values.view(shape)
+        return values.view(*shape[:-1], -1)
 
     def _uniform(self, *shape: int) -> torch.Tensor:
         return torch.rand(shape, generator=self._random, device=self.device)

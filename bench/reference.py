@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from bench import float64
+from bench import float64, ggml
 from bench.problems import DTYPES, Inputs
 
 # For the rounding of the inputs, and then of the weights.
@@ -47,7 +47,10 @@ def _attend(inputs: Inputs, sequence: int, rows: list[int], rule: ScoreRule | No
     queries, keys = problem.lengths[sequence]
     index = torch.tensor(rows, device=inputs.device)
     q = inputs.q.flatten(0, -3).narrow(0, sum(problem.q_lengths[:sequence]), queries).double()[index]
-    k, v = (inputs.keys_of(sequence, tensor).double() for tensor in (inputs.k, inputs.v))
+    k, v = (inputs.keys_of(sequence, tensor) for tensor in (inputs.k, inputs.v))
+    if problem.kv_dtype in ggml.BLOCK_BYTES:
+        k, v = (ggml.decode(problem.kv_dtype, stored) for stored in (k, v))
+    k, v = k.double(), v.double()
 
     scores = float64.scores(q, k, softcap=problem.softcap)
     p, j = index[:, None] + keys - queries, torch.arange(keys, device=inputs.device)

@@ -30,6 +30,8 @@ options,causal-mask,3x5:20,2,2,32,32,0,-1,bf16,0,1,mask=causal
 options,lengths,3x1:20,2,2,32,32,1,-1,bf16,0,1,device_lengths
 options,prefix,3x1:70,2,1,32,32,1,-1,bf16,16,1,shared_keys=32
 extras,cache,3x1:70,2,1,32,32,1,-1,bf16,16,1,cache_dtype=e4m3
+extras,q8_0,3x1:70,2,1,64,64,1,-1,bf16,16,1,cache_dtype=q8_0
+extras,q4_0,3x1:70,2,1,64,64,1,-1,bf16,0,1,cache_dtype=q4_0 layout=heads_first
 extras,softcap,1x20:20,2,1,32,32,1,-1,bf16,0,4,softcap=2
 extras,quantize,1x70:70,2,2,64,64,1,-1,bf16,0,1,quantize=e4m3
 extras,sparse,1x128:128,2,2,32,32,0,-1,bf16,0,1,sparse_block=8
@@ -84,7 +86,7 @@ def test_every_option_agrees_with_the_reference_and_with_sdpa(tiny):
     tiny.write_text(OPTIONS)
     status, rows = run_suite(tiny, "--only=.", "--quick")
     assert status == 0
-    assert [row["rival"] for row in rows.values()] == ["sdpa"] * 5 + [""] + ["same_work"] * 4
+    assert [row["rival"] for row in rows.values()] == ["sdpa"] * 5 + [""] + ["same_work"] * 6
 
 
 def test_a_problem_is_read_back_from_its_row(tiny):
