@@ -140,13 +140,14 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
     return choice;
 }
 
-/* With so little work, starting the Hopper kernel costs more than running a portable decode tile. */
-static bool is_small_decode(const request *r, const fv_choice *portable, const fv_choice *hopper) {
+/* With so little work, starting the Hopper kernel costs more than running a portable decode tile. On an 8-bit
+ * cache that tile keeps up with memory at any size. */
+static bool suits_decode_tile(const request *r, const fv_choice *portable, const fv_choice *hopper) {
     const fv_attention *a = r->problem;
     if (a->flags & FOVEA_BATCH_INVARIANT) return false; /* lengths must not choose the kernel */
-    bool fits_one_tile =
-        fv_variants[portable->kernel].rows == DECODE_ROWS && r->typical.q.length <= DECODE_ROWS / a->group;
-    return fits_one_tile && a->dim_v <= SMALL_DECODE_DIM &&
+    if (r->typical.q.length > DECODE_ROWS / a->group) return false;
+    if (fv_variants[hopper->kernel].widens) return true;
+    return fv_variants[portable->kernel].rows == DECODE_ROWS && a->dim_v <= SMALL_DECODE_DIM &&
            estimate_steps(a, &hopper->tiling, r->typical).steps * (float)a->batch <=
                (float)(SMALL_DECODE_STEPS * hopper->workers);
 }
@@ -166,7 +167,7 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
     if (portable.kernel == KERNEL_plain || portable.repacked != hopper.repacked) return hopper;
 
     bool small_boxes = a->q.dtype != FOVEA_F32 && hopper.tiling.box_keys < LEAST_BOX_KEYS;
-    fv_choice choice = small_boxes || is_small_decode(&r, &portable, &hopper) ? portable : hopper;
+    fv_choice choice = small_boxes || suits_decode_tile(&r, &portable, &hopper) ? portable : hopper;
     choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
     choice.most_workers = max_i32(portable.most_workers, hopper.most_workers);
     choice.fewest_keys = min_i32(portable.fewest_keys, hopper.fewest_keys);

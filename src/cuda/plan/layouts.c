@@ -62,7 +62,8 @@ bool fv_cache_is_decodable(const fv_attention *a) {
 
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
     const fv_sequences *kv = &a->kv_seqs;
-    if (kernel->family != FAMILY_HOPPER || dtype_bytes(a->v.dtype) != 1 || a->v.stride[CHANNEL] == 1)
+    if (kernel->family != FAMILY_HOPPER || kernel->widens || dtype_bytes(a->v.dtype) != 1 ||
+        a->v.stride[CHANNEL] == 1)
         return false;
     if (kv->offsets || kv->starts || (kv->v_pages && kv->page_size % kernel->keys)) return false;
     fv_view turned = a->v;
@@ -96,8 +97,8 @@ bool fv_is_storable(const fv_view *view) {
 
 bool fv_is_stageable(const fv_attention *a, const fv_variant *kernel, int32_t pack) {
     int dtype = dtype_bytes(a->q.dtype) == 2 ? a->q.dtype : FOVEA_BF16;
-    return kernel->family == FAMILY_HOPPER && a->out.dtype == dtype && fv_is_loadable(&a->out) &&
-           16 % pack == 0 && a->group % pack == 0;
+    return kernel->family == FAMILY_HOPPER && !kernel->widens && a->out.dtype == dtype &&
+           fv_is_loadable(&a->out) && 16 % pack == 0 && a->group % pack == 0;
 }
 
 int64_t fv_make_contiguous(fv_view *view) {

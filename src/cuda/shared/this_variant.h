@@ -57,6 +57,9 @@
 #ifndef V_DECODES
 #define V_DECODES 0
 #endif
+#ifndef V_WIDENS
+#define V_WIDENS 0
+#endif
 #ifndef V_FEATURES
 #define V_FEATURES 0
 #endif

@@ -64,6 +64,9 @@ enum {
 /* As a row's k_type: it takes every problem whose K is of TYPES_8_BIT, whatever the types of Q and V. */
 #define ANY_8_BIT 0x100
 
+/* As a row's scale_keys: no block is a multiple of it, so a sequence must have one factor for each head. */
+#define WHOLE_SEQUENCE INT32_MAX
+
 /* A row of variants.def. A field that a row omits is 0. */
 typedef struct {
     const char *name;
@@ -84,6 +87,7 @@ typedef struct {
     int32_t features;   /* those that it serves */
     int32_t streams_bias; /* it takes only problems whose bias can be brought to shared memory */
     int32_t decodes;      /* it reads scaled caches of any type into its own; see portable/decoding.h */
+    int32_t widens;       /* it takes 16-bit queries on an FP8 cache; see hopper/pipeline/widening.h */
 } fv_variant;
 
 extern const fv_variant fv_variants[];

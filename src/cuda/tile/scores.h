@@ -20,16 +20,24 @@ typedef struct {
     fv_dropout_row dropout[2];
 } score_rules;
 
+/* The factor of K or V, where it has no blocks. That of a sequence without live keys may be NaN. */
+INLINE float factor_of_sequence(const fv_attention *a, const fv_scale *scale, const fv_tile *tile) {
+    fv_interval live = band_union(a, tile->sequence, 0, tile->sequence.q.length - 1);
+    return live.begin < live.end ? scale_at(scale, tile->index, 0, tile->kv_head) : 1;
+}
+
 INLINE score_rules find_rules(const fv_tiled *t, const fv_tile *tile, int32_t warp_row) {
     const fv_attention *a = &t->problem;
-    score_rules rules = {a->scale, a->scale, 0, {0, 0}, {0, 0}, {{0, 0}, {0, 0}}};
+    float scale = V_WIDENS ? a->scale * factor_of_sequence(a, &a->k_scale, tile) : a->scale;
+    score_rules rules = {scale, scale, 0, {0, 0}, {0, 0}, {{0, 0}, {0, 0}}};
     if (uses(a, FEATURE_SOFTCAP)) {
         rules.unit = a->softcap;
-        rules.cap_factor = a->scale * fast_reciprocal(a->softcap);
+        rules.cap_factor = scale * fast_reciprocal(a->softcap);
     }
     /* A bias may be as large as a float, so it must not be divided. */
     if (V_STREAMS_BIAS || uses(a, FEATURE_BIAS)) rules.unit = 1;
-    if (uses(a, FEATURE_ODD_SCALE | FEATURE_SOFTCAP) && !unit_is_safe(rules.unit)) rules.unit = 1;
+    if ((V_WIDENS || uses(a, FEATURE_ODD_SCALE | FEATURE_SOFTCAP)) && !unit_is_safe(rules.unit))
+        rules.unit = 1;
     if (uses(a, FEATURE_ALIBI)) {
         FOR_UNROLLED (r, 2) {
             tile_row row = find_row(t, tile, lane_row(warp_row, r));

@@ -126,8 +126,10 @@ static void long_sum_cases(void) {
                 long_sum((problem){.dim = 16, .q = {types[t]}, .queries = {queries}, .keys = {keys}});
     CASE ("extremes/long-sum/row-max")
         long_sum((problem){.dim = 16, .q = {FOVEA_F16}, .queries = {32}, .keys = {keys}, .row_max = true});
-    CASE ("extremes/long-sum/fp8-cache")
-        long_sum((problem){.dim = 16, .q = {FOVEA_F16}, .k = {FOVEA_E4M3}, .queries = {2}, .keys = {keys}});
+    for (int queries = 2; queries <= 64; queries *= 32)
+        CASE ("extremes/long-sum/fp8-cache/%02d", queries)
+            long_sum((problem){
+                .dim = 16, .q = {FOVEA_F16}, .k = {FOVEA_E4M3}, .queries = {queries}, .keys = {keys}});
     CASE ("extremes/long-sum/e4m3")
         long_sum((problem){.dim = 16, .q = {FOVEA_E4M3}, .queries = {2}, .keys = {keys}, .row_max = true});
     CASE ("extremes/long-sum/wide")
@@ -145,7 +147,8 @@ void extreme_cases(void) {
                   split = {.queries = {4}, .keys = {600}, .splits = 3},
                   brief = {.queries = {20}, .keys = {40}, .q = {FOVEA_F16}},
                   f32 = {.queries = {40}, .keys = {100}, .q = {FOVEA_F32}},
-                  e4m3 = {.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .no_lse = true};
+                  e4m3 = {.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .no_lse = true},
+                  cache = {.queries = {70}, .keys = {200}, .k = {FOVEA_E4M3}};
     nan_cases("prefill", prefill);
     nan_cases("split", split);
     nan_cases("brief", brief);
@@ -154,6 +157,7 @@ void extreme_cases(void) {
     nan_cases("row-max", (problem){.queries = {70}, .keys = {200}, .row_max = true});
     nan_cases("split-row-max", (problem){.queries = {4}, .keys = {600}, .splits = 3, .row_max = true});
     nan_cases("e4m3", (problem){.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .row_max = true});
+    nan_cases("e4m3-cache", cache);
     nan_cases("linear", e4m3);
     score_cases("prefill", prefill);
     score_cases("split", split);
@@ -163,6 +167,7 @@ void extreme_cases(void) {
     factor_cases("brief", brief);
     factor_cases("f32", f32);
     factor_cases("e4m3", e4m3);
+    factor_cases("e4m3-cache", cache);
     infinity_cases("prefill", prefill);
     infinity_cases("split", split);
     infinity_cases("f32", f32);

@@ -273,6 +273,18 @@ static void draw_8_bit_cache(problem *p) {
     draw_fp8_cache(p);
 }
 
+/* Prefill and mixed batches on a cache with one factor for each head, which Hopper widens. */
+static void draw_8_bit_chunks(problem *p) {
+    if (!one_in(3)) draw_serving(p);
+    if (one_in(3)) draw_masks(p);
+    if (one_in(3)) draw_scores(p);
+    if (p->queries.form != PACKED) p->queries = draw_side(p->batch, 150, draw(FULL, PACKED_USED));
+    p->dim = p->dim_v = ONE_OF(48, 64, 128, 128);
+    p->k.dtype = FOVEA_E4M3;
+    p->k.scale = ONE_OF(HOST_SCALE, HEAD_SCALE);
+    p->v.scale = ONE_OF(HOST_SCALE, HEAD_SCALE);
+}
+
 static void draw_8_bit_serving(problem *p) {
     draw_serving(p);
     draw_8_bit_inputs(p, ONE_OF(FOVEA_E4M3, FOVEA_E4M3, FOVEA_E5M2, FOVEA_I8));
@@ -372,6 +384,7 @@ void random_cases(void) {
         {"8bit/output", draw_8_bit_output, 8},
         {"8bit/blocked", draw_blocked, 6},
         {"8bit/cache", draw_8_bit_cache, 16},
+        {"8bit/chunks", draw_8_bit_chunks, 20},
         {"8bit/serving", draw_8_bit_serving, 12},
         {"8bit/scores", draw_8_bit_scores, 12},
         {"all", draw_everything, 40},

@@ -79,6 +79,36 @@ static void extreme_factor_cases(const mode *m) {
     }
 }
 
+/* The same for 16-bit queries on a cache, in one of two heads. */
+static void cache_factor_cases(void) {
+    static const struct {
+        const char *name;
+        float k, v, scale;
+    } extremes[] = {{"zero-keys", 0, 1, 0.1f},
+                    {"zero-values", 1, 0, 0.1f},
+                    {"tiny-keys", 1e-33f, 1, 0.1f},
+                    {"huge-keys", 1e30f, 1, 1e-31f},
+                    {"huge-values", 8, 1e35f, 0.1f}};
+    for (int i = 0; i < COUNT_OF(extremes); i++) {
+        for (int splits = 1; splits <= 2; splits++) {
+            CASE ("scales/cache/%s/splits-%d", extremes[i].name, splits) {
+                fovea_attention_args a = make_attention(&(problem){.heads = 2,
+                                                                   .dim = 128,
+                                                                   .queries = {70},
+                                                                   .keys = {600},
+                                                                   .splits = splits,
+                                                                   .flags = FOVEA_HAS_SCALE,
+                                                                   .scale = extremes[i].scale,
+                                                                   .k = {FOVEA_E4M3, .scale = HEAD_SCALE},
+                                                                   .v = {FOVEA_E4M3, .scale = HEAD_SCALE}});
+                multiply_entries(&a.k.scale, 0, 2, extremes[i].k);
+                multiply_entries(&a.v.scale, 0, 2, extremes[i].v);
+                check_attention(&a);
+            }
+        }
+    }
+}
+
 /* Scores of `step` times a small whole number. Their spread grows from the last key to the first, which is
  * the order in which kernels visit them, and there are enough keys for the loop over unmasked blocks. */
 static void steep_scores(const mode *m, int offset, float step) {
@@ -137,4 +167,5 @@ void scale_cases(void) {
         steep_cases(&modes[i]);
         key_contiguous_cases(&modes[i]);
     }
+    cache_factor_cases();
 }

@@ -1,4 +1,4 @@
-/* Attention on Hopper for 16-bit inputs: prefill, decode and any mix of the two.
+/* Attention on Hopper for 16-bit queries: prefill, decode and any mix of the two.
  *
  * The grid is persistent. In each block one warpgroup produces (pipeline/producer.h) and the others
  * consume, 64 query rows each. A consumer's step issues S = Q K for the next block and O += P V for
@@ -10,22 +10,25 @@
 #include "cuda/kernels/hopper/pipeline/groups.h"
 #include "cuda/kernels/hopper/pipeline/pipeline.h"
 #include "cuda/kernels/hopper/pipeline/staging.h"
+#include "cuda/kernels/hopper/pipeline/widening.h"
 #include "cuda/tile/scores.h"
 
 /* ---- Limits and shared memory ---- */
 
 enum {
     LOADER_WARPS = 2 + V_STREAMS_BIAS,
+    WEIGHT_TYPE = V_WIDENS ? FOVEA_F16 : V_Q_TYPE, /* and that of V in its product */
     SLICES = V_KEYS / 16,
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
-    BUFFER_BYTES = (V_SHARED_KB - 1) * 1024,
+    STORED_DEPTH = 2, /* blocks of K, and of V, that wait to be widened */
+    BUFFER_BYTES = (V_SHARED_KB - 1) * 1024 - 2 * STORED_DEPTH * STORED_BYTES,
     /* Two blocks of K and V come first, and one of the bias. Then staging for the output, a second Q, a
      * second block of the bias, and more of K and V. */
     BIAS_BYTES = V_STREAMS_BIAS ? V_ROWS * BIAS_PITCH : 0,
     SPARE_BYTES = BUFFER_BYTES - Q_BYTES - 2 * (K_BYTES + V_BYTES) - BIAS_BYTES,
-    STAGING_FIT = SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
+    STAGING_FIT = V_WIDENS ? 0 : SPARE_BYTES / TILE_BYTES(V_ROWS, 64),
     STAGED_PANELS = STAGING_FIT * 64 < V_DIM_V ? STAGING_FIT : (V_DIM_V + 63) / 64,
     AFTER_STAGING = SPARE_BYTES - STAGED_PANELS * TILE_BYTES(V_ROWS, 64),
     Q_DEPTH = AFTER_STAGING >= Q_BYTES ? 2 : 1,
@@ -36,20 +39,35 @@ enum {
 
 typedef struct {
     uint8_t q[Q_DEPTH][Q_BYTES], k[KV_DEPTH][K_BYTES], v[KV_DEPTH][V_BYTES];
-    uint8_t staging[CONSUMER_WARPS][STAGED_PANELS * STAGED_PANEL_BYTES];
+    union { /* a kernel that widens has no room for staging, and stores its output from registers */
+        uint8_t staging[CONSUMER_WARPS][V_WIDENS ? 1 : STAGED_PANELS * STAGED_PANEL_BYTES];
+        uint8_t stored[2][V_WIDENS ? STORED_DEPTH * STORED_BYTES : 1]; /* K and V */
+    };
     uint8_t bias[GROUPS][V_STREAMS_BIAS ? BIAS_DEPTH * BIAS_BYTES / GROUPS : 16];
     pipeline control;
     ring_barriers bias_barriers[GROUPS];
+    ring_barriers widened_k, widened_v;
 } shared_state;
 
 static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
-static_assert(STAGED_PANELS >= 1, "two blocks of K and V, and some staging");
+static_assert(V_WIDENS || STAGED_PANELS >= 1, "two blocks of K and V, and some staging");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
+/* What the consumers read. */
 INLINE operand_rings find_rings(const shared_state *s) {
     operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, Q_DEPTH),
-                           make_ring(&s->control.k, s->k, K_BYTES, KV_DEPTH),
-                           make_ring(&s->control.v, s->v, V_BYTES, KV_DEPTH)};
+                           make_ring(V_WIDENS ? &s->widened_k : &s->control.k, s->k, K_BYTES, KV_DEPTH),
+                           make_ring(V_WIDENS ? &s->widened_v : &s->control.v, s->v, V_BYTES, KV_DEPTH)};
+    return rings;
+}
+
+/* What the loaders fill. */
+INLINE operand_rings loaded_rings(const shared_state *s) {
+    operand_rings rings = find_rings(s);
+    if (V_WIDENS) {
+        rings.k = make_ring(&s->control.k, s->stored[0], STORED_BYTES, STORED_DEPTH);
+        rings.v = make_ring(&s->control.v, s->stored[1], STORED_BYTES, STORED_DEPTH);
+    }
     return rings;
 }
 
@@ -65,6 +83,7 @@ typedef struct {
     softmax_rows rows;
     score_rules rules;
     int32_t first_key; /* of the block that is being weighed */
+    bool has_huge_values;
     bias_reader bias;
 
     const fv_tiled *t;
@@ -90,7 +109,7 @@ INLINE void issue_scores(consumer *c) {
 }
 
 INLINE void issue_slice(consumer *c, int i, bool accumulate) {
-    WGMMA_RS(V_DIM_V, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(ring_buffer(&c->rings.v), i),
+    WGMMA_RS(V_DIM_V, (int)WEIGHT_TYPE, c->out, c->weights + 4 * i, key_slice(ring_buffer(&c->rings.v), i),
              accumulate, 1);
 }
 
@@ -138,6 +157,8 @@ INLINE void finish_values(consumer *c) {
 INLINE key_block begin_tile(consumer *c) {
     c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
     if (V_STREAMS_BIAS) find_bias_rows(&c->bias, c->t, &current_job(&c->reader)->tile, c->warp_row);
+    c->has_huge_values = V_WIDENS && factor_of_sequence(&c->t->problem, &c->t->problem.v_scale,
+                                                        &current_job(&c->reader)->tile) > HUGE_VALUE_FACTOR;
     return next_block(c);
 }
 
@@ -147,7 +168,7 @@ INLINE void begin_rows(consumer *c, key_block block) {
 }
 
 INLINE void weigh_first(consumer *c) {
-    softmax_first(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E);
+    softmax_first(&c->rows, c->weights, c->scores, V_KEYS, WEIGHT_TYPE, c->rules.unit * LOG2_E);
     drop_weights(c->weights, V_KEYS, c->first_key, &c->rules, &c->t->problem);
 }
 
@@ -159,8 +180,9 @@ INLINE void issue_step(consumer *c, bool accumulate) {
 
 INLINE void weigh_next(consumer *c) {
     finish_values(c);
-    softmax_next(&c->rows, c->weights, c->scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
-                 weight_limit(V_Q_TYPE, uses(&c->t->problem, FEATURE_ROW_MAX)), c->out, V_DIM_V);
+    bool exact_maxima = uses(&c->t->problem, FEATURE_ROW_MAX) || (V_WIDENS && c->has_huge_values);
+    softmax_next(&c->rows, c->weights, c->scores, V_KEYS, WEIGHT_TYPE, c->rules.unit * LOG2_E,
+                 weight_limit(WEIGHT_TYPE, exact_maxima), c->out, V_DIM_V);
 }
 
 INLINE void finish_step(consumer *c, key_block block, bool ends_tile) {
@@ -251,13 +273,17 @@ INLINE bool run_blocks(consumer *c) {
 }
 
 INLINE row_targets find_targets(const consumer *c, const job_reader *done) {
+    if (V_WIDENS) return finish_widened_rows(c->t, &current_job(done)->tile, c->warp_row, &c->rows);
     return finish_tile(c->t, &current_job(done)->tile, c->warp_row, &c->rows, c->rules.unit);
 }
 
 INLINE void end_tile(consumer *c, const fv_hopper *p, const shared_state *s, job_reader *done,
                      const row_targets *to) {
-    store_tile(p, &current_job(done)->tile, c->warp_row, to, c->out, V_Q_TYPE,
-               shared_address(s->staging[c->warp_row / 16]), STAGED_PANELS);
+    if (V_WIDENS)
+        store_rows(c->t, to, c->out, V_DIM_V);
+    else
+        store_tile(p, &current_job(done)->tile, c->warp_row, to, c->out, V_Q_TYPE,
+                   shared_address(s->staging[c->warp_row / 16]), STAGED_PANELS);
     close_job(done);
 }
 
@@ -309,7 +335,13 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
-        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + LOADER_WARPS);
+        const uint32_t readers = V_WIDENS ? (int)WIDENING_WARPS : (int)CONSUMER_WARPS; /* of loaded K and V */
+        init_pipeline(p, &s->control, CONSUMER_WARPS, readers, readers,
+                      CONSUMER_WARPS + LOADER_WARPS + WIDENING_WARPS);
+        if (V_WIDENS) {
+            init_ring(&s->widened_k, WIDENING_WARPS, CONSUMER_WARPS);
+            init_ring(&s->widened_v, WIDENING_WARPS, CONSUMER_WARPS);
+        }
         if (V_STREAMS_BIAS) {
             FOR_UNROLLED (group, GROUPS) init_bias_ring(&s->bias_barriers[group], &p->tiled);
         }
@@ -317,8 +349,11 @@ KERNEL(fv_hopper, p) {
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
-        produce(p, &s->control, find_rings(s), warp, 1);
+        produce(p, &s->control, loaded_rings(s), warp, 1);
         if (V_STREAMS_BIAS && warp == 3) run_bias_loader(p, &s->control.board, bias_ring(s, 0));
+    } else if (V_WIDENS && warp >= 4 + CONSUMER_WARPS) {
+        LOWER_REGISTERS(PRODUCER_REGISTERS);
+        run_widener(&s->control.board, loaded_rings(s), find_rings(s));
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);

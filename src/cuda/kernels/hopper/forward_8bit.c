@@ -343,7 +343,8 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
-        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS + 1 + TRANSPOSING_WARPS);
+        init_pipeline(p, &s->control, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS,
+                      CONSUMER_WARPS + 1 + TRANSPOSING_WARPS);
         FOR_UNROLLED (i, V_DEPTH) barrier_init(shared_address(&s->turned[i]), TRANSPOSING_WARPS);
     }
     if (V_LINEAR && thread_index() < V_DEPTH * COUNTING_BYTES / 16) {

@@ -224,7 +224,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
-        init_pipeline(p, &s->control, 4, 4, 8 + LOADER_WARPS);
+        init_pipeline(p, &s->control, 4, 4, 4, 8 + LOADER_WARPS);
         init_ring(&s->follower_v, 1, 4);
         init_ring(&s->handover_barriers, 128, 128);
     }

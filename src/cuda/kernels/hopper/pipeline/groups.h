@@ -8,12 +8,15 @@ enum {
     GROUPS = V_ROWS / 64,
     CONSUMER_WARPS = 4 * GROUPS,
     PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
-    CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160,
+    CONSUMER_REGISTERS = V_WIDENS      ? 216
+                         : GROUPS == 2 ? 232
+                                       : 160,
     TURN_BARRIER = 1 /* and one more for each further group */
 };
 
-static_assert(V_THREADS == 128 * (GROUPS + 1), "one producer warpgroup beside the consumers");
-static_assert(128 * (PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536, "the register file");
+static_assert(V_THREADS == 128 * (GROUPS + 1 + V_WIDENS), "the consumers, the producers and any wideners");
+static_assert(128 * ((1 + V_WIDENS) * PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS) <= 65536,
+              "the register file");
 
 INLINE void take_turn(int32_t group) {
     named_sync(TURN_BARRIER + group, 256);

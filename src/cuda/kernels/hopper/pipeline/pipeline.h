@@ -16,14 +16,14 @@ typedef struct {
     ring q, k, v;
 } operand_rings;
 
-/* One thread calls this. `score_warps` read Q and K, `value_warps` V, and `job_warps` the jobs. */
-INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t score_warps,
-                          uint32_t value_warps, uint32_t job_warps) {
+/* One thread calls this. The counts are of the warps that read Q, K, V and the jobs. */
+INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t query_warps,
+                          uint32_t key_warps, uint32_t value_warps, uint32_t job_warps) {
     tma_prefetch_map(&p->q.map);
     tma_prefetch_map(&p->k.boxes.map);
     tma_prefetch_map(&p->v.boxes.map);
-    init_ring(&control->q, 1, score_warps);
-    init_ring(&control->k, 1, score_warps);
+    init_ring(&control->q, 1, query_warps);
+    init_ring(&control->k, 1, key_warps);
     init_ring(&control->v, 1, value_warps);
     init_jobs(&control->board, job_warps);
 }
@@ -52,8 +52,8 @@ INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, 
     const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
     panel_layout q = make_layout(0, V_ROWS, V_DIM, 2);
     panel_layout q_v = make_layout(TILE_BYTES(V_ROWS, V_DIM), V_ROWS, V_LATENT ? V_DIM_V : 0, 2);
-    key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, 2)};
-    key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, 2)};
+    key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, dtype_bytes(V_K_TYPE))};
+    key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, dtype_bytes(V_V_TYPE))};
     if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
     if (warp == 0) run_scheduler(p, &control->board, rings.q, q, q_v);
     /* Short tiles fill the instruction cache, so both loaders run one copy of the code. With pages they
