@@ -47,13 +47,13 @@ fovea_status fv_map_transposed(const fv_driver *driver, tensor_map *map, const f
     return encode(driver, map, 1, view->data, shape, strides, box, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-fovea_status fv_map_bias(const fv_driver *driver, tensor_map *map, const fv_view *bias,
-                         const fv_tiling *tiling) {
+fovea_status fv_map_bias(const fv_driver *driver, tensor_map *map, const fv_tiled *t) {
+    const fv_view *bias = &t->problem.bias;
+    uint32_t rows = tiles_have_one_bias_row(t) ? 1 : 64, heads = rows == 1 ? 1 : (uint32_t)t->tiling.pack;
     uint64_t shape[5] = {(uint64_t)bias->shape[CHANNEL], extent(bias, HEAD), extent(bias, TOKEN),
                          extent(bias, BATCH), 1};
     uint64_t strides[4] = {2 * (uint64_t)bias->stride[HEAD], 2 * (uint64_t)bias->stride[TOKEN],
                            2 * (uint64_t)bias->stride[BATCH], 0};
-    uint32_t box[5] = {(uint32_t)(tiling->keys + BIAS_OVERHANG), (uint32_t)tiling->pack,
-                       (uint32_t)(64 / tiling->pack), 1, 1};
+    uint32_t box[5] = {(uint32_t)(t->tiling.keys + BIAS_OVERHANG), heads, rows / heads, 1, 1};
     return encode(driver, map, 2, bias->data, shape, strides, box, CU_TENSOR_MAP_SWIZZLE_NONE);
 }

@@ -17,8 +17,8 @@ fovea_status fv_map_keys(const fv_driver *driver, fv_key_maps *maps, const fv_vi
 /* For bytes whose keys are contiguous: the axes [token, channel, head, entry], and a square box. */
 fovea_status fv_map_transposed(const fv_driver *driver, tensor_map *map, const fv_view *view);
 
-/* For a 16-bit bias: the axes [key, head, query, entry], and a box of 64 of a tile's rows, not swizzled. */
-fovea_status fv_map_bias(const fv_driver *driver, tensor_map *map, const fv_view *bias,
-                         const fv_tiling *tiling);
+/* For a 16-bit bias: the axes [key, head, query, entry]. The box is not swizzled, and has 64 of a tile's
+ * rows, or one if they are all the same. */
+fovea_status fv_map_bias(const fv_driver *driver, tensor_map *map, const fv_tiled *t);
 
 #endif

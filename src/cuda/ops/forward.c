@@ -57,7 +57,7 @@ static fovea_status map_operands(const fv_driver *driver, const fv_attention_pla
     if (a->q_v.dtype) TRY(fv_map_view(driver, &p->q_v, &a->q_v, tiling->pack, tiling->queries));
     if (plan->tiled.epilogue.staged)
         TRY(fv_map_view(driver, &p->out, &a->out, tiling->pack, 16 / tiling->pack));
-    if (plan->tiled.bias_is_mapped) TRY(fv_map_bias(driver, &p->bias, &a->bias, tiling));
+    if (plan->tiled.bias_is_mapped) TRY(fv_map_bias(driver, &p->bias, &plan->tiled));
     TRY(map_keys(driver, plan, &p->k, &a->k));
     return map_keys(driver, plan, &p->v, &a->v);
 }

@@ -85,8 +85,7 @@ bool fv_bias_is_mappable(const fv_tiled *t) {
     const fv_view *bias = &t->problem.bias;
     for (int axis = BATCH; axis <= HEAD; axis++)
         if (bias->stride[axis] < 0 || 2 * bias->stride[axis] >= STRIDE_LIMIT) return false;
-    return t->bias_is_aligned && bias->shape[CHANNEL] > 0 && 64 % t->tiling.pack == 0 &&
-           !tiles_have_one_bias_row(t);
+    return t->bias_is_aligned && bias->shape[CHANNEL] > 0 && 64 % t->tiling.pack == 0;
 }
 
 bool fv_is_storable(const fv_view *view) {

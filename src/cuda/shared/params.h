@@ -128,7 +128,7 @@ typedef struct {
     fv_map out; /* a warp's 16 rows at a time; only encoded for a staged epilogue */
     fv_key_maps k, v;
     fv_tiled tiled;
-    tensor_map bias; /* 64 rows at a time; only encoded if tiled.bias_is_mapped */
+    tensor_map bias; /* only encoded if tiled.bias_is_mapped */
 } fv_hopper;
 
 #endif

@@ -93,7 +93,7 @@ INLINE void load_mapped_bias(const fv_hopper *p, const fv_tile *tile, int32_t gr
     int32_t query = tile->sequence.q.first + tile->query + group * (64 * p->tiled.tiling.pack_inverse >> 16);
     await_empty(to);
     if (!elect_one()) return;
-    barrier_expect(full_barrier(to), 64 * BIAS_PITCH);
+    barrier_expect(full_barrier(to), tiles_have_one_bias_row(&p->tiled) ? BIAS_PITCH : 64 * BIAS_PITCH);
     tma_load_5d(ring_buffer(to), &p->bias, full_barrier(to), first_key, tile->head, query,
                 tile->sequence.q.entry, 0, EVICT_NORMAL);
 }
