@@ -45,11 +45,16 @@ typedef struct {
     };
     uint8_t bias[GROUPS][V_STREAMS_BIAS ? BIAS_DEPTH * BIAS_BYTES / GROUPS : 16];
     pipeline control;
-    ring_barriers bias_barriers[GROUPS];
-    ring_barriers widened_k, widened_v;
+    union {
+        ring_barriers bias_barriers[GROUPS];
+        struct {
+            ring_barriers widened_k, widened_v;
+        };
+    };
 } shared_state;
 
 static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
+static_assert(!V_WIDENS || !V_STREAMS_BIAS, "the two share their barriers' memory");
 static_assert(V_WIDENS || STAGED_PANELS >= 1, "two blocks of K and V, and some staging");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
