@@ -72,9 +72,8 @@ static void order_tiles(const fv_attention *a, const fv_variant *v, tile_costs t
         adds_dq && hides_keys_only_by(a, FEATURE_WINDOW_RIGHT) && !are_even(tiles) && walk->heads == 1;
     /* In a window each tile starts two blocks from the last, and should find those blocks still in L2. */
     walk->heads_outermost = are_even(tiles);
-    /* Sections of more than one wave overflow L2. Tiles with many heads are long, and start far apart anyway.
-     */
     walk->tail_items = workers;
+    /* Sections of more than a wave overflow L2. Tiles of many heads are long, and start far apart anyway. */
     bool needs_spacing = adds_dq && (narrow || !walk->upward);
     walk->section_items = needs_spacing ? workers / min_i32(walk->heads, 2) : 1;
 

@@ -36,9 +36,11 @@ INLINE void pass_turn(uint32_t group) {
 }
 
 /* Most steps are routine: in the middle of a tile and open, after a step that leaves nothing unusual to do.
- * They have a loop of their own, in which `routine` is a constant that removes every test. */
+ * They have a loop of their own, in which `routine` is a constant that removes every test. With score options
+ * on narrow heads that loses as much as it gains. */
 INLINE bool is_routine(const consumer *c) {
-    return !V_SCORED && !(c->flags & (STEP_CLOSES | (STEP_EDGE | STEP_HIDDEN | STEP_BEGINS) << c->group)) &&
+    if (V_SCORED && V_DIM <= 64) return false;
+    return !(c->flags & (STEP_CLOSES | (STEP_EDGE | STEP_HIDDEN | STEP_BEGINS) << c->group)) &&
            !(c->before.flags & (BOTH_HIDDEN | STEP_STORES_DQ));
 }
 
@@ -322,13 +324,11 @@ INLINE void consume(const fv_hopper_backward *p, const step_board *board, uint32
     consumer c = {.board = board, .group = warp / 4, .warp = warp % 4, .buffers = first_pool()};
     c.ds_address = matrix_address(AT(ds) + warp * WARP_PANEL_BYTES, 0);
     if (c.group) pass_turn(c.group);
-    NO_UNROLL do {
+    NO_UNROLL while (!(c.flags & STEP_ENDS_WORK)) {
         c.flags = await_operands(&c, c.number);
         NO_UNROLL for (; is_routine(&c); c.flags = c.next_flags) take_step(&c, p, true);
         take_step(&c, p, false);
     }
-    while (!(c.flags & STEP_ENDS_WORK))
-        ;
     publish(&c);
     if (has_dq_turn(&c)) take_turn(c.group); /* the last that was passed */
 }
