@@ -153,15 +153,15 @@ INLINE void load_chunk(const fv_quantize *z, const thread_part *s, int32_t first
     bool has_mean = s->task->tensor == QUANTIZED_K && z->k_mean.dtype;
     if (has_mean) load_mean(&z->k_mean, s->sequence, s->head, channel, mean);
     load_tokens(s, first, channel, values);
-    if (s->tensor->rotated_channels) {
-        FOR_UNROLLED (i, VEC8) {
-            float gain = channel_gain(s->tensor, channel | i), offset = -mean[i] * gain;
-            FOR_UNROLLED (d, DEPTH) values[d][i] = fmaf(values[d][i], gain, offset);
-        }
-        transform(values, s->tensor->rotated_channels);
-    } else if (has_mean) {
+    if (has_mean) {
         FOR_UNROLLED (i, DEPTH * VEC8) values[i / VEC8][i % VEC8] -= mean[i % VEC8];
     }
+    if (!s->tensor->rotated_channels) return;
+    FOR_UNROLLED (i, VEC8) {
+        float gain = channel_gain(s->tensor, channel | i);
+        FOR_UNROLLED (d, DEPTH) values[d][i] *= gain;
+    }
+    transform(values, s->tensor->rotated_channels);
 }
 
 /* The largest magnitude_rank. As signed integers the positive values come out on top, and as unsigned ones
