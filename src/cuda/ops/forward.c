@@ -94,6 +94,11 @@ static fovea_status launch_direct(fv_stream *stream, const fv_attention_plan *pl
 static fovea_status launch_in(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,
                               void *workspace) {
     if (plan->repacked) TRY(repack_operands(stream, *problem, plan, workspace));
+    fv_view *v = &plan->tiled.problem.v;
+    if (v->layout == LAYOUT_ORDERED) {
+        v->data = within(workspace, plan->workspace.ordered_values);
+        TRY(fv_order_values(stream, &problem->v, v));
+    }
     return plan->kernel == plan->direct.kernel ? launch_direct(stream, plan, workspace)
                                                : launch_tiled(stream, plan, workspace);
 }

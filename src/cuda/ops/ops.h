@@ -19,4 +19,7 @@ fovea_status fv_cuda_quantize(const fv_quantize *problem, const fovea_executor *
  * 16 bytes are fastest. */
 fovea_status fv_repack(fv_stream *stream, const fv_view *from, const fv_view *to);
 
+/* Copies a loadable 8-bit view to the one that fv_make_ordered makes of it. */
+fovea_status fv_order_values(fv_stream *stream, const fv_view *from, const fv_view *to);
+
 #endif

@@ -1,4 +1,4 @@
-/* Launches the copy of an operand that the hardware cannot address. */
+/* Launches the copies of operands: of one that the hardware cannot address, and of V in a better order. */
 #include "cuda/ops/ops.h"
 
 #include "cuda/ops/looping.h"
@@ -16,4 +16,10 @@ fovea_status fv_repack(fv_stream *stream, const fv_view *from, const fv_view *to
     p.pieces = ceil_div(to->shape[CHANNEL], REPACK_PIECE_BYTES / bytes);
     p.count = (int64_t)to->shape[BATCH] * to->shape[HEAD] * p.runs * p.pieces << p.run_shift;
     return launch_threads(stream, KERNEL_repack, p.count, &p);
+}
+
+fovea_status fv_order_values(fv_stream *stream, const fv_view *from, const fv_view *to) {
+    fv_order_params p = {.from = *from, .to = *to, .head_tiles = ceil_div(to->shape[TOKEN], ORDER_TILE)};
+    p.tiles = (int64_t)to->shape[BATCH] * to->shape[HEAD] * p.head_tiles;
+    return launch_blocks(stream, KERNEL_order_values, p.tiles, &p);
 }

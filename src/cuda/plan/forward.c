@@ -2,6 +2,7 @@
 
 #include "core/backend.h"
 #include "core/status.h"
+#include "cuda/plan/tuning.h"
 #include "cuda/plan/workspace.h"
 
 /* A tree mask is short and its columns start anywhere in a block, so it is always tested. */
@@ -39,11 +40,25 @@ static void plan_workspace(const fv_choice *choice, fv_attention_plan *plan) {
     reserve_results(used, t, lay_out_summary(a, t->tiling.keys, &t->mask_summary), t->partial_rows);
 }
 
+/* Whether each key meets so many rows that V is better turned once, by a copy, than by every tile. No key may
+ * be dead. The answer never changes from no to yes as a call shrinks, so the workspace's bound holds. */
+static bool orders_values(const fv_attention *a, const fv_gpu *gpu, fv_kernel kernel) {
+    if (!fv_variants[kernel].linear || !fv_kernel_runs_on(KERNEL_order_values, gpu)) return false;
+    if (!fv_is_loadable(&a->v) || fv_keys_are_cached(a)) return false;
+    if (!lengths_are_static(&a->q_seqs) || !lengths_are_static(&a->kv_seqs)) return false;
+    if (!hides_keys_only_by(a, FEATURE_WINDOW_RIGHT) || a->flags & FOVEA_TOP_LEFT) return false;
+    int64_t rows = (int64_t)a->q_seqs.capacity * a->group / (a->features & FEATURE_WINDOW_RIGHT ? 2 : 1);
+    return rows >= LEAST_ORDERING_ROWS && a->kv_seqs.capacity >= LEAST_ORDERED_KEYS;
+}
+
 /* Lays out the copies of operands, and restates the problem in terms of them. */
-static void plan_repacking(fv_attention_plan *plan) {
+static void plan_repacking(const fv_gpu *gpu, fv_attention_plan *plan) {
+    fv_attention *a = &plan->tiled.problem;
+    if (orders_values(a, gpu, plan->kernel))
+        plan->workspace.ordered_values = reserve(&plan->workspace.bytes, fv_make_ordered(&a->v));
     for (int i = 0; i < OPERAND_COUNT; i++) {
         if (!(plan->repacked >> i & 1)) continue;
-        fv_view *view = operand_of(&plan->tiled.problem, i);
+        fv_view *view = operand_of(a, i);
         plan->workspace.operands[i] = reserve(&plan->workspace.bytes, fv_make_loadable(view));
     }
     plan->workspace.operand_bytes = plan->workspace.bytes;
@@ -62,7 +77,7 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     plan->kernel = choice->kernel;
     plan->repacked = choice->repacked;
     plan->maps_single_rows = cuts_keys_twice(a);
-    plan_repacking(plan);
+    plan_repacking(gpu, plan);
 
     t->tiling = choice->tiling;
     t->epilogue = choose_epilogue(a, choice);

@@ -140,6 +140,22 @@ static void skip_channels(fv_view *view, int32_t count) {
     if (view->data) view->data = (uint8_t *)view->data + (int64_t)count * dtype_bytes(view->dtype);
 }
 
+int64_t fv_make_ordered(fv_view *v) {
+    int32_t keys = (int32_t)round_up(v->shape[TOKEN], ORDERED_RUN);
+    int64_t elements = round_up(keys, PANEL_BYTES); /* a channel starts on a line of the cache */
+    v->data = NULL;
+    v->layout = LAYOUT_ORDERED;
+    v->shape[TOKEN] = keys;
+    v->stride[TOKEN] = 1;
+    const int axes[] = {CHANNEL, HEAD, BATCH};
+    for (size_t i = 0; i < COUNT_OF(axes); i++) {
+        if (v->stride[axes[i]] == 0) v->shape[axes[i]] = 1;
+        v->stride[axes[i]] = v->shape[axes[i]] > 1 ? elements : 0;
+        elements *= v->shape[axes[i]];
+    }
+    return elements;
+}
+
 void fv_separate_latent(fv_attention *a) {
     if (a->q_v.dtype || a->dim_v <= 256 || a->dim <= a->dim_v || !is_v_in_k(a)) return;
     if (!type_is_in(a->q.dtype, TYPES_WIDE) || !type_is_in(a->k.dtype, TYPES_16_BIT | TYPES_8_BIT)) return;

@@ -46,6 +46,9 @@ int64_t fv_make_contiguous(fv_view *view);
 /* Gives a view the layout of its repacked copy, and returns that copy's bytes. */
 int64_t fv_make_loadable(fv_view *view);
 
+/* Turns a loadable 8-bit V into its copy in LAYOUT_ORDERED, without an address. Returns its bytes. */
+int64_t fv_make_ordered(fv_view *v);
+
 /* Absorbed MLA gives V as the first channels of K. Restated with q_v, its rows are loaded once. */
 void fv_separate_latent(fv_attention *a);
 

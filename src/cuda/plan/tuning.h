@@ -12,6 +12,11 @@ enum {
      */
     LEAST_LINEAR_ROWS = 64,
 
+    /* Ordering V first saves 4 to 7% of attention's time, and costs as much as that is with about 5,000 rows
+     * for each key. With few keys, the launch would cost more. From `fp8`. */
+    LEAST_ORDERING_ROWS = 8192,
+    LEAST_ORDERED_KEYS = 1024,
+
     /* The copy engine takes about 20 ns for a box, so boxes of fewer keys make it the limit. From `decode`
      * with small pages. */
     LEAST_BOX_KEYS = 8,

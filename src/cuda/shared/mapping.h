@@ -28,6 +28,10 @@ INLINE bool is_transposed(const fv_view *v) {
     return v->stride[CHANNEL] != 1;
 }
 
+/* The layout of a copy of V that is transposed, and has each run of keys in the order of
+ * kernels/hopper/bytes/transpose.h. No caller can give it. */
+enum { LAYOUT_ORDERED = -1, ORDERED_RUN = 16 };
+
 /* The stride of the offset axis, in elements: the largest that reaches every token of every entry. */
 INLINE int64_t offset_unit(const fv_view *view) {
     int64_t unit = view->stride[BATCH], other = view->stride[TOKEN];

@@ -1,4 +1,4 @@
-/* The parameters of the append, merge, quantize and repack kernels, and the sizes that both sides assume. */
+/* The parameters of the append, merge, quantize and copying kernels, and the sizes that both sides assume. */
 #ifndef FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
 #define FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
 
@@ -32,6 +32,15 @@ typedef struct {
     int32_t run_shift, runs;
     bool heads_before_runs;
 } fv_repack_params;
+
+enum { ORDER_TILE = 128 }; /* keys and channels that a thread block takes at a time */
+
+/* Tiles run over the heads, then the keys, then the batch. */
+typedef struct {
+    fv_view from, to;
+    int64_t tiles;
+    int32_t head_tiles;
+} fv_order_params;
 
 /* A block takes row i of k, v and q, and then the length of sequence i. */
 typedef struct {

@@ -155,6 +155,27 @@ static void key_contiguous_cases(const mode *m) {
     }
 }
 
+/* With so many rows for each key, Hopper copies V into its product's order first. */
+static void ordered_value_cases(void) {
+    problem p = {.heads = 8,
+                 .kv_heads = 1,
+                 .dim = 48,
+                 .queries = {1024},
+                 .keys = {1029},
+                 .q = {FOVEA_E4M3},
+                 .no_lse = true};
+    p.v = (operand){.order = GAPPED, .scale = BLOCK_SCALE, .block = 128};
+    CASE ("scales/ordered-values/048") check_problem(&p);
+    p.batch = 2, p.heads = 32, p.kv_heads = 2, p.keys.length = 1210, p.flags = FOVEA_CAUSAL;
+    for (p.dim = 64; p.dim <= 256; p.dim += 64) {
+        p.v.order = p.dim == 128 ? HEADS_FIRST : DENSE;
+        p.stored = p.dim == 64 ? BROADCAST_KV : SEPARATE;
+        p.v.scale = p.dim == 64 ? NO_SCALE : BLOCK_SCALE;
+        CASE ("scales/ordered-values/%03d", p.dim)
+            if (needs_sizes(GPU_SIZES)) check_problem(&p);
+    }
+}
+
 void scale_cases(void) {
     static const mode modes[] = {{"e4m3-128", FOVEA_E4M3, FOVEA_E4M3, 128},
                                  {"e4m3-linear", FOVEA_E4M3, FOVEA_E4M3, 128, true},
@@ -168,4 +189,5 @@ void scale_cases(void) {
         key_contiguous_cases(&modes[i]);
     }
     cache_factor_cases();
+    ordered_value_cases();
 }

@@ -3,7 +3,8 @@
  * A panel of 128 keys by 128 channels becomes one of 128 channels by 128 keys. Within each 16, the keys
  * come out in the order 0 1 8 9, 2 3 10 11, and so on: the four that a lane's word of P must hold are
  * then the four whose scores it has, and P needs no shuffle. A V whose keys are contiguous already
- * arrives transposed, and is only put in that order. */
+ * arrives transposed, and is only put in that order. Where many tiles would turn the same block,
+ * support/order_values.c has done all of this before. */
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_BYTES_TRANSPOSE_H
 #define FOVEA_CUDA_KERNELS_HOPPER_BYTES_TRANSPOSE_H
 
@@ -118,7 +119,9 @@ INLINE void run_transposer(const fv_attention *a, const job_board *board, ring v
         NO_UNROLL while (reader.visit) {
             int32_t first_key = (current->blocks.first + take_last(&reader.visit)) * V_KEYS;
             await_full(&v);
-            if (is_transposed(&a->v)) {
+            if (V_LINEAR && a->v.layout == LAYOUT_ORDERED) {
+                /* It is ready as it is. */
+            } else if (is_transposed(&a->v)) {
                 fv_sequence s = current->tile.sequence;
                 order_keys(ring_buffer(&v), band_union(a, s, 0, s.q.length - 1), first_key, warp);
             } else {
