@@ -64,7 +64,8 @@ static void extreme_factor_cases(const mode *m) {
         float q, k, v, scale;
     } extremes[] = {{"tiny-keys", 1e33f, 1e-33f, 1, 0.1f},    {"tiny-queries", 1e-33f, 1e33f, 1, 0.1f},
                     {"tiny-scores", 1e-20f, 1e-20f, 1, 0.1f}, {"tiny-products", 1e-16f, 1e-16f, 1, 1e31f},
-                    {"tiny-values", 1, 1, 1e-35f, 0.1f},      {"huge-values", 8, 1, 1e35f, 0.1f}};
+                    {"tiny-values", 1, 1, 1e-35f, 0.1f},      {"huge-values", 8, 1, 1e35f, 0.1f},
+                    {"subnormal-values", 1, 1, 1e-38f, 0.1f}};
     for (int i = 0; i < COUNT_OF(extremes); i++) {
         CASE ("scales/%s/%s", extremes[i].name, m->name) {
             problem p = scaled_problem(m);

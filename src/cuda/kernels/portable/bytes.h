@@ -98,7 +98,8 @@ typedef struct {
 /* Makes `scale` the unit, and returns the factor for the accumulators; 0 if the scale counts as zero. */
 INLINE float change_unit(value_units *units, float scale) {
     if (scale <= units->largest * 0x1p-60f) return 0;
-    float factor = fmaxf(units->unit / scale, 0x1p-126f);
+    /* The first unit is 1, whose ratio to a subnormal scale would turn the zeros into NaN. */
+    float factor = fminf(fmaxf(units->unit / scale, 0x1p-126f), 0x1p126f);
     units->unit = scale;
     units->largest = fmaxf(units->largest, scale);
     return factor;
