@@ -111,6 +111,17 @@ def gradients(call, inputs, d_results):
     return torch.autograd.grad(results, leaves, [d.to(x) for d, x in zip(d_results, results, strict=True)])
 
 
+def gradients_after(out, reference, inputs, d_results):
+    """The exact gradients of a backward pass that reads `out`, which the forward pass has rounded.
+
+    That rounding reaches them through delta. It can outweigh a row of dq with sharp scores, or a sink's
+    gradient, in which terms cancel. `reference` returns (out, lse), and `d_results` are their gradients.
+    """
+    inputs, (d_out, d_lse) = [exact(x) for x in inputs], map(exact, d_results)
+    rounding = exact(out) - reference(*inputs)[0]
+    return gradients(reference, inputs, [d_out, d_lse - (d_out * rounding).sum(-1)])
+
+
 def assert_gradients_close(found, expected, dtype=None):
     """`dtype` is that of q, which by default the first gradient has."""
     for ours, theirs in zip(found, expected, strict=True):

@@ -12,6 +12,7 @@ from reference import (
     check_gradients,
     exact,
     gradients,
+    gradients_after,
     grid,
     ints,
     operands,
@@ -19,6 +20,7 @@ from reference import (
 )
 
 import fovea
+from bench.float64 import GRADIENT_BOUNDS, errors
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -33,11 +35,22 @@ def test_the_reference_agrees_with_finite_differences():
     assert torch.autograd.gradcheck(call, [x.double().requires_grad_() for x in inputs])
 
 
+def check_backward_pass(call, reference, inputs):
+    """Holds each row to the exact backward pass of the stored result, as the C tests do, and each whole
+    tensor but a sink's few numbers to the exact gradient as well."""
+    results = call(*inputs)
+    d_results = [torch.randn_like(x, dtype=inputs[0].dtype) for x in results]
+    found = gradients(call, inputs, d_results)
+    assert_gradients_close(found, gradients_after(results[0], reference, inputs, d_results))
+    for ours, theirs in zip(found[:4], gradients(reference, map(exact, inputs), d_results), strict=False):
+        assert errors(exact(ours), theirs).tensor <= GRADIENT_BOUNDS[inputs[0].dtype]
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sharpness", [1, 6])
 def test_types(device, dtype, sharpness):
     q, k, v = operands(device, queries=150, keys=200, dtype=dtype)
-    check_gradients(
+    check_backward_pass(
         lambda *x: fovea.attention(*x, causal=True, return_lse=True),
         lambda *x: attend(*x, causal=True),
         [sharpness * q, k, v],
@@ -77,7 +90,7 @@ def test_options(device, case):
 
 @pytest.mark.parametrize("shape", [(70,), (37, 70), (4, 37, 70), (2, 1, 1, 70), (2, 4, 37, 70)], ids=str)
 def test_bias_and_sinks(device, shape):
-    check_gradients(
+    check_backward_pass(
         lambda q, k, v, bias, sinks: fovea.attention(q, k, v, bias=bias, sinks=sinks, return_lse=True),
         lambda q, k, v, bias, sinks: attend(q, k, v, bias=bias, sinks=sinks),
         [*operands(device), randn(*shape, device=device), randn(4, device=device)],
@@ -277,9 +290,10 @@ def test_the_explicit_backward_pass(device):
     options = {"bias": randn(37, 70, device=device), "sinks": randn(4, device=device)}
     out, lse = fovea.attention(q, k, v, return_lse=True, **options)
     d_results = torch.randn_like(out), torch.randn_like(lse)
-    expected = gradients(
+    expected = gradients_after(
+        out,
         lambda q, k, v, bias, sinks: attend(q, k, v, bias=bias, sinks=sinks),
-        map(exact, (q, k, v, *options.values())),
+        (q, k, v, *options.values()),
         d_results,
     )
 

@@ -132,13 +132,17 @@ def test_packed_documents_do_not_see_each_other(kind, marked_by, device):
 
 
 def gradients(model, ids, used=None, **inputs):
-    """Of every weight, from the same random numbers each time."""
+    """Of every module's weights, from the same random numbers each time."""
     torch.manual_seed(1)
     model.zero_grad()
     with torch.enable_grad():
         logits = model(ids, use_cache=False, **inputs).logits
         (logits if used is None else logits[used]).logsumexp(-1).sum().backward()
-    return {name: weight.grad for name, weight in model.named_parameters()}
+    # A bias goes with its matrix. Alone it may be a single sum that cancels, as for a router of two experts.
+    owned = {name: list(module.parameters(recurse=False)) for name, module in model.named_modules()}
+    return {
+        name: torch.cat([x.grad.flatten() for x in weights]) for name, weights in owned.items() if weights
+    }
 
 
 def assert_gradients_close(ours, theirs):
@@ -170,7 +174,7 @@ def test_dropout_acts_in_training_and_survives_checkpointing(reentrant, device):
     assert_gradients_close(without, eager)
     model.train().set_attn_implementation("fovea")
     dropped = run()
-    assert not torch.allclose(dropped["lm_head.weight"], without["lm_head.weight"], atol=0.01)
+    assert not torch.allclose(dropped["lm_head"], without["lm_head"], atol=0.01)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     masks = record_masks(model)
     assert_gradients_close(run(), dropped)
