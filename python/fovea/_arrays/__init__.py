@@ -4,9 +4,14 @@ import sys
 
 from fovea._types import Array, Library
 
+KNOWN_TYPES: dict[type, Library] = {}
+"""A module may enter its type here. That spares each call an import statement, which takes a microsecond."""
+
 
 def library_of(array: Array, name: str) -> Library:
     """The module that serves `array`. A library that nobody has imported cannot have made it."""
+    if (library := KNOWN_TYPES.get(type(array))) is not None:
+        return library
     if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
         import fovea._torch.library as for_torch
 

@@ -1,5 +1,6 @@
 """The `Library` for PyTorch: chooses the way that a call takes."""
 
+import sys
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.compiler import is_compiling
 
 import fovea._torch.operators  # noqa: F401
 from fovea import _native
+from fovea._arrays import KNOWN_TYPES
 from fovea._arrays.torch import EXCHANGE, MUTABLE, convert, empty, export, stream, xp
 from fovea._results import allocate
 from fovea._torch import autograd, splitting
@@ -132,3 +134,6 @@ def shortcut(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) 
     out = arguments["out"] = torch.empty_like(q) if q.is_contiguous() else empty(q, q.shape, q.dtype)
     _native.attention(ARRAYS, arguments)
     return out
+
+
+KNOWN_TYPES[Tensor] = sys.modules[__name__]

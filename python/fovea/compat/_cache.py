@@ -39,7 +39,7 @@ def _rotary_options(new: NewTokens, options: dict[str, Any]) -> dict[str, Any]:
         "positions": _contiguous(new.positions),
         "q_offsets": options.get("q_offsets"),
         # Unless a mask gives the queries places of their own, all stand where the first new key does.
-        "fixed_query": not (options["causal"] or "window" in options or options.get("chunk")),
+        "fixed_query": not (options.get("causal") or "window" in options or options.get("chunk")),
     }
 
 
@@ -58,8 +58,8 @@ def _chain_append(
         "k_cache": k_cache,
         "v_cache": v_cache,
         "lengths": lengths,
-        "slots": options["kv_slots"],
-        "page_table": options["page_table"],
+        "slots": options.get("kv_slots"),
+        "page_table": options.get("page_table"),
         "offsets": _contiguous(new.offsets),
         "new_lengths": options["kv_lengths"],
         # Tokens of 8 bits are stored values already, under the cache's descale.
@@ -84,8 +84,8 @@ def attend_to_cache(
 ) -> tuple[Tensor, Tensor | None]:
     q_offsets = options.get("q_offsets")
     batch = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
-    by_entry = k_cache.ndim == 4 and options["kv_slots"] is None and options["page_table"] is None
-    if by_entry and k_cache.shape[0] > batch:
+    by_entry = "kv_slots" not in options and "page_table" not in options
+    if by_entry and k_cache.shape[0] > batch and k_cache.ndim == 4:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     options["kv_lengths"] = None if lengths is None else _each_length(lengths, batch, q.device)
     if new.k is not None or new.v is not None:

@@ -70,7 +70,7 @@ def _flash_attn_forward(
     new = NewTokens(
         k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, seqlens_rotary
     )
-    out, lse = attend_to_cache(q, k, v, options["kv_lengths"], new, True, options)
+    out, lse = attend_to_cache(q, k, v, options.get("kv_lengths"), new, True, options)
     assert lse is not None
     return out, lse, lse.new_empty(0), lse.new_empty(0)
 

@@ -1,7 +1,6 @@
 """What FlashAttention-2 and FlashAttention-3 have in common."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,28 +11,32 @@ import fovea
 Window = Sequence[int]
 
 # FlashAttention takes these with any strides, and Fovea needs them contiguous.
-_VECTORS = ("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "sinks")
-_OFF_BELOW_ZERO = ("softcap", "chunk", "splits")
-_SCALES = ("q_scale", "k_scale", "v_scale")
+_VECTORS = {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "sinks"}
+_OFF_UP_TO_ZERO = {"softcap", "chunk", "splits"}
+_SCALES = {"q_scale", "k_scale", "v_scale"}
 
 
-def translate(k: Tensor, window_size: Window, **options: Any) -> dict[str, Any]:
-    """Options that have Fovea's names and FlashAttention's conventions, for fovea.attention."""
+def translate(k: Tensor, window_size: Window, **given: Any) -> dict[str, Any]:
+    """Options that have Fovea's names and FlashAttention's conventions, for fovea.attention.
+
+    Idle ones are left out, since each would cost host time.
+    """
+    options: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        if name in _VECTORS:
+            options[name] = value.contiguous()
+        elif name in _SCALES:
+            if k.element_size() == 1:  # engines pass their descales whatever the cache's type
+                options[name] = value
+        elif name == "page_table" and (value.stride(-1) != 1 or value.stride(0) < value.shape[-1]):
+            options[name] = value.contiguous()
+        elif not (name in _OFF_UP_TO_ZERO and value <= 0):
+            options[name] = value
     left, right = window_size
     if left >= 0 or right >= 0:
         options["window"] = (left if left >= 0 else None, right if right >= 0 else None)
-    for name in _VECTORS:
-        if options.get(name) is not None:
-            options[name] = options[name].contiguous()
-    for name in _OFF_BELOW_ZERO:
-        if (options.get(name) or 0) < 0:
-            del options[name]
-    table = options.get("page_table")
-    if table is not None and (table.stride(-1) != 1 or table.stride(0) < table.shape[-1]):
-        options["page_table"] = table.contiguous()
-    if k.element_size() > 1:  # engines pass their descales whatever the cache's type
-        for name in _SCALES:
-            options.pop(name, None)
     return options
 
 
@@ -60,22 +63,20 @@ def locate_sequences(
     }
 
 
-def own_types(q: Tensor, k: Tensor, v: Tensor) -> AbstractContextManager[Any]:
-    """FlashAttention ignores autocast. So this turns it off, but for the types that the original refuses."""
-    device = "cuda" if q.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and q.dtype == k.dtype == v.dtype != torch.float32:
-        return torch.autocast(device, enabled=False)
-    return nullcontext()
-
-
 def attend(
     q: Tensor, k: Tensor, v: Tensor, with_lse: bool, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
-    """fovea.attention, with the heads of its lse before the queries."""
-    with own_types(q, k, v):
-        if not with_lse:
-            return fovea.attention(q, k, v, **options), None
-        out, lse = fovea.attention(q, k, v, return_lse=True, **options)
+    """fovea.attention, with the heads of its lse before the queries.
+
+    FlashAttention ignores autocast. So this turns it off, but for the types that the original refuses.
+    """
+    device = "cuda" if q.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and q.dtype == k.dtype == v.dtype != torch.float32:
+        with torch.autocast(device, enabled=False):
+            return attend(q, k, v, with_lse, options)
+    if not with_lse:
+        return fovea.attention(q, k, v, **options), None
+    out, lse = fovea.attention(q, k, v, return_lse=True, **options)
     return out, lse.transpose(-1, -2).contiguous()
 
 
