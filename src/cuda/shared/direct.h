@@ -23,9 +23,10 @@ typedef struct {
 } fv_divisor;
 
 INLINE fv_divisor make_divisor(int32_t value) {
+    uint64_t by = (uint64_t)max_i32(value, 1);
     uint32_t shift = 31;
-    while (1u << (shift - 31) < (uint32_t)value) shift++;
-    fv_divisor divisor = {value, (uint32_t)((((uint64_t)1 << shift) - 1) / (uint32_t)value + 1), shift};
+    while ((uint64_t)1 << (shift - 31) < by) shift++;
+    fv_divisor divisor = {value, (uint32_t)((((uint64_t)1 << shift) - 1) / by + 1), shift};
     return divisor;
 }
 
