@@ -16,7 +16,7 @@ static fovea_status load(const fv_stream *stream, fv_kernel kernel) {
     TRY(DRIVER_CALL(driver, cuModuleLoadData, &module, fv_kernel_images[kernel]));
     TRY(DRIVER_CALL(driver, cuModuleGetFunction, &function, module, variant->name));
     TRY(DRIVER_CALL(driver, cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    variant->shared_kb * 1024));
+                    fv_most_shared_bytes(kernel, stream->gpu)));
     atomic_store(&stream->context->functions[kernel], function);
     return FOVEA_OK;
 }

@@ -93,18 +93,19 @@ static bool plan_short(const fv_attention *a, const fv_gpu *gpu, extent e, fv_di
     int32_t row_bytes = v->dim * dtype_bytes(a->q.dtype), key_bytes = 2 * keys * row_bytes;
     if (key_bytes > SHORT_KEY_BYTES) return false;
 
-    /* The fewer thread blocks fit a multiprocessor, the more warps each needs to keep it busy. */
     int32_t team_warps = v->rows / STRIP_ROWS, tiles = ceil_div(e.rows, v->rows);
     int32_t most_teams = v->threads / 32 / team_warps, resident_teams = most_teams * v->resident;
-    int32_t teams = clamp_i32(resident_teams / fv_blocks_that_fit(gpu, key_bytes),
-                              LEAST_SHORT_WARPS / team_warps, most_teams);
     /* Further rounds reuse the keys, but leave fewer thread blocks. */
     int64_t waves = e.runs * tiles / ((int64_t)gpu->multiprocessors * resident_teams);
     int32_t rounds = (int32_t)min_i64(waves / SHORT_WAVES + 1, MOST_SHORT_ROUNDS);
+    /* The fewer thread blocks fit a multiprocessor, the more warps each needs to keep it busy. */
+    int32_t busy_teams = ceil_div(resident_teams, fv_blocks_that_fit(gpu, key_bytes));
+    int32_t usual_teams = rounds == 1 ? LONE_SHORT_WARPS / team_warps : ceil_div(tiles, USUAL_SHORT_ROUNDS);
+    int32_t teams = min_i32(rounds == 1 ? usual_teams : max_i32(busy_teams, usual_teams), most_teams);
     int32_t parts = ceil_div(tiles, teams * rounds), part_tiles = ceil_div(tiles, parts);
     teams = ceil_div(part_tiles, ceil_div(part_tiles, teams));
     int32_t bytes = key_bytes + teams * v->rows * row_bytes + SHORT_MASK_BYTES;
-    if (bytes > v->shared_kb * 1024) return false;
+    if (bytes > fv_most_shared_bytes(kernel, gpu)) return false;
 
     *plan = cut(a, kernel, parts, 1);
     plan->work.held_keys = keys;
@@ -122,6 +123,20 @@ static int64_t most_split_blocks(const fv_attention *a, const fv_gpu *gpu) {
     return splits > 1 ? min_i64(strips * (splits + 1), (int64_t)2 * gpu->multiprocessors) : 0;
 }
 
+/* All thread blocks should run at once, and so end together, unless they are so many that the last few hardly
+ * count. Short ones then hide each other's start. */
+static fv_block_size size_step(const fv_gpu *gpu, fv_kernel kernel, int64_t blocks, int32_t block_keys) {
+    const fv_variant *v = &fv_variants[kernel];
+    int32_t row_bytes = v->dim * dtype_bytes(v->q_type),
+            ring_bytes = STEP_RING_SLABS * 2 * v->keys * row_bytes;
+    int32_t fixed_bytes = STRIP_ROWS * row_bytes + STEP_FLAG_BYTES;
+    int32_t most_warps = (fv_most_shared_bytes(kernel, gpu) - fixed_bytes) / ring_bytes;
+    int64_t resident = ceil_div_i64(blocks, gpu->multiprocessors);
+    if (resident > MOST_RESIDENT_STEPS) resident = block_keys < STEP_BLOCK_KEYS ? 2 : 1;
+    int32_t warps = clamp_i32(most_warps / (int32_t)resident, 1, ceil_div(block_keys, v->keys));
+    return (fv_block_size){32 * warps, fixed_bytes + warps * ring_bytes};
+}
+
 static bool plan_step(const fv_attention *a, const fv_gpu *gpu, fv_kernel kernel, extent e,
                       fv_direct_plan *plan) {
     if (kernel == KERNEL_COUNT || e.strips > STEP_STRIPS) return false;
@@ -131,12 +146,14 @@ static bool plan_step(const fv_attention *a, const fv_gpu *gpu, fv_kernel kernel
     int32_t most = min_i32(ceil_div(e.keys, LEAST_STEP_KEYS), MOST_STEP_SPLITS);
     int32_t filling = (int32_t)(gpu->multiprocessors / (e.runs * e.strips));
     int32_t splits = clamp_i32(filling, 1, most);
-    if (e.keys / splits > STEP_BLOCK_KEYS) return false;
+    bool is_even = lengths_are_static(&a->kv_seqs) || a->batch == 1;
+    bool shares = !is_even && most > 1 && filling && a->batch <= MOST_SHARING_SEQUENCES;
+    int32_t block_keys = ceil_div(e.keys, splits);
+    if (block_keys > STEP_BLOCK_KEYS && (e.strips > 1 || !(is_even || shares))) return false;
 
-    bool shares =
-        !lengths_are_static(&a->kv_seqs) && most > 1 && filling && a->batch <= MOST_SHARING_SEQUENCES;
     *plan = cut(a, kernel, e.strips, shares ? splits * a->batch : splits);
     if (shares) plan->blocks = (int64_t)(splits * a->batch + a->batch - 1) * a->kv_heads * e.strips;
+    plan->block_size = size_step(gpu, kernel, e.runs * e.strips * splits, block_keys);
     plan->work.shares_splits = shares;
     plan->work.most_splits = most;
     plan->work.partial_rows = min_i32(e.rows, STRIP_ROWS);

@@ -54,18 +54,21 @@ enum {
     SHORT_KEY_BYTES = 64 << 10,
     /* The time of a row on mma.sync, where one on wgmma takes 100. */
     WARP_COST_PERCENT = 150,
-    /* A thread block has this many warps if it has the rows, and takes another round of tiles for every so
-     * many waves that the call has. */
-    LEAST_SHORT_WARPS = 4,
+    /* A thread block may take another round of tiles for every so many waves that the call has. It has the
+     * warps to finish in the usual number of rounds, or with a single round this many. */
     SHORT_WAVES = 2,
+    USUAL_SHORT_ROUNDS = 2,
     MOST_SHORT_ROUNDS = 4,
+    LONE_SHORT_WARPS = 4,
 
     /* Up to this many keys, one warp is done with them before several have merged their results. */
     FEW_KEYS = 64,
     /* In a step, each strip reads the keys anew. */
     STEP_STRIPS = 2,
-    /* With more keys for each thread block, balance matters more than a quick start. */
-    STEP_BLOCK_KEYS = 1024
+    /* With more keys for each thread block, its start hardly counts. Reading them twice does, and so does the
+     * balance between sequences. */
+    STEP_BLOCK_KEYS = 1024,
+    MOST_RESIDENT_STEPS = 4
 };
 
 /* The backward pass, from `training`. */

@@ -12,6 +12,8 @@ enum {
     STRIP_ROWS = 16,
     SHORT_MASK_BYTES = 256, /* of a short kernel's shared memory: a bit for each key */
     LEAST_STEP_KEYS = 128,  /* in a split */
+    STEP_RING_SLABS = 2,    /* for each warp */
+    STEP_FLAG_BYTES = 128,  /* of a step kernel's shared memory, between Q and the rings */
     MOST_SHARING_SEQUENCES = 32,
     MOST_STEP_SPLITS = 64
 };

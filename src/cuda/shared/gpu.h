@@ -18,7 +18,12 @@ static inline bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu) {
     const fv_variant *variant = &fv_variants[kernel];
     return gpu->is_built[kernel] && gpu->arch >= variant->min_arch &&
            (!variant->max_arch || gpu->arch <= variant->max_arch) &&
-           variant->shared_kb * 1024 <= gpu->shared_bytes;
+           (variant->family >= FAMILY_SHORT || variant->shared_kb * 1024 <= gpu->shared_bytes);
+}
+
+/* A direct kernel makes do with what the GPU has. */
+static inline int32_t fv_most_shared_bytes(fv_kernel kernel, const fv_gpu *gpu) {
+    return min_i32(fv_variants[kernel].shared_kb * 1024, gpu->shared_bytes);
 }
 
 /* In a multiprocessor's shared memory, of which the system takes 1 KiB for each thread block. */

@@ -7,7 +7,7 @@
 #include "cuda/tile/output.h"
 
 enum {
-    WARPS = V_THREADS / 32,
+    MOST_WARPS = V_THREADS / 32,
     MERGED_TOGETHER = 16 /* partial results whose loads are in flight at once */
 };
 
@@ -52,12 +52,14 @@ INLINE void publish_strip(const strip *s, const fv_direct *p, const run *own, wa
 }
 
 INLINE piece merge_warps(const warp_result *results, int32_t row, int32_t channel) {
-    piece parts[WARPS];
-    FOR_UNROLLED (i, WARPS) {
+    piece parts[MOST_WARPS];
+    FOR_UNROLLED (i, MOST_WARPS) {
+        parts[i] = empty_piece();
+        if (32 * i >= thread_count()) continue;
         parts[i].statistics = results[i].statistics[row];
         load_shared_128(parts[i].sums, shared_address(&results[i].out[row][channel]));
     }
-    return merge_pieces(parts, WARPS);
+    return merge_pieces(parts, MOST_WARPS);
 }
 
 /* From the thread block of one split to that of the next. */
@@ -113,7 +115,7 @@ INLINE void store_piece(const fv_direct *p, const run *own, tile_row row, int32_
 INLINE void merge_rows(const fv_direct *p, const run *own, int32_t first_row, const warp_result *results,
                        int32_t splits, bool of_splits) {
     uint32_t end = (uint32_t)min_i32(own->rows - first_row, STRIP_ROWS) * V_DIM;
-    NO_UNROLL for (uint32_t i = 4 * (uint32_t)thread_index(); i < end; i += 4 * V_THREADS) {
+    NO_UNROLL for (uint32_t i = 4 * (uint32_t)thread_index(); i < end; i += 4 * (uint32_t)thread_count()) {
         int32_t row = (int32_t)(i / V_DIM), channel = (int32_t)(i % V_DIM);
         if (channel >= p->problem.dim_v) continue;
         piece whole =

@@ -29,26 +29,45 @@ INLINE void publish_slabs(void) {
     fence_async_proxy();
 }
 
-INLINE void multiply_keys(operands *x, float *scores, uint32_t slab) {
-    define_accumulator(scores, V_KEYS / 2);
-    wgmma_fence();
+INLINE void issue_keys(operands *x, float *scores, uint32_t slab) {
     FOR_UNROLLED (i, V_DIM / 16)
         WGMMA_RS(V_KEYS, V_Q_TYPE, scores, x->q[i], slice_of_channels(slab_panels(), slab, i), i > 0, 0);
-    wgmma_commit();
-    WGMMA_WAIT(0);
-    pin_floats(scores, V_KEYS / 2);
 }
 
-INLINE void multiply_values(operands *x, uint32_t slab) {
+INLINE void issue_values(operands *x, uint32_t slab) {
     pin_floats(x->out, V_DIM / 2);
     pin_words(x->weights, V_KEYS / 4);
     wgmma_fence();
     FOR_UNROLLED (i, V_KEYS / 16)
         WGMMA_RS(V_DIM, V_Q_TYPE, x->out, x->weights + 4 * i,
                  slice_of_rows(slab_panels(), slab + VALUES_OFFSET, i), true, 1);
+}
+
+INLINE void multiply_keys(operands *x, float *scores, uint32_t slab) {
+    define_accumulator(scores, V_KEYS / 2);
+    wgmma_fence();
+    issue_keys(x, scores, slab);
+    wgmma_commit();
+    WGMMA_WAIT(0);
+    pin_floats(scores, V_KEYS / 2);
+}
+
+INLINE void multiply_values(operands *x, uint32_t slab) {
+    issue_values(x, slab);
     wgmma_commit();
     WGMMA_WAIT(0);
     pin_floats(x->out, V_DIM / 2);
+}
+
+/* A slab's values and the next one's keys, with one wait for both. */
+INLINE void multiply_both(operands *x, uint32_t slab, float *scores, uint32_t next) {
+    define_accumulator(scores, V_KEYS / 2);
+    issue_values(x, slab);
+    issue_keys(x, scores, next);
+    wgmma_commit();
+    WGMMA_WAIT(0);
+    pin_floats(x->out, V_DIM / 2);
+    pin_floats(scores, V_KEYS / 2);
 }
 
 #else

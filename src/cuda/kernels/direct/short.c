@@ -27,6 +27,10 @@ INLINE uint32_t shown_address(const fv_direct *p, int32_t key) {
     return queries_address(p, thread_count() / 32) + (uint32_t)key / V_KEYS * 4;
 }
 
+INLINE uint32_t shown_keys(const fv_direct *p, int32_t key) {
+    return p->work.mask_by_key ? warp_or(load_shared_32(shown_address(p, key))) : ~0u;
+}
+
 /* Fills shared memory with the `live` keys from `first` on. */
 INLINE void load_keys(const fv_direct *p, const run *own, int32_t first, fv_interval live, int32_t warp) {
     fv_span kv = own->tile.sequence.kv;
@@ -49,14 +53,39 @@ INLINE void load_keys(const fv_direct *p, const run *own, int32_t first, fv_inte
     sync_block();
 }
 
-/* The keys from `first` on are in shared memory. */
+/* This and the next go through the keys from `first` on, which are in shared memory. */
 INLINE void visit_keys(strip *s, const fv_direct *p, const run *own, int32_t first, bool is_bare) {
     int32_t end = min_i32(first + p->work.held_keys, s->hull.end);
     NO_UNROLL for (int32_t key = max_i32(first, s->hull.begin & -V_KEYS); key < end; key += V_KEYS) {
-        uint32_t shown = p->work.mask_by_key ? warp_or(load_shared_32(shown_address(p, key - first))) : ~0u;
+        uint32_t shown = shown_keys(p, key - first);
         if (shown) take_step(s, p, own, slab_address(key - first), key, shown, is_bare);
     }
 }
+
+#if V_ROWS == 64
+/* A warpgroup waits longer for a product than it works on the softmax, so this waits once in a step.
+ * It leaves out hidden slabs only at the two ends. */
+INLINE void visit_bare_keys(strip *s, const fv_direct *p, const run *own, int32_t first) {
+    int32_t key = max_i32(first, s->hull.begin & -V_KEYS),
+            end = min_i32(first + p->work.held_keys, s->hull.end);
+    while (key < end && !shown_keys(p, key - first)) key += V_KEYS;
+    while (key < end && !shown_keys(p, end - 1 - first)) end = (end - 1) & -V_KEYS;
+    if (key >= end) return;
+    float scores[V_KEYS / 2];
+    multiply_keys(&s->x, scores, slab_address(key - first));
+    NO_UNROLL for (;; key += V_KEYS) {
+        hide_and_bias(s, p, own, scores, key, shown_keys(p, key - first), true);
+        weigh_scores(s, scores, p->problem.scale * LOG2_E);
+        if (key + V_KEYS >= end) break;
+        multiply_both(&s->x, slab_address(key - first), scores, slab_address(key + V_KEYS - first));
+    }
+    multiply_values(&s->x, slab_address(key - first));
+}
+#else
+INLINE void visit_bare_keys(strip *s, const fv_direct *p, const run *own, int32_t first) {
+    visit_keys(s, p, own, first, true);
+}
+#endif
 
 INLINE void store_strip(const strip *s, const fv_direct *p, const run *own) {
     const fv_attention *a = &p->problem;
@@ -117,7 +146,7 @@ INLINE void run_rows(const fv_direct *p, const run *own, fv_interval rows, int32
                            live.end - first <= p->work.held_keys);
             }
             if (has_bare_scores(p))
-                visit_keys(&s, p, own, first, true);
+                visit_bare_keys(&s, p, own, first);
             else
                 visit_keys(&s, p, own, first, false);
         }

@@ -1,4 +1,4 @@
-/* A small decoding step in one launch. Such a call takes a few microseconds, of which a schedule or a combine
+/* A step of decoding in one launch. A small one takes a few microseconds, of which a schedule or a combine
  * kernel would be a third.
  *
  * A few thread blocks share a strip, and their warps take its slabs in turn, each through a ring of its own.
@@ -10,18 +10,22 @@
 #include "cuda/kernels/direct/pieces.h"
 #include "cuda/tile/padding.h"
 
-enum { DEPTH = (V_SHARED_KB * 1024 - QUERIES_BYTES) / (WARPS * SLAB_BYTES) };
+enum { DEPTH = STEP_RING_SLABS };
 
+/* The plan gives a thread block the part that its warps use. */
 typedef struct {
     uint8_t queries[QUERIES_BYTES];
-    union {
-        uint8_t rings[WARPS][DEPTH][SLAB_BYTES];
-        warp_result results[WARPS];
-    };
     bool is_last;
+    uint8_t padding[STEP_FLAG_BYTES - sizeof(bool)];
+    union {
+        uint8_t rings[MOST_WARPS][DEPTH][SLAB_BYTES];
+        warp_result results[MOST_WARPS];
+    };
 } shared_state;
 
-static_assert(DEPTH >= 2 && DEPTH * V_KEYS <= 64, "the keys in a ring have the bits of two words");
+static_assert(DEPTH >= 2 && DEPTH * V_KEYS <= 32, "the keys in a ring have the bits of a word");
+static_assert(sizeof(warp_result) <= (size_t)DEPTH * SLAB_BYTES,
+              "a warp's result takes no more than its ring");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 static_assert((int)MOST_STEP_SPLITS <= (int)MOST_ARRIVALS, "a counter holds them");
 
@@ -62,9 +66,10 @@ INLINE share find_share(const fv_direct *p, const run *own, int32_t row, int32_t
     keys.live = keys_of_rows(p, own, row, min_i32(row + STRIP_ROWS, own->rows));
     fv_interval slabs = blocks_of(keys.live, V_KEYS);
     bool is_hinted = own->rows <= p->work.parts.value * p->work.partial_rows;
+    int32_t warps = thread_count() / 32;
     keys.splits = is_hinted ? own->splits : 1;
-    keys.first = own->split < keys.splits ? slabs.begin + own->split * WARPS + warp : slabs.end;
-    keys.stride = keys.splits * WARPS;
+    keys.first = own->split < keys.splits ? slabs.begin + own->split * warps + warp : slabs.end;
+    keys.stride = keys.splits * warps;
     keys.end = slabs.end;
     keys.found = look_up(p, own, &keys, lane_index());
     return keys;
@@ -78,7 +83,7 @@ INLINE slab_source source_of(const share *keys, int32_t number) {
 }
 
 /* Returns a bit for each key that it loads. */
-INLINE uint64_t refill(const fv_direct *p, const share *keys, int32_t number, uint32_t stage) {
+INLINE uint32_t refill(const fv_direct *p, const share *keys, int32_t number, uint32_t stage) {
     slab_source from = source_of(keys, number);
     if (from.wanted) copy_slab(p, stage, from);
     copy_commit();
@@ -88,17 +93,17 @@ INLINE uint64_t refill(const fv_direct *p, const share *keys, int32_t number, ui
 INLINE void run_share(strip *s, const fv_direct *p, const run *own, share *keys, int32_t row, int32_t warp,
                       uint64_t *arrivals) {
     const fv_attention *a = &p->problem;
-    uint64_t loaded = 0; /* the keys in the ring, oldest first */
+    uint32_t loaded = 0; /* the keys in the ring, oldest first */
     shared_state *shared = (shared_state *)shared_memory();
     uint32_t ring = shared_address(shared->rings[warp]);
-    if (warp == WARPS - 1) copy_queries(p, own, row, shared_address(shared->queries));
+    if (warp == thread_count() / 32 - 1) copy_queries(p, own, row, shared_address(shared->queries));
     copy_commit();
     NO_UNROLL for (int32_t i = 0; i < DEPTH; i++) loaded |=
         refill(p, keys, i, ring + (uint32_t)i * SLAB_BYTES) << i * V_KEYS;
     begin_strip(s, p, own, row);
     COPY_WAIT((int)DEPTH);
     sync_block();
-    if (keys->splits > 1 && thread_index() == V_THREADS - 1) open_arrivals(arrivals);
+    if (keys->splits > 1 && thread_index() == thread_count() - 1) open_arrivals(arrivals);
     take_queries(&s->x, shared_address(shared->queries));
 
     float aside[ASIDE_FLOATS(V_DIM)];
@@ -107,7 +112,7 @@ INLINE void run_share(strip *s, const fv_direct *p, const run *own, share *keys,
     NO_UNROLL for (int32_t slab = keys->first, next = DEPTH; slab < keys->end; slab += keys->stride, next++) {
         if (RARELY(next % 32 == 0)) keys->found = look_up(p, own, keys, next + lane_index());
         bound_sums(s, a, &summed, aside, V_KEYS, slab + keys->stride >= keys->end);
-        uint32_t shown = (uint32_t)loaded & low_bits(V_KEYS);
+        uint32_t shown = loaded & low_bits(V_KEYS);
         COPY_WAIT(DEPTH - 1);
         sync_warp();
         if (shown) take_step(s, p, own, oldest, slab * V_KEYS, shown, false);
@@ -132,7 +137,7 @@ INLINE void run_strip(const fv_direct *p, const run *own, share *keys, int32_t r
         merge_rows(p, own, row, shared->results, keys->splits, of_splits);
         sync_block();
         if (of_splits || keys->splits == 1) return;
-        if (thread_index() == V_THREADS - 1) shared->is_last = arrive_last(arrivals, keys->splits);
+        if (thread_index() == thread_count() - 1) shared->is_last = arrive_last(arrivals, keys->splits);
         sync_block();
         if (!shared->is_last) return;
     }

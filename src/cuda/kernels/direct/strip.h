@@ -166,17 +166,8 @@ INLINE void drop_shuffled_weights(const strip *s, const fv_attention *a, uint32_
     }
 }
 
-/* `shown` has a bit for each key, which is clear if no row of the run sees it. */
-INLINE void take_step(strip *s, const fv_direct *p, const run *own, uint32_t slab, int32_t first_key,
-                      uint32_t shown, bool is_bare) {
-    const fv_attention *a = &p->problem;
-    float scores[V_KEYS / 2], rate = (is_bare ? a->scale : score_unit(a)) * LOG2_E;
+INLINE void weigh_scores(strip *s, float *scores, float rate) {
     uint32_t *weights = s->x.weights;
-    wide_bias bias;
-    if (!is_bare) load_wide_bias(&bias, s, first_key);
-    multiply_keys(&s->x, scores, slab);
-    if (!is_bare && s->has_wide_bias) add_wide_bias(scores, &bias, a->scale);
-    hide_and_bias(s, p, own, scores, first_key, shown, is_bare);
     if (FLOATS) {
         weigh_floats(&s->rows, weights, scores, V_KEYS, rate, s->x.out, V_DIM);
     } else if (s->is_empty) {
@@ -187,7 +178,20 @@ INLINE void take_step(strip *s, const fv_direct *p, const run *own, uint32_t sla
         softmax_next(&s->rows, weights, scores, V_KEYS, V_Q_TYPE, rate, weight_limit(V_Q_TYPE, false),
                      s->x.out, V_DIM);
     }
-    if (!is_bare && RARELY(uses(a, FEATURE_DROPOUT))) drop_shuffled_weights(s, a, weights, first_key);
+}
+
+/* `shown` has a bit for each key, which is clear if no row of the run sees it. */
+INLINE void take_step(strip *s, const fv_direct *p, const run *own, uint32_t slab, int32_t first_key,
+                      uint32_t shown, bool is_bare) {
+    const fv_attention *a = &p->problem;
+    float scores[V_KEYS / 2];
+    wide_bias bias;
+    if (!is_bare) load_wide_bias(&bias, s, first_key);
+    multiply_keys(&s->x, scores, slab);
+    if (!is_bare && s->has_wide_bias) add_wide_bias(scores, &bias, a->scale);
+    hide_and_bias(s, p, own, scores, first_key, shown, is_bare);
+    weigh_scores(s, scores, (is_bare ? a->scale : score_unit(a)) * LOG2_E);
+    if (!is_bare && RARELY(uses(a, FEATURE_DROPOUT))) drop_shuffled_weights(s, a, s->x.weights, first_key);
     multiply_values(&s->x, slab);
 }
 
