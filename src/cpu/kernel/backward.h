@@ -75,7 +75,7 @@ static void differentiate_block(gradient_bench *bench, gradient_panel *const *pa
         if (is_empty(seen.keys)) continue;
         if (!keys.data) {
             pack_block(w, block, w->tile.first_head);
-            keys = transpose_block(w, block, packed_keys(w), w->a->dim);
+            keys = transpose_block(w, block, w->keys, w->a->dim);
         }
         find_score_gradients(bench, g, &seen);
         if (w->a->softcap > 0) apply_cap_slopes(bench, p->width, seen.scored);
@@ -122,6 +122,16 @@ static fv_interval visited_keys(const workbench *w, int64_t first, int64_t last)
         live, (fv_interval){band.begin & -BACKWARD_KEYS, (band.end + BACKWARD_KEYS - 1) & -BACKWARD_KEYS});
 }
 
+/* Not while another thread may be writing them, which that would slow. `end` is the turn that comes before.
+ */
+static void expect_key_sums(workbench *w, const key_block *block, void *sums, bool is_first, int64_t end) {
+    if (is_empty(block->keys) || !(is_first || *turn_of_block(w->a, sums, block->origin) == end)) return;
+    int64_t bytes = key_sum_bytes(w->a);
+    const char *row = (const char *)sums_of_key(w->a, sums, block->keys.begin);
+    for (int32_t key = block->keys.begin; key < block->keys.end; key++, row += bytes)
+        w->ahead.rows[w->ahead.count++] = (byte_range){row, row + bytes - CACHE_LINE};
+}
+
 static void walk_blocks(gradient_bench *bench, gradient_panel *const *panels, void *sums) {
     workbench *w = bench->w;
     int64_t first = w->tile.first_row, end = first + w->tile.rows, rows = row_count(w->a, w->tile.spans);
@@ -136,6 +146,7 @@ static void walk_blocks(gradient_bench *bench, gradient_panel *const *panels, vo
         key_block *block = &blocks[i], *next = &blocks[i ^ 1];
         locate_block(w, block->origin + BACKWARD_KEYS, keys, next);
         expect_block(w, next, w->tile.first_head);
+        expect_key_sums(w, next, sums, is_empty(intersection(before, next->keys)), end);
 
         _Atomic int64_t *turn = turn_of_block(w->a, sums, block->origin);
         if (is_empty(intersection(before, block->keys))) {

@@ -5,8 +5,10 @@
 #include "cpu/kernel/narrow.h"
 
 enum {
-    SCALE_KEYS = 32, /* divides the keys that share an entry of K's or V's scale */
-    PACKING_STEP = 8 /* rows for each prefetch_step */
+    SCALE_KEYS = 32,  /* divides the keys that share an entry of K's or V's scale */
+    PACKING_STEP = 8, /* rows for each prefetch_step */
+    /* Bytes. Longer rows that follow each other would crowd into a few sets of the first-level cache. */
+    LONGEST_UNPACKED_ROW = 512
 };
 
 /* Blocks start at multiples of their full size. Arrays are indexed by a key's distance from that start. */
@@ -71,12 +73,24 @@ static void expect_block(workbench *w, const key_block *block, int32_t head) {
     queue_rows(&w->ahead, block_rows(w, block, head, true));
 }
 
-/* Packs one head's K or V into w->block. Keys that the tile does not need become zeros, as far as they share
- * a granule with one that it does. Floats are dequantised; bf16 would be rounded by that. */
-static void pack_operand(workbench *w, const key_block *block, int32_t head, bool values) {
+/* Whether one head's K or V for the block already is what packing would make of it. */
+static bool is_packed(const workbench *w, const key_block *block, row_transfer t) {
+    bool dense =
+        has_adjacent_channels(t.view) && t.view->stride[TOKEN] == t.channels && !w->a->kv_seqs.k_pages;
+    bool whole = block->keys.begin == block->origin && (t.rows | t.channels) % GRANULE == 0;
+    return t.view->dtype == PACKED_DTYPE && dense && whole && !w->a->q_v.dtype &&
+           float_bytes(1, t.channels / PACK) <= LONGEST_UNPACKED_ROW &&
+           (uintptr_t)row_address(t, 0) % CACHE_LINE == 0;
+}
+
+/* Packs one head's K or V into w->block, unless it is_packed. Keys that the tile does not need become zeros,
+ * as far as they share a granule with one that it does. Floats are dequantised; bf16 would be rounded by
+ * that. */
+static left_operand pack_operand(workbench *w, const key_block *block, int32_t head, bool values) {
     fv_interval keys = keys_within(block);
     packet *to = w->block + (values ? w->size.key / PACK : 0);
     row_transfer t = block_rows(w, block, head, values);
+    if (is_packed(w, block, t)) return (left_operand){row_address(t, 0), t.channels / PACK, 1};
     t.pitch = w->size.pitch;
     t.to = to + keys.begin * t.pitch;
     size_t row_bytes = (size_t)float_bytes(1, padded(t.channels) / PACK);
@@ -105,20 +119,12 @@ static void pack_operand(workbench *w, const key_block *block, int32_t head, boo
         t = skip_rows(t, t.rows);
         scales.offsets += t.rows;
     }
+    return (left_operand){to, t.pitch, 1};
 }
 
-/* Fills w->block with one head's keys and values. */
 static void pack_block(workbench *w, const key_block *block, int32_t head) {
-    pack_operand(w, block, head, false);
-    pack_operand(w, block, head, true);
-}
-
-FORCE_INLINE left_operand packed_keys(const workbench *w) {
-    return (left_operand){w->block, w->size.pitch, 1};
-}
-
-FORCE_INLINE left_operand packed_values(const workbench *w) {
-    return (left_operand){w->block + w->size.key / PACK, w->size.pitch, 1};
+    w->keys = pack_operand(w, block, head, false);
+    w->values = pack_operand(w, block, head, true);
 }
 
 /* Transposes the whole granules that the block's keys touch. `rows` starts at the block's key 0, and so does
@@ -188,20 +194,17 @@ static void list_operand(const workbench *w, const key_block *block, int32_t hea
                          row_list *list) {
     row_transfer t = block_rows(w, block, head, values);
     fv_interval keys = keys_within(block), granules = whole_granules(keys);
-    int64_t bits = dtype_bits(t.view->dtype);
     list->dtype = t.view->dtype;
     list->channels = t.channels;
-    const char *data = t.view->data;
-    for (int32_t i = 0; i < t.rows; i++)
-        list->rows[keys.begin + i] = data + ((t.base + t.offsets[i]) * bits >> 3);
+    for (int32_t i = 0; i < t.rows; i++) list->rows[keys.begin + i] = row_address(t, i);
     for (int32_t i = granules.begin; i < keys.begin; i++) list->rows[i] = list->rows[keys.begin];
     for (int32_t i = keys.end; i < granules.end; i++) list->rows[i] = list->rows[keys.end - 1];
     if (PACK > 1 || !has_scaled_blocks(list->dtype)) return;
 
     row_scales scales = block_scales(w, block, head, values);
     int32_t group_blocks = group_channels(t.view, scales.view) / BLOCK_CHANNELS;
-    list->block_bytes =
-        (t.view->layout == FOVEA_STRIDED ? BLOCK_CHANNELS : t.view->stride[CHANNEL]) * bits / 8;
+    list->block_bytes = (t.view->layout == FOVEA_STRIDED ? BLOCK_CHANNELS : t.view->stride[CHANNEL]) *
+                        dtype_bits(list->dtype) / 8;
     list->scales = w->block + (values ? w->size.key * KEY_BLOCK : 0);
     for (int32_t i = 0; i < t.channels / BLOCK_CHANNELS; i++) {
         float *to = list->scales + i * KEY_BLOCK;
@@ -216,13 +219,13 @@ static void list_tensor_rows(const workbench *w, const key_block *block, int32_t
     list_operand(w, block, head, true, &rows->v);
 }
 
-static void list_packed_rows(const workbench *w, row_table *rows) {
+static void list_packed_rows(const workbench *w, const key_block *block, row_table *rows) {
     rows->k.dtype = rows->v.dtype = PACKED_DTYPE;
     rows->k.channels = w->a->dim;
     rows->v.channels = w->a->dim_v;
-    for (int64_t i = 0; i < KEY_BLOCK; i++) {
-        rows->k.rows[i] = packed_keys(w).data + i * w->size.pitch;
-        rows->v.rows[i] = packed_values(w).data + i * w->size.pitch;
+    for (int64_t i = 0; i < padded(keys_within(block).end); i++) {
+        rows->k.rows[i] = w->keys.data + i * w->keys.across;
+        rows->v.rows[i] = w->values.data + i * w->values.across;
     }
 }
 

@@ -53,6 +53,10 @@ typedef struct {
     int64_t pitch;
 } row_transfer;
 
+FORCE_INLINE const void *row_address(row_transfer t, int32_t row) {
+    return (const char *)t.view->data + ((t.base + t.offsets[row]) * dtype_bits(t.view->dtype) >> 3);
+}
+
 FORCE_INLINE row_transfer skip_rows(row_transfer t, int32_t rows) {
     t.offsets += rows;
     t.to += rows * t.pitch;

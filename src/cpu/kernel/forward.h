@@ -86,7 +86,7 @@ static void apply_softmax(workbench *w, const panel *p, const visibility *seen, 
 static void attend_wide(workbench *w, const panel *p, const visibility *seen,
                         left_operand transposed_values) {
     float decay[PANEL_ROWS];
-    dot_block(w, packed_keys(w), p->queries, score_depth(w), p->width, seen->scored, w->scores);
+    dot_block(w, w->keys, p->queries, score_depth(w), p->width, seen->scored, w->scores);
     apply_softmax(w, p, seen, decay);
     weigh_block(w, transposed_values, w->a->dim_v, w->scores, p->width, seen->keys, decay,
                 p->segment->values);
@@ -127,7 +127,7 @@ static void attend_block(workbench *w, const key_block *block, int32_t head) {
         if (!in_place && !packed) pack_block(w, block, kv_head);
         packed |= !in_place;
         if (!has_values_by_row(p)) {
-            if (!values.data) values = transpose_block(w, block, packed_values(w), w->a->dim_v);
+            if (!values.data) values = transpose_block(w, block, w->values, w->a->dim_v);
             attend_wide(w, p, &seen, values);
             continue;
         }
@@ -135,7 +135,7 @@ static void attend_block(workbench *w, const key_block *block, int32_t head) {
         if (in_place) {
             list_tensor_rows(w, block, kv_head, &rows);
         } else {
-            list_packed_rows(w, &rows);
+            list_packed_rows(w, block, &rows);
         }
         if (is_thin(p)) {
             attend_thin(w, p, &seen, &rows);

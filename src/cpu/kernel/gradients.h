@@ -190,8 +190,8 @@ static void apply_cap_slopes(gradient_bench *bench, int32_t width, fv_interval k
 static void find_score_gradients(gradient_bench *bench, const gradient_panel *g, const visibility *seen) {
     workbench *w = bench->w;
     const panel *p = &g->rows;
-    dot_block(w, packed_keys(w), g->q.columns, w->a->dim, p->width, seen->scored, w->scores);
-    dot_block(w, packed_values(w), g->d_out.columns, w->a->dim_v, p->width, seen->scored, bench->d_scores);
+    dot_block(w, w->keys, g->q.columns, w->a->dim, p->width, seen->scored, w->scores);
+    dot_block(w, w->values, g->d_out.columns, w->a->dim_v, p->width, seen->scored, bench->d_scores);
     cap_scores(w, p, seen);
     if (w->a->softcap > 0) find_cap_slopes(bench, p->width, seen->scored);
     bias_and_hide_scores(w, p, seen);

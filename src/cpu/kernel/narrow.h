@@ -32,11 +32,19 @@ FORCE_INLINE bool has_scaled_blocks(int dtype) {
     return dtype == FOVEA_I8 || dtype == FOVEA_I4_BIASED;
 }
 
-FORCE_INLINE vec load_listed(int dtype, const row_list *list, int64_t key, int64_t c) {
-    if (!has_scaled_blocks(dtype)) return load_vector(list->rows[key], dtype, c);
-    int64_t block = (uint32_t)c / BLOCK_CHANNELS;
-    uint32_t within = (uint32_t)c % BLOCK_CHANNELS;
+/* Blocks are read two vectors at a time, which share an address and a scale. */
+FORCE_INLINE int least_vectors(int dtype) {
+    return has_scaled_blocks(dtype) ? 2 : 1;
+}
+
+/* The v-th vector from channel `c` on. With blocks, `c` starts a pair of vectors; the mask tells the compiler
+ * so. */
+FORCE_INLINE vec load_listed(int dtype, const row_list *list, int64_t key, int64_t c, int v) {
+    if (!has_scaled_blocks(dtype)) return load_vector(list->rows[key], dtype, c + v * LANES);
+    uint32_t pair = (uint32_t)(c + v / 2 * 2 * LANES) & -(2u * LANES), within = pair % BLOCK_CHANNELS;
+    int64_t block = pair / BLOCK_CHANNELS;
     const uint8_t *bytes = (const uint8_t *)list->rows[key] + block * list->block_bytes;
+    within += (uint32_t)(v % 2 * LANES);
     vec x = dtype == FOVEA_I8 ? load_vector(bytes, dtype, within)
                               : from_nibbles(dtype, load_folded(bytes, within));
     return x * list->scales[block * KEY_BLOCK + key];
@@ -47,13 +55,16 @@ FORCE_INLINE void add_products(int width, int dtype, workbench *w, const row_lis
                                const float *queries, vec sums[LANES]) {
     int64_t pitch = w->size.query, channels = list->channels;
     int keys = LANES / width; /* in the loop's bound, UBSan's check would stop GCC from unrolling */
-    for (int64_t c = 0; c < channels; c += LANES) {
+    int vectors = least_vectors(dtype);
+    for (int64_t c = 0; c < channels; c += vectors * LANES) {
         if (c / LANES % PREFETCH_PERIOD == 0) prefetch_step(&w->ahead);
         FOR_UNROLLED (key, keys) {
-            vec x = load_listed(dtype, list, first + key, c);
-            FOR_UNROLLED (row, width) {
-                vec *sum = &sums[key * width + row];
-                *sum = multiply_add(x, load(queries + row * pitch + c), *sum);
+            FOR_UNROLLED (v, vectors) {
+                vec x = load_listed(dtype, list, first + key, c, v);
+                FOR_UNROLLED (row, width) {
+                    vec *sum = &sums[key * width + row];
+                    *sum = multiply_add(x, load(queries + row * pitch + c + v * LANES), *sum);
+                }
             }
         }
     }
@@ -82,7 +93,7 @@ FORCE_INLINE int64_t weigh_channels(int width, int dtype, int vectors, int64_t c
         for (int64_t key = keys.begin; key < keys.end; key++) {
             if (key % PREFETCH_PERIOD == 0) prefetch_step(&w->ahead);
             FOR_UNROLLED (v, vectors) {
-                vec x = load_listed(dtype, list, key, c + v * LANES);
+                vec x = load_listed(dtype, list, key, c, v);
                 FOR_UNROLLED (row, width) {
                     vec *sum = &sums[row * vectors + v];
                     *sum = multiply_add(splat(w->scores[key * width + row]), x, *sum);
@@ -101,7 +112,7 @@ FORCE_INLINE void weigh_keys(int width, int dtype, workbench *w, const row_list 
                              const float *decay, float *values) {
     int vectors = 4 * width <= NARROW_SUMS ? 4 : 2;
     int64_t c = weigh_channels(width, dtype, vectors, 0, w, list, keys, decay, values);
-    weigh_channels(width, dtype, 1, c, w, list, keys, decay, values);
+    weigh_channels(width, dtype, least_vectors(dtype), c, w, list, keys, decay, values);
 }
 
 /* Calls function(width, dtype, ...) with both as constants. A kernel for bf16 queries meets only bf16 and

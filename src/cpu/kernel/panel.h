@@ -21,8 +21,7 @@
 enum {
     /* A tile's queries and results should stay in a core's second-level cache. */
     TILE_BYTES = 640 << 10,
-    BACKWARD_TILE_BYTES = 1 << 20,
-    THIN_KEYS = 64 /* in one product of a thin panel */
+    BACKWARD_TILE_BYTES = 1 << 20
 };
 
 /* The online softmax over some keys. Arrays of PANEL_ROWS are indexed by lane here and below. */
@@ -73,7 +72,9 @@ typedef struct {
     panel *panels;      /* [tile.heads][head_panels] */
     packet *block;      /* [KEY_BLOCK][size.pitch]: keys and values */
     packet *transposed; /* room for the transpose of either, or for a thin panel's operands */
-    float *staging;     /* LANES rows on their way into or out of a transposition */
+    left_operand keys,
+        values;     /* the block's, from its key 0 on: in `block`, or where the tensors have them */
+    float *staging; /* LANES rows on their way into or out of a transposition */
     prefetch_queue ahead;
     _Alignas(CACHE_LINE) float scores[KEY_BLOCK * PANEL_ROWS];
 } workbench;
@@ -176,7 +177,7 @@ static int64_t float_bytes(int32_t rows, int32_t length) {
 
 static int64_t transposed_bytes(row_sizes size) {
     int64_t wide = float_bytes(KEY_BLOCK / PACK, max_i32(size.key, size.value));
-    return PACK > 1 ? max_i64(wide, float_bytes(THIN_KEYS, size.pitch)) : 0;
+    return PACK > 1 ? max_i64(wide, float_bytes(GRANULE, size.pitch)) : 0;
 }
 
 static int64_t staging_bytes(row_sizes size) {

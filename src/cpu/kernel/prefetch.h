@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     int32_t next, count; /* rows */
     int64_t steps, expected_steps;
-    byte_range rows[2 * KEY_BLOCK];
+    byte_range rows[3 * KEY_BLOCK]; /* of K, of V and of the sums of their gradients */
 } prefetch_queue;
 
 /* Drops the rows that are still queued. */
@@ -34,12 +34,11 @@ FORCE_INLINE int64_t row_extent(const fv_view *view, int32_t channels) {
 }
 
 FORCE_INLINE void queue_rows(prefetch_queue *queue, row_transfer t) {
-    int64_t bits = dtype_bits(t.view->dtype), bytes = row_extent(t.view, t.channels) * bits / 8;
+    int64_t bytes = row_extent(t.view, t.channels) * dtype_bits(t.view->dtype) / 8;
     if (!bytes) return;
-    const char *data = t.view->data;
     byte_range *rows = queue->rows + queue->count;
     for (int32_t i = 0; i < t.rows; i++) {
-        rows[i].start = data + ((t.base + t.offsets[i]) * bits >> 3);
+        rows[i].start = row_address(t, i);
         rows[i].end = rows[i].start + bytes;
     }
     queue->count += t.rows;

@@ -1,23 +1,23 @@
 /* The two matrix products of a thin panel. Keys count from the block's origin, and come in whole granules.
  *
- * Each packet of K and V is used once, so they are packed a few keys at a time, and never leave the
+ * Each packet of K and V is used once, so they are packed a granule at a time, and never leave the
  * first-level cache. The weights are far fewer than the values, so it is they that get transposed. */
 #ifndef FOVEA_CPU_KERNEL_THIN_H
 #define FOVEA_CPU_KERNEL_THIN_H
 
 #include "cpu/kernel/block.h"
 
-/* Some rows of a row_table on their way to an operand. */
+/* A granule of a row_list's rows on their way to an operand. */
 typedef struct {
     const void *const *rows;
-    int32_t count, channels;
+    int32_t channels;
     packet *to;
     int64_t pitch;
 } gathering;
 
 /* A left operand's depth is the channels, and a right one's the rows. */
 FORCE_INLINE void gather_operand(int dtype, bool right, gathering g, prefetch_queue *ahead) {
-    for (int32_t row = 0; row < g.count; row += PACK, g.to += right ? g.pitch : PACK * g.pitch) {
+    for (int32_t row = 0; row < GRANULE; row += PACK, g.to += right ? g.pitch : PACK * g.pitch) {
         const void *rows[PACK];
         FOR_UNROLLED (i, PACK) rows[i] = g.rows[row + i];
         if (row % PREFETCH_PERIOD == 0) prefetch_step(ahead);
@@ -38,14 +38,13 @@ FORCE_INLINE void gather(int dtype, bool right, gathering g, prefetch_queue *ahe
 /* Fills w->scores. */
 static void score_thin(workbench *w, const panel *p, const row_table *rows, fv_interval keys) {
     row_sizes size = w->size;
-    for (int32_t key = keys.begin; key < keys.end; key += THIN_KEYS) {
-        int32_t count = min_i32(keys.end - key, THIN_KEYS);
-        gathering k = {rows->k.rows + key, count, size.key, w->transposed, size.pitch};
-        gathering v = {rows->v.rows + key, count, size.value, w->transposed + size.key / PACK, size.pitch};
+    for (int32_t key = keys.begin; key < keys.end; key += GRANULE) {
+        gathering k = {rows->k.rows + key, size.key, w->transposed, size.pitch};
+        gathering v = {rows->v.rows + key, size.value, w->transposed + size.key / PACK, size.pitch};
         gather(rows->k.dtype, false, k, &w->ahead);
         if (w->a->q_v.dtype) gather(rows->v.dtype, false, v, &w->ahead);
         dot_block(w, (left_operand){w->transposed, size.pitch, 1}, p->queries, score_depth(w), LANES,
-                  (fv_interval){0, count}, w->scores + key * LANES);
+                  (fv_interval){0, GRANULE}, w->scores + key * LANES);
     }
 }
 
@@ -58,20 +57,18 @@ static void weigh_thin(workbench *w, const panel *p, const row_table *rows, fv_i
         for (int32_t i = row * length; i < (row + 1) * length && decay[row] != 1; i += LANES)
             store(values + i, load(values + i) * decay[row]);
     }
-    for (int32_t key = keys.begin; key < keys.end; key += THIN_KEYS) {
-        int32_t count = min_i32(keys.end - key, THIN_KEYS);
-        for (int32_t k = 0; k < count / PACK; k += LANES)
-            transpose(w->scores + (key / PACK + k) * LANES, LANES, w->staging + k, THIN_KEYS / PACK);
-        gather(rows->v.dtype, true, (gathering){rows->v.rows + key, count, length, w->transposed, length},
+    for (int32_t key = keys.begin; key < keys.end; key += GRANULE) {
+        transpose(w->scores + key / PACK * LANES, LANES, w->staging, LANES);
+        gather(rows->v.dtype, true, (gathering){rows->v.rows + key, length, w->transposed, length},
                &w->ahead);
-        multiply(&(product){.left = {w->staging, THIN_KEYS / PACK, 1},
+        multiply(&(product){.left = {w->staging, LANES, 1},
                             .right = w->transposed,
                             .sums = values,
                             .right_pitch = length,
                             .sums_pitch = length,
                             .rows = p->rows,
                             .lanes = length,
-                            .depth = count,
+                            .depth = GRANULE,
                             .adds = true},
                  &w->ahead);
     }
