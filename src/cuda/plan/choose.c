@@ -1,5 +1,7 @@
 #include "cuda/plan/choose.h"
 
+#include <pthread.h>
+
 #include "cuda/plan/layouts.h"
 #include "cuda/plan/tuning.h"
 #include "cuda/shared/splits.h"
@@ -87,11 +89,35 @@ static int32_t breadth(const fv_variant *v, const fv_attention *a) {
     return 32 * (v->dim + v->dim_v) + __builtin_popcount((uint32_t)v->features & counted);
 }
 
+/* Each family's kernels, in the table's order. A call looks through several families, and going through
+ * the whole table for each would add a quarter to the time of its planning. */
+typedef struct {
+    int32_t count;
+    fv_kernel kernels[KERNEL_COUNT];
+} family_list;
+
+static family_list families[FAMILY_LIMIT];
+
+static void list_families(void) {
+    for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
+        family_list *list = &families[fv_variants[kernel].family];
+        list->kernels[list->count++] = kernel;
+    }
+}
+
+static const family_list *kernels_of(int32_t family) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, list_families);
+    return &families[family];
+}
+
 fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t family, int32_t pass) {
     fv_kernel best = KERNEL_COUNT;
-    for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
+    const family_list *list = kernels_of(family);
+    for (int32_t i = 0; i < list->count; i++) {
+        fv_kernel kernel = list->kernels[i];
         const fv_variant *v = &fv_variants[kernel];
-        if (v->family != family || !serves(v, a, pass) || !fv_kernel_runs_on(kernel, gpu)) continue;
+        if (!serves(v, a, pass) || !fv_kernel_runs_on(kernel, gpu)) continue;
         if (best == KERNEL_COUNT || breadth(v, a) < breadth(&fv_variants[best], a)) best = kernel;
     }
     return best;
@@ -112,9 +138,11 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
     fv_choice choice = {.kernel = KERNEL_plain};
     int32_t least_breadth = INT32_MAX;
     float least_cost = INFINITY;
-    for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
+    const family_list *list = kernels_of(family);
+    for (int32_t i = 0; i < list->count; i++) {
+        fv_kernel kernel = list->kernels[i];
         const fv_variant *v = &fv_variants[kernel];
-        if (v->family != family || !serves(v, a, PASS_FORWARD) || breadth(v, a) > least_breadth) continue;
+        if (!serves(v, a, PASS_FORWARD) || breadth(v, a) > least_breadth) continue;
         uint32_t repacked = v->decodes ? 0 : r->unloadable;
         if (repacked & FOVEA_OPERAND_V && fv_is_loadable_by_keys(a, v)) repacked ^= FOVEA_OPERAND_V;
         if (repacked & r->cached || !fv_kernel_runs_on(kernel, r->gpu)) continue;

@@ -21,6 +21,7 @@ typedef enum {
 #define FAMILY_SHORT 5      /* this and the next two are the direct kernels */
 #define FAMILY_HOPPER_SHORT 6
 #define FAMILY_STEP 7
+#define FAMILY_LIMIT 8
 
 #define PASS_FORWARD 1
 #define PASS_BACKWARD 2         /* holds keys, and gives dq, dk and dv */
