@@ -49,8 +49,6 @@ bool fv_keys_are_cached(const fv_attention *a) {
 static bool has_whole_pieces(const fv_view *cache, const fv_view *row_scales) {
     if (cache->dtype == FOVEA_F32 || group_channels(cache, row_scales) % PIECE_CHANNELS) return false;
     if (type_is_in(cache->dtype, TYPES_16_BIT)) return true;
-    for (int axis = BATCH; axis <= HEAD; axis++)
-        if (cache->stride[axis] < 0) return false;
     return (cache->layout != FOVEA_STRIDED || cache->stride[CHANNEL] == 1) && piece_alignment(cache) > 1;
 }
 

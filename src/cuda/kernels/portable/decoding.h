@@ -37,6 +37,10 @@ INLINE bool has_16_bits(cache_operand c) {
     return type_is_in(c.view->dtype, TYPES_16_BIT);
 }
 
+INLINE int32_t count_pieces(cache_operand c) {
+    return c.view->shape[CHANNEL] / PIECE_CHANNELS;
+}
+
 /* The pieces that share a scale in shared memory. */
 INLINE int32_t group_pieces(cache_operand c) {
     return has_16_bits(c) ? 1 : group_channels(c.view, c.row_scales) / PIECE_CHANNELS;
@@ -113,8 +117,8 @@ INLINE int32_t own_key(void) {
 
 /* Each piece of a 16-bit row gets a unit as its scale. The lanes that have the same key divide its pieces. */
 INLINE void decode_halves(shared_state *s, cache_operand c, fv_place place, int32_t head) {
-    NO_UNROLL for (int32_t piece = lane_index() / COPIED_KEYS;
-                   piece < c.view->shape[CHANNEL] / PIECE_CHANNELS; piece += 32 / COPIED_KEYS) {
+    NO_UNROLL for (int32_t piece = lane_index() / COPIED_KEYS; piece < count_pieces(c);
+                   piece += 32 / COPIED_KEYS) {
         float x[PIECE_CHANNELS] = {0};
         uint32_t pairs[PIECE_CHANNELS / 2];
         if (place.entry >= 0)
@@ -135,11 +139,15 @@ INLINE int32_t number_of_piece(cache_operand c, int i) {
     return lane_index() % 8 + i % c.lines * 8;
 }
 
+INLINE int64_t bytes_of(const fv_view *view, int64_t elements) {
+    return elements >> (byte_channels(view) - 1);
+}
+
 /* From the start of its row. A folded piece is the low or the high nibbles of 16 bytes. */
 INLINE int64_t piece_byte(const fv_view *view, int32_t piece) {
-    if (view->layout == FOVEA_FOLDED_32) return piece / 2 * (view->stride[CHANNEL] / 2);
-    return byte_channels(view) == 2 ? piece * PIECE_CHANNELS / 2
-                                    : channel_offset(view, piece * PIECE_CHANNELS);
+    int64_t pair = view->layout == FOVEA_STRIDED ? 2 * PIECE_CHANNELS : view->stride[CHANNEL];
+    int32_t second = view->layout == FOVEA_FOLDED_32 ? 0 : PIECE_CHANNELS;
+    return bytes_of(view, (piece >> 1) * pair + (piece & 1) * second);
 }
 
 INLINE void fetch_8_bytes(int alignment, uint32_t *words, const uint8_t *from) {
@@ -153,17 +161,35 @@ INLINE void fetch_8_bytes(int alignment, uint32_t *words, const uint8_t *from) {
     }
 }
 
-/* `row` is the offset in bytes of the key that the lane has looked up, and negative if that is dead. */
+/* `row` is the first byte of a live key. No load is under a branch, or each would wait for the one before: so
+ * a short piece is read twice, and the last piece stands in for those past it. */
 INLINE void fetch_pieces(int alignment, uint32_t words[][4], cache_operand c, int64_t row) {
     bool is_short = byte_channels(c.view) == 2 && c.view->layout == FOVEA_STRIDED;
     FOR_UNROLLED (i, LANE_KEYS * c.lines) {
-        int64_t offset = shuffle_wide(row, key_of_piece(c, i));
-        int32_t piece = number_of_piece(c, i);
-        if (offset < 0 || piece * PIECE_CHANNELS >= c.view->shape[CHANNEL]) continue;
-        const uint8_t *from = (const uint8_t *)c.view->data + offset + piece_byte(c.view, piece);
+        int32_t piece = min_i32(number_of_piece(c, i), count_pieces(c) - 1);
+        const uint8_t *from =
+            (const uint8_t *)c.view->data + piece_byte(c.view, piece) + shuffle_wide(row, key_of_piece(c, i));
         fetch_8_bytes(alignment, words[i], from);
-        if (!is_short) fetch_8_bytes(alignment, words[i] + 2, from + 8);
+        fetch_8_bytes(alignment, words[i] + 2, from + (is_short ? 0 : 8));
     }
+}
+
+/* `live` has a bit for each lane whose key is. For the other keys, a live one is read. */
+INLINE void fetch_keys(uint32_t words[][4], cache_operand c, fv_place place, int32_t head, uint32_t live) {
+    int64_t own = bytes_of(c.view, row_offset(c.view, place.entry, place.token, head));
+    int64_t row = shuffle_wide(own, place.entry < 0 ? 31 - leading_zeros(live) : lane_index());
+    int32_t alignment = piece_alignment(c.view);
+    if (alignment == 8)
+        fetch_pieces(8, words, c, row);
+    else if (alignment == 4)
+        fetch_pieces(4, words, c, row);
+    else
+        fetch_pieces(2, words, c, row);
+}
+
+INLINE void clear_dead_keys(uint32_t words[][4], cache_operand c, uint32_t live) {
+    FOR_UNROLLED (i, LANE_KEYS * c.lines)
+        FOR_UNROLLED (j, 4) words[i][j] = live >> key_of_piece(c, i) & 1 ? words[i][j] : 0;
 }
 
 /* A nibble becomes a byte of this type, which is this many times too small. */
@@ -214,17 +240,10 @@ INLINE void decode_scales(shared_state *s, cache_operand c, fv_place place, cons
 INLINE void decode_narrow(shared_state *s, cache_operand c, fv_place place, const fv_tile *tile,
                           int32_t block) {
     uint32_t words[MOST_PIECES][4] = {{0}};
-    int64_t row = row_offset(c.view, place.entry, place.token, tile->kv_head) >> (byte_channels(c.view) - 1);
-    if (place.entry < 0) row = -1;
-    int32_t alignment = piece_alignment(c.view);
-    if (alignment == 8)
-        fetch_pieces(8, words, c, row);
-    else if (alignment == 4)
-        fetch_pieces(4, words, c, row);
-    else
-        fetch_pieces(2, words, c, row);
-
+    uint32_t live = ballot(place.entry >= 0);
+    if (live) fetch_keys(words, c, place, tile->kv_head, live);
     decode_scales(s, c, place, tile, block);
+    if (RARELY(~live)) clear_dead_keys(words, c, live);
     if (byte_channels(c.view) == 2) {
         FOR_UNROLLED (i, LANE_KEYS * c.lines) nibbles_to_bytes(words[i], c.view);
     }

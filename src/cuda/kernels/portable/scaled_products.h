@@ -16,7 +16,7 @@ INLINE float scale_of_register(const float *scales, int32_t key, int i) {
 /* Each group of channels is multiplied apart, and joins the scores with its keys' scales. */
 INLINE void add_scaled_keys(float *scores, const shared_state *s, cache_operand c, fragment_addresses at,
                             int32_t key) {
-    int32_t pieces = group_pieces(c), end = c.first_piece + c.view->shape[CHANNEL] / PIECE_CHANNELS;
+    int32_t pieces = group_pieces(c), end = c.first_piece + count_pieces(c);
     NO_UNROLL for (int32_t group = c.first_piece, piece = c.first_piece; piece < end; group++) {
         strip_scores products = {0};
         NO_UNROLL for (int32_t group_end = piece + pieces; piece < group_end; piece++) {
