@@ -100,7 +100,8 @@ static interval live_keys(const problem *p, int64_t sequence) {
     for (int64_t i = 0; i < queries; i++) {
         int64_t position = p->flags & FOVEA_TOP_LEFT ? i : i + keys - queries, begin = 0, end = keys;
         if (p->flags & FOVEA_CAUSAL) end = smaller(end, position + 1);
-        if (p->flags & FOVEA_HAS_WINDOW_LEFT || p->window_left) begin = larger(begin, position - smaller(p->window_left, far));
+        if (p->flags & FOVEA_HAS_WINDOW_LEFT || p->window_left)
+            begin = larger(begin, position - smaller(p->window_left, far));
         if (p->flags & FOVEA_HAS_WINDOW_RIGHT || p->window_right)
             end = smaller(end, position + smaller(p->window_right, far) + 1);
         if (p->chunk) {
