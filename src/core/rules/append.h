@@ -157,8 +157,9 @@ INLINE float moved_value(const fv_append *a, const fv_move *move, fv_head_move h
     float value = load_channel(move->from, head.source, channel);
     if (channel < 2 * move->pairs) {
         bool interleaved = a->flags & FOVEA_ROTARY_INTERLEAVED;
-        int32_t pair = interleaved ? channel / 2 : channel % move->pairs;
-        int32_t partner = interleaved ? channel ^ 1 : (channel + move->pairs) % (2 * move->pairs);
+        int32_t partner =
+            interleaved ? channel ^ 1 : channel + (channel < move->pairs ? move->pairs : -move->pairs);
+        int32_t pair = interleaved ? channel / 2 : min_i32(channel, partner);
         float other = load_channel(move->from, head.source, partner);
         float sine = load_channel(&a->sin, move->position * a->sin.stride[TOKEN], pair);
         rotate_pair(&value, &other, load_channel(&a->cos, move->position * a->cos.stride[TOKEN], pair),
