@@ -15,7 +15,7 @@ from fovea.vllm._backend import Backend, Layer
 NEW_TOKENS, PAGE = 10, 16
 
 
-def check_generation(model, prompts, monkeypatch):
+def check_generation(model, prompts, monkeypatch, cache="auto"):
     """With so few tokens to a step, prompts are cut into chunks that share it with other requests."""
     steps, attention = set(), fovea.attention
 
@@ -29,6 +29,7 @@ def check_generation(model, prompts, monkeypatch):
         str(model),
         attention_backend="FOVEA",
         dtype="float32",
+        kv_cache_dtype=cache,
         skip_tokenizer_init=True,
         max_model_len=128,
         max_num_seqs=4,
@@ -52,7 +53,9 @@ def check_generation(model, prompts, monkeypatch):
     for prompt, result in zip(prompts, results, strict=True):
         generated = list(result.outputs[0].token_ids)
         logits = eager(torch.tensor([prompt + generated])).logits[0, -NEW_TOKENS - 1 : -1]
-        assert generated == logits.argmax(-1).tolist()
+        # Rounding a cache may turn a near tie. A wrong token would be several deviations behind.
+        behind = logits.amax(-1) - logits[range(NEW_TOKENS), generated]
+        assert (behind <= (0 if cache == "auto" else 0.5) * logits.std(-1)).all()
 
 
 def test_a_pretrained_model(monkeypatch):
@@ -61,7 +64,8 @@ def test_a_pretrained_model(monkeypatch):
     check_generation(model, transformers.AutoTokenizer.from_pretrained(model)(texts).input_ids, monkeypatch)
 
 
-def test_a_model_with_a_window_and_a_softcap(tmp_path, monkeypatch):
+@pytest.mark.parametrize("cache", ["auto", "fp8", "int8_per_token_head", "fp8_per_token_head"])
+def test_a_model_with_a_window_and_a_softcap(cache, tmp_path, monkeypatch):
     torch.manual_seed(0)
     sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 16}
@@ -70,7 +74,7 @@ def test_a_model_with_a_window_and_a_softcap(tmp_path, monkeypatch):
     )
     transformers.Gemma2ForCausalLM(config).save_pretrained(tmp_path)
     short, long = (torch.randint(128, (count,)).tolist() for count in (4, 45))
-    check_generation(tmp_path, [short, long, long[:35] + short], monkeypatch)
+    check_generation(tmp_path, [short, long, long[:35] + short], monkeypatch, cache)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])

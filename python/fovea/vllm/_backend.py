@@ -1,5 +1,6 @@
 """The three classes of an attention back end. vLLM declines whatever `Backend` does not declare."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,8 @@ from fovea.vllm import NAME
 
 # vLLM allocates these caches as bytes.
 _FP8_TYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# These have a scale behind each row.
+_FORMATS = {"int8_per_token_head": "int8_token", "fp8_per_token_head": "e4m3_token"}
 
 
 class Builder(AttentionMetadataBuilder):
@@ -68,10 +71,13 @@ class Layer(AttentionImpl):
 
     def _pools(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """K, V and their scales, from a cache [pages, kv_heads, page size, K beside V]."""
-        scales = {}
+        scales: dict[str, Any] = {}
         if self.kv_cache_dtype in _FP8_TYPES:
             kv_cache = kv_cache.view(_FP8_TYPES[self.kv_cache_dtype])
             scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        elif self.kv_cache_dtype in _FORMATS:
+            kv_cache = kv_cache.view(torch.uint8)
+            scales = dict.fromkeys(("k_format", "v_format"), _FORMATS[self.kv_cache_dtype])
         k, v = kv_cache.transpose(1, 2).chunk(2, -1)
         return k, v, scales
 
@@ -120,7 +126,7 @@ class Layer(AttentionImpl):
 
 class Backend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8_TYPES]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8_TYPES, *_FORMATS]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -134,6 +140,13 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """Makes room for the scales of a token's K and V. Both formats have rows of one size."""
+        if spec.state_content_bytes is not None or not spec.kv_quant_mode.is_per_token_head:
+            return spec
+        return replace(spec, state_content_bytes=2 * fovea.row_bytes("int8_token", spec.head_size))
 
     @classmethod
     def supports_sink(cls) -> bool:
