@@ -76,7 +76,7 @@ def new_cache(name, device):
 def step(q, k, v, caches, names, table, lengths):
     (k_cache, k_scales), (v_cache, v_scales) = caches
     shared = {"k_format": names[0], "v_format": names[1], "page_table": table}
-    shared |= {"k_row_scales": k_scales, "v_row_scales": v_scales}
+    shared.update(k_row_scales=k_scales, v_row_scales=v_scales)
     fovea.append(k, v, k_cache, v_cache, lengths=lengths, **shared)
     return fovea.attention(q, k_cache, v_cache, kv_lengths=lengths + TOKENS, **shared)
 
