@@ -20,4 +20,4 @@ def decode(name: str, rows: torch.Tensor) -> torch.Tensor:
     blocks = rows.unflatten(-1, (-1, BLOCK_BYTES[name]))
     scales, codes = blocks.view(torch.float16)[..., :1], blocks[..., 2:]
     integers = codes.view(torch.int8) if name == "q8_0" else torch.cat([codes & 15, codes >> 4], -1) - 8.0
-    return (scales.float() * integers).flatten(-2)
+    return torch.flatten(scales.float() * integers, -2)
