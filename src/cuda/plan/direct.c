@@ -72,13 +72,15 @@ static fv_direct_plan cut(const fv_attention *a, fv_kernel kernel, int32_t parts
 
 /* ---- Short sequences ---- */
 
-/* A warpgroup is quicker for each row than four warps alone, but may have more rows that are empty. */
+/* A warpgroup is quicker for each row than four warps alone, but may have more rows that are empty. With a
+ * single tile it is better to have fewer warps, and more thread blocks in their place. */
 static fv_kernel choose_short_kernel(const fv_attention *a, const fv_gpu *gpu, extent e) {
     fv_kernel by_warp = fv_leanest_kernel(a, gpu, FAMILY_SHORT, PASS_FORWARD);
     fv_kernel by_group = fv_leanest_kernel(a, gpu, FAMILY_HOPPER_SHORT, PASS_FORWARD);
     if (by_warp == KERNEL_COUNT || by_group == KERNEL_COUNT)
         return by_warp == KERNEL_COUNT ? by_group : by_warp;
     const fv_variant *warp = &fv_variants[by_warp], *group = &fv_variants[by_group];
+    if (e.rows <= group->rows) return by_warp;
     int64_t warp_cost = round_up(e.rows, warp->rows) * warp->dim * WARP_COST_PERCENT;
     return round_up(e.rows, group->rows) * group->dim * 100 <= warp_cost ? by_group : by_warp;
 }
