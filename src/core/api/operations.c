@@ -147,7 +147,7 @@ static bool has_no_gradients(const fv_backward *b) {
 }
 
 fovea_status fovea_attention_backward(const fovea_backward_args *args) {
-    backward_call call;
+    backward_call call = {0};
     TRY(validate_backward(args, false, &call));
     const fv_backend *backend = backend_of(call.on.device);
     if (checks_contents(&call.on, call.flags))
@@ -157,7 +157,7 @@ fovea_status fovea_attention_backward(const fovea_backward_args *args) {
 }
 
 fovea_status fovea_attention_backward_plan(const fovea_backward_args *args, fovea_plan *plan) {
-    backward_call call;
+    backward_call call = {0};
     fovea_plan result = {.kernel = "none"};
     TRY(validate_backward(args, true, &call));
     const fv_backend *backend = backend_of(call.on.device);

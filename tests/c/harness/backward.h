@@ -6,7 +6,7 @@
 
 /* `forward` lasts until the case ends, and may be changed through forward_of. Its `out` and `lse` are not
  * yet written. Padding rows of every input hold NaN. */
-fovea_backward_args make_backward(const problem *description);
+fovea_backward_args make_backward(const problem *p);
 fovea_attention_args *forward_of(const fovea_backward_args *args);
 
 fovea_backward_args backward_on_device(const fovea_backward_args *args);
@@ -20,7 +20,7 @@ bool run_forward(const fovea_backward_args *args);
 bool run_backward(const fovea_backward_args *args);
 
 /* Copies the downloaded gradients to the host's tensors, and expects that nothing else was written. */
-void accept_gradients(const fovea_backward_args *args);
+void accept_gradients(const fovea_backward_args *b);
 
 /* All of these, and the comparison with the reference. */
 void check_backward(const fovea_backward_args *args);
