@@ -133,7 +133,8 @@ def test_a_chained_append_does_what_two_calls_do(device, call, dtype):
     call = call or torch.compile(fovea.attention, backend="aot_eager", fullgraph=True)
     (alone, after), (chained, arguments) = decode_step(device, dtype), decode_step(device, dtype)
     assert fovea.append(**alone) is alone["q"]
-    workspace = torch.empty(1 << 22, dtype=torch.uint8, device=device)
+    size = fovea.plan(**arguments, append=chained).workspace_bytes
+    workspace = torch.empty(size, dtype=torch.uint8, device=device)
     assert_same(call(**arguments, append=chained, workspace=workspace), call(**after))
     assert_same(chained, alone)
     assert chained["lengths"].tolist() == [2991, 8]
