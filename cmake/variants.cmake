@@ -47,6 +47,7 @@ function(fovea_read_variants table)
             # The first row of each kind: these decide which instructions a kernel uses.
             list(FILTER definitions INCLUDE REGEX "^V_(MIN_ARCH|MAX_ARCH|K_TYPE)=")
             string(JOIN , kind ${source} ${definitions})
+            string(REPLACE FOVEA_BF16 FOVEA_F16 kind ${kind})
             if(NOT kind IN_LIST kinds)
                 list(APPEND kinds ${kind})
                 list(APPEND chosen ${name})

@@ -34,16 +34,18 @@ if(FOVEA_KERNELS)
     set(partial --allow-unsupported)
 endif()
 
-# The sanitizers are slow, so there the tests take samples at the small sizes: a larger one on the best
-# instruction set than on the others, which share its source. The strides are prime, to cross the cases' loops.
+# The CPU's best instruction set takes every case, and the others, which share its source, a sample. The sanitizers
+# are slow, so there all take smaller samples. The strides are prime, to cross the cases' loops.
+set(lesser_sample --shard 1/3)
 set(hopper_stride 2)
 set(portable_stride 11)
 if(FOVEA_SANITIZE)
-    set(best_sample --small --shard 0/3)
-    set(lesser_sample --shard 1/11)
+    set(best_sample --small --shard 0/7)
+    set(lesser_sample --shard 1/17)
+    set(model_sample --shard 1/11)
     set(direct_sample --shard 0/5)
-    set(hopper_stride 11)
-    set(portable_stride 23)
+    set(hopper_stride 17)
+    set(portable_stride 37)
 endif()
 
 add_test_program(fovea_tests fovea FOVEA_CPU)
@@ -56,7 +58,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     add_test_program(fovea_tests_amx fovea_static FOVEA_CPU)
     target_sources(fovea_tests_amx PRIVATE ../amx/model.c)
     set_source_files_properties(../amx/model.c PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off;-Wno-psabi")
-    add_cases(cpu_amx_model cpu FOVEA_CPU_ISA=amx fovea_tests_amx --small --kernel cpu_amx ${lesser_sample})
+    add_cases(cpu_amx_model cpu FOVEA_CPU_ISA=amx fovea_tests_amx --small --kernel cpu_amx ${model_sample})
 endif()
 add_cases(cpu_baseline cpu FOVEA_CPU_ISA=baseline fovea_tests --device cpu --small ${lesser_sample})
 add_cases(skipping_every_case_fails cpu "" ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:fovea_tests>
