@@ -12,6 +12,7 @@ set(FOVEA_NVCC "" CACHE FILEPATH "The CUDA compiler, 12.4 or later. Empty: the f
 set(FOVEA_NVCC_FLAGS "" CACHE STRING "More flags for nvcc")
 set(FOVEA_KERNELS "" CACHE STRING "Build only some GPU kernels: a regular expression on names, or sample")
 option(FOVEA_OTHER_SOURCES "Also build every kernel of the sources in which FOVEA_KERNELS matches none" OFF)
+set(FOVEA_SIMULATED_ONLY "" CACHE STRING "A regular expression on the kernels to build for the simulator alone")
 option(FOVEA_OPENMP "Run the CPU back end on several threads by default: the program's OpenMP's, or its own" ON)
 option(FOVEA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FOVEA_WERROR "Treat warnings as errors" OFF)

@@ -108,6 +108,7 @@ function(fovea_embed_kernels target)
         string(REGEX REPLACE "\\..*" 000 driver ${version}) # any driver of the same major version will do
         fovea_choose_architectures(architectures ptx)
         set(names ${FOVEA_VARIANTS})
+        list(FILTER names EXCLUDE REGEX "^(${FOVEA_SIMULATED_ONLY})$")
         list(JOIN architectures ", sm_" listed)
         message(STATUS "Fovea: building GPU kernels for sm_${listed} with ${FOVEA_NVCC}")
     endif()

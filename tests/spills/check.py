@@ -46,7 +46,8 @@ def main() -> int:
 
     if args.record:
         # A build of a few kernels leaves the others' ceilings, unless those came from another compiler.
-        partial = "\nFOVEA_KERNELS:STRING=\n" not in (args.build / "CMakeCache.txt").read_text()
+        cache = (args.build / "CMakeCache.txt").read_text()
+        partial = re.search(r"^FOVEA_(KERNELS|SIMULATED_ONLY):STRING=.", cache, re.MULTILINE)
         ceilings = (record["bytes"] if partial and nvcc == record["nvcc"] else {}) | spills
         CEILINGS.write_text(
             json.dumps({"nvcc": nvcc, "bytes": dict(sorted(ceilings.items()))}, indent=2) + "\n"
