@@ -13,7 +13,8 @@ enum {
     LEAST_LINEAR_ROWS = 64,
 
     /* Ordering V first saves 4 to 7% of attention's time, and costs as much as that is with about 5,000 rows
-     * for each key. With few keys, the launch would cost more. From `fp8`. */
+     * for each key. With few keys, the launch would cost more. The saving is from `fp8`, and the cost an
+     * estimate. */
     LEAST_ORDERING_ROWS = 8192,
     LEAST_ORDERED_KEYS = 1024,
 
@@ -47,7 +48,7 @@ enum {
     BLOCKS_PER_SM = 4
 };
 
-/* The direct kernels, from `short`, `decode` and the random calls. */
+/* The direct kernels, from `short`, and from `decode` at 128 channels. Other shapes have not been timed. */
 enum {
     /* With more keys, or more bytes of K and V, too few thread blocks fit to hide each other's loads. */
     SHORT_KEYS = 256,
