@@ -231,7 +231,13 @@ enum fovea_flags {
     FOVEA_HADAMARD = 1 << 12,
 
     /* Attention: make e4m3 weights with an exponential, never with its faster piecewise linear stand-in. */
-    FOVEA_EXACT_EXP = 1 << 13
+    FOVEA_EXACT_EXP = 1 << 13,
+
+    /* Attention: key lists name rows of the whole cache. Every sequence then has all rows of `k` as its keys,
+     * and key j is row j % k.shape[1] of entry j / k.shape[1]. Such a key has no position, so `kv_seqs` must
+     * be zero, and there is no other rule of visibility, no ALiBi, bias or dropout, and no scale for each
+     * block of keys. */
+    FOVEA_WHOLE_CACHE = 1 << 14
 };
 
 /* Fills an argument struct from designated initialisers and sets its size. */
@@ -298,6 +304,41 @@ FOVEA_API fovea_status fovea_append(const fovea_append_args *args);
  * sequence may hold anything, NaN included. The same call gives the same bits.
  */
 
+/* Sparse attention: the keys that each query, or each block of queries, may see. Query i of a sequence has
+ * list i / query_block, and an entry e of it names keys e * key_block to (e + 1) * key_block - 1. A key is
+ * visible if it is named and every other rule allows it. Entries come in any order; one that is negative or
+ * past the keys is skipped, and one that is repeated counts each time. A row of K and V that no list of its
+ * sequence names may hold anything, and so may a page number that only such rows use.
+ *
+ * Lists are packed when `q` is. With a query_block of 1 they then have a row for each row of `q`. Otherwise
+ * sequence b's lists start at offsets[b] / query_block + b, and there are at least tokens / query_block +
+ * batch of them. */
+typedef struct fovea_key_lists {
+    /* i32 [batch, ceil(queries / query_block), 1 or kv_heads or heads, n], with a last stride of 1. Any of
+     * the first three axes is broadcast if it has size 1. */
+    fovea_tensor entries;
+    /* i32 [batch, ceil(queries / query_block), the heads of `entries`, 1], optional and broadcast likewise:
+     * only this many entries of a list count, from its first. A count is clamped to [0, n]. */
+    fovea_tensor counts;
+    int64_t query_block, key_block; /* 0 means 1 */
+    uint64_t reserved[2];
+} fovea_key_lists;
+
+/* More keys and values that join the same softmax. They have the heads and channels of the first, and may
+ * differ in all else. Only their own sequences and lists say which of them are visible: the call's other
+ * rules of visibility, its ALiBi and its bias are about the first cache. `scale`, `softcap` and `q_v` apply
+ * to both. There is no dropout. The fields are as in fovea_attention_args. */
+typedef struct fovea_second_cache {
+    uint32_t size;
+    uint32_t flags; /* FOVEA_WHOLE_CACHE, for these lists */
+    fovea_tensor k, v;
+    fovea_tensor k_row_scales, v_row_scales;
+    fovea_sequences kv_seqs;
+    fovea_key_lists key_lists;
+} fovea_second_cache;
+
+#define FOVEA_SECOND_CACHE(...) FOVEA_ARGS(fovea_second_cache, __VA_ARGS__)
+
 typedef struct fovea_attention_args {
     uint32_t size;
     uint32_t flags;
@@ -357,6 +398,9 @@ typedef struct fovea_attention_args {
      * be negative, as well as by the tensor's `scale`. They may lie between the rows. Not for 8-bit queries.
      */
     fovea_tensor k_row_scales, v_row_scales;
+
+    fovea_key_lists key_lists;              /* absent when its `entries` are */
+    const fovea_second_cache *second_cache; /* optional; in host memory */
 } fovea_attention_args;
 
 #define FOVEA_ATTENTION_ARGS(...) FOVEA_ARGS(fovea_attention_args, __VA_ARGS__)
@@ -378,7 +422,7 @@ typedef struct fovea_plan {
     uint32_t repacked;
     const char *kernel; /* a static string */
     /* Enough for this call, and for any call that differs only in having fewer sequences, queries or
-     * keys, other hints, or other contents. */
+     * keys, shorter key lists, other hints, or other contents. */
     uint64_t workspace_bytes;
 } fovea_plan;
 
@@ -408,7 +452,8 @@ typedef struct fovea_backward_args {
 
     /* The forward call, with the `out` and `lse` that it wrote; an f32 `out` gives a more exact `dq`. Of
      * its executor only the device counts, which must be this call's. There are no gradients for 8-bit
-     * tensors, mixed types, `pages`, `slots`, `q_v`, `out_scale` or `append`. */
+     * tensors, mixed types, `pages`, `slots`, `q_v`, `out_scale`, `append`, FOVEA_WHOLE_CACHE or a second
+     * cache. */
     const fovea_attention_args *forward;
     fovea_tensor d_out; /* of q's type and out's shape */
     fovea_tensor d_lse; /* f32, of lse's shape; optional */

@@ -15,7 +15,9 @@ enum {
     FEATURE_CHUNK = 1 << 2,
     FEATURE_ROW_RANGES = 1 << 3,
     FEATURE_MASK = 1 << 4,
-    FEATURE_TREE_MASK = 1 << 5, /* instead of FEATURE_MASK */
+    FEATURE_TREE_MASK = 1 << 5,   /* instead of FEATURE_MASK */
+    FEATURE_BLOCK_LISTS = 1 << 6, /* key lists, each for more than one query */
+    FEATURE_QUERY_LISTS = 1 << 7, /* key lists with a query_block of 1 */
 
     /* How a product becomes a weight. */
     SCORE_FEATURES = 0xff << 8,
@@ -38,11 +40,14 @@ enum {
     /* Q has 16 or 32 bits, and there are row scales, or K and V are neither both of Q's type nor, beside 16
      * bits, both of one FP8 type. */
     FEATURE_SCALED_CACHE = 1 << 28,
+    FEATURE_WHOLE_CACHE = 1 << 29,  /* only with lists, and never with pages; see find_key */
+    FEATURE_SECOND_CACHE = 1 << 30, /* a second problem joins this one's softmax */
 
     /* Training. */
     FEATURE_DROPOUT = 1 << 26,
     FEATURE_D_BIAS = 1 << 27, /* only in a backward problem */
 
+    LIST_FEATURES = FEATURE_BLOCK_LISTS | FEATURE_QUERY_LISTS,
     WINDOW_FEATURES = FEATURE_WINDOW_LEFT | FEATURE_WINDOW_RIGHT,
     /* They follow from positions alone; see band_keys. */
     BAND_FEATURES = WINDOW_FEATURES | FEATURE_CHUNK
@@ -52,5 +57,8 @@ enum {
 INLINE bool unit_is_safe(float unit) {
     return unit >= 0x1p-60f && unit <= 0x1p60f;
 }
+
+/* For messages: the option of the lowest bit that is set. */
+const char *fv_feature_name(uint32_t features);
 
 #endif

@@ -44,6 +44,15 @@ typedef struct {
     int32_t longest;               /* the caller's hint, else `capacity`; never above it */
 } fv_sequences;
 
+/* See rules/lists.h. All zero in a call without lists. */
+typedef struct {
+    const int32_t *entries, *counts;    /* `counts` may be null */
+    int64_t stride[3], count_stride[3]; /* 0 on a broadcast axis */
+    int32_t width;                      /* entries of a list; times key_block it is at most MAX_EXTENT */
+    int32_t query_block, key_block;
+    int32_t heads_per_list; /* query heads: all, a group, or 1 */
+} fv_lists;
+
 /* See rules/dropout.h. */
 typedef struct {
     const uint64_t *state; /* or null */
@@ -72,6 +81,7 @@ typedef struct {
     float scale, softcap;
     fv_dropout dropout;
     fv_view k_row_scales, v_row_scales; /* see rules/cache.h */
+    fv_lists lists;
 } fv_attention;
 
 typedef struct {

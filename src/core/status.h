@@ -15,4 +15,9 @@ __attribute__((cold, format(printf, 2, 3))) fovea_status fv_fail(fovea_status st
         if (status_ != FOVEA_OK) return status_; \
     } while (0)
 
+/* Passes `status` on. If it is a failure, its message now starts with the argument that it is about. */
+static inline fovea_status fv_name_failure(const char *name, fovea_status status) {
+    return status == FOVEA_OK ? status : fv_fail(status, "%s: %s", name, fovea_last_error());
+}
+
 #endif

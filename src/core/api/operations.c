@@ -56,6 +56,7 @@ fovea_status fovea_append(const fovea_append_args *args) {
 /* Attention, and the append that may come before it. */
 typedef struct {
     fv_attention attention;
+    fv_attention second; /* with FEATURE_SECOND_CACHE */
     fv_append append;
     uint32_t flags; /* of both */
 } chain;
@@ -73,11 +74,20 @@ static fovea_status validate_chained_append(const fovea_append_args *args, bool 
     return FOVEA_OK;
 }
 
+static fovea_status validate_second_cache(const fovea_attention_args *args, bool planning, chain *c) {
+    fovea_second_cache storage;
+    const fovea_second_cache *cache = args->second_cache;
+    READ_STRUCT("second_cache", cache, storage);
+    return fv_name_failure("second_cache",
+                           fv_validate_second_cache(args, &c->attention, cache, planning, &c->second));
+}
+
 static fovea_status validate_chain(const fovea_attention_args *args, bool planning, chain *c) {
     TRY(fv_validate_attention(args, planning, &c->attention));
     c->flags = args->flags;
-    fovea_status status = args->append ? validate_chained_append(args->append, planning, c) : FOVEA_OK;
-    return status == FOVEA_OK ? status : fv_fail(status, "append: %s", fovea_last_error());
+    if (args->second_cache) TRY(validate_second_cache(args, planning, c));
+    return args->append ? fv_name_failure("append", validate_chained_append(args->append, planning, c))
+                        : FOVEA_OK;
 }
 
 static bool writes_nothing(const fv_attention *a) {

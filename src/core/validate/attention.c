@@ -1,16 +1,23 @@
 /* The rules of fovea_attention's arguments. */
 #include "core/rules/sequence.h"
 #include "core/validate/arguments.h"
+#include "core/validate/lists.h"
 #include "core/validate/validate.h"
 
 enum {
     BACKEND_FLAGS = FOVEA_TOP_LEFT | FOVEA_TREE_MASK | FOVEA_KEEP_PADDING | FOVEA_BATCH_INVARIANT |
                     FOVEA_PORTABLE | FOVEA_EXACT_EXP,
-    RESOLVED_FLAGS =
-        FOVEA_CHECK | FOVEA_CAUSAL | FOVEA_HAS_SCALE | FOVEA_HAS_WINDOW_LEFT | FOVEA_HAS_WINDOW_RIGHT
+    RESOLVED_FLAGS = FOVEA_CHECK | FOVEA_CAUSAL | FOVEA_HAS_SCALE | FOVEA_HAS_WINDOW_LEFT |
+                     FOVEA_HAS_WINDOW_RIGHT | FOVEA_WHOLE_CACHE
 };
 
-static fovea_status read_tensors(const fovea_attention_args *args, bool planning, fv_attention *a) {
+/* The tensors that a problem does not keep as views. */
+typedef struct {
+    fv_view entries, counts;
+} list_views;
+
+static fovea_status read_tensors(const fovea_attention_args *args, bool planning, fv_attention *a,
+                                 list_views *lists) {
     const fv_operand operands[] = {
         {"out", &args->out, &a->out, TYPES_NUMERIC, OUTPUT, NULL},
         {"lse", &args->lse, &a->lse, TYPE(FOVEA_F32), OUTPUT | OPTIONAL, NULL},
@@ -25,7 +32,9 @@ static fovea_status read_tensors(const fovea_attention_args *args, bool planning
         {"row_ends", &args->row_ends, &a->row_ends, TYPE(FOVEA_I32), OPTIONAL, NULL},
         {"mask", &args->mask, &a->mask, TYPE(FOVEA_BOOL) | TYPE(FOVEA_BIT), OPTIONAL, NULL},
         {"bias", &args->bias, &a->bias, TYPES_WIDE, OPTIONAL, NULL},
-        {"alibi_slopes", &args->alibi_slopes, &a->alibi_slopes, TYPE(FOVEA_F32), OPTIONAL, NULL}};
+        {"alibi_slopes", &args->alibi_slopes, &a->alibi_slopes, TYPE(FOVEA_F32), OPTIONAL, NULL},
+        {"key_lists.entries", &args->key_lists.entries, &lists->entries, TYPE(FOVEA_I32), OPTIONAL, NULL},
+        {"key_lists.counts", &args->key_lists.counts, &lists->counts, TYPE(FOVEA_I32), OPTIONAL, NULL}};
     return fv_read_operands(operands, COUNT_OF(operands), planning);
 }
 
@@ -83,6 +92,7 @@ static fovea_status read_sequences(const fovea_attention_args *args, bool planni
     fv_sequences_rule queries = {"q_seqs", "q", &a->q, a->batch, 0, planning};
     fv_sequences_rule keys = {"kv_seqs", "k", &a->k, a->batch, TAKES_STARTS | TAKES_CACHE, planning};
     TRY(fv_read_sequences(&args->q_seqs, queries, &a->q_seqs));
+    if (args->flags & FOVEA_WHOLE_CACHE) return fv_read_whole_cache(&args->kv_seqs, a);
     return fv_read_sequences(&args->kv_seqs, keys, &a->kv_seqs);
 }
 
@@ -186,13 +196,15 @@ static bool cap_is_extreme(const fv_attention *a) {
     return cap < least || cap > most || ratio > most || (ratio != 0 && ratio < least);
 }
 
-static uint32_t find_features(const fv_attention *a) {
+static uint32_t find_features(const fovea_attention_args *args, const fv_attention *a) {
     uint32_t features = 0;
     if (a->window_left != MAX_EXTENT) features |= FEATURE_WINDOW_LEFT;
     if (a->window_right != MAX_EXTENT) features |= FEATURE_WINDOW_RIGHT;
     if (a->chunk) features |= FEATURE_CHUNK;
     if (a->row_starts.dtype || a->row_ends.dtype) features |= FEATURE_ROW_RANGES;
     if (a->mask.dtype) features |= a->flags & FOVEA_TREE_MASK ? FEATURE_TREE_MASK : FEATURE_MASK;
+    if (a->lists.query_block)
+        features |= a->lists.query_block > 1 ? FEATURE_BLOCK_LISTS : FEATURE_QUERY_LISTS;
 
     if (a->softcap > 0) features |= FEATURE_SOFTCAP;
     if (a->softcap > 0 && cap_is_extreme(a)) features |= FEATURE_EXTREME_CAP;
@@ -208,6 +220,8 @@ static uint32_t find_features(const fv_attention *a) {
     if (a->kv_seqs.k_pages) features |= FEATURE_PAGES;
     if (a->q_v.dtype) features |= FEATURE_LATENT;
     if (!has_simple_cache(a)) features |= FEATURE_SCALED_CACHE;
+    if (args->flags & FOVEA_WHOLE_CACHE) features |= FEATURE_WHOLE_CACHE;
+    if (args->second_cache) features |= FEATURE_SECOND_CACHE;
     if (a->dropout.threshold) features |= FEATURE_DROPOUT;
     return features;
 }
@@ -220,14 +234,48 @@ fovea_status fv_validate_attention(const fovea_attention_args *args, bool planni
     problem->flags = args->flags & BACKEND_FLAGS;
     problem->splits = (int32_t)args->splits;
 
-    TRY(read_tensors(args, planning, problem));
+    list_views lists;
+    TRY(read_tensors(args, planning, problem, &lists));
     TRY(check_types(problem));
     TRY(read_sizes(problem));
     TRY(read_sequences(args, planning, problem));
     TRY(read_visibility(args, problem));
+    TRY(fv_read_lists(&args->key_lists, &lists.entries, &lists.counts, problem));
     TRY(read_scores(args, planning, problem));
     TRY(read_scales(args, planning, problem));
     TRY(read_dropout(args, planning, problem));
-    problem->features = find_features(problem);
-    return FOVEA_OK;
+    problem->features = find_features(args, problem);
+    return args->flags & FOVEA_WHOLE_CACHE ? fv_check_whole_cache(problem) : FOVEA_OK;
+}
+
+fovea_status fv_validate_second_cache(const fovea_attention_args *args, const fv_attention *first,
+                                      const fovea_second_cache *cache, bool planning, fv_attention *second) {
+    const uint32_t shared_flags = FOVEA_HAS_SCALE | (BACKEND_FLAGS & ~(FOVEA_TOP_LEFT | FOVEA_TREE_MASK));
+    TRY(fv_check_flags("a second cache", cache->flags, FOVEA_WHOLE_CACHE));
+    if (first->features & FEATURE_DROPOUT) return fv_fail(FOVEA_UNSUPPORTED, "it excludes dropout");
+    REQUIRE(!cache->k.dtype || cache->k.shape[HEAD] == first->kv_heads,
+            "k.shape[2] is %" PRId64 "; it must be the first cache's %d KV heads", cache->k.shape[HEAD],
+            first->kv_heads);
+    REQUIRE(!cache->v.dtype || cache->v.shape[CHANNEL] == first->dim_v,
+            "v.shape[3] is %" PRId64 "; it must be the first cache's %d channels", cache->v.shape[CHANNEL],
+            first->dim_v);
+    fovea_attention_args alone = {.flags = (args->flags & shared_flags) | cache->flags,
+                                  .q = args->q,
+                                  .k = cache->k,
+                                  .v = cache->v,
+                                  .out = args->out,
+                                  .lse = args->lse,
+                                  .row_max = args->row_max,
+                                  .batch = args->batch,
+                                  .q_seqs = args->q_seqs,
+                                  .kv_seqs = cache->kv_seqs,
+                                  .scale = args->scale,
+                                  .softcap = args->softcap,
+                                  .q_v = args->q_v,
+                                  .out_scale = args->out_scale,
+                                  .splits = args->splits,
+                                  .k_row_scales = cache->k_row_scales,
+                                  .v_row_scales = cache->v_row_scales,
+                                  .key_lists = cache->key_lists};
+    return fv_validate_attention(&alone, planning, second);
 }

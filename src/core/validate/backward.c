@@ -10,14 +10,15 @@ static const char *find_inference_option(const fovea_attention_args *forward, co
     if (!has_type(&a->out, TYPES_WIDE)) return "an 8-bit out";
     if (forward->kv_seqs.pages.k) return "kv_seqs.pages";
     if (a->kv_seqs.slots) return "kv_seqs.slots";
+    if (a->features & FEATURE_WHOLE_CACHE) return "FOVEA_WHOLE_CACHE";
+    if (forward->second_cache) return "second_cache";
     if (a->q_v.dtype) return "q_v";
     if (a->out_scale.data || a->out_scale.value != 1) return "out_scale";
     return forward->append ? "append" : NULL;
 }
 
 static fovea_status read_forward(const fovea_attention_args *forward, bool planning, fv_attention *a) {
-    fovea_status status = fv_validate_attention(forward, planning, a);
-    if (status != FOVEA_OK) return fv_fail(status, "forward: %s", fovea_last_error());
+    TRY(fv_name_failure("forward", fv_validate_attention(forward, planning, a)));
     const char *option = find_inference_option(forward, a);
     if (option) return fv_fail(FOVEA_UNSUPPORTED, "forward has %s, for which there are no gradients", option);
     REQUIRE(a->lse.dtype,

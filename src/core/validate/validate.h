@@ -5,8 +5,12 @@
 
 #include "core/problem.h"
 
-/* Covers everything but args->append. */
+/* Covers everything but what args->append and args->second_cache point at. */
 fovea_status fv_validate_attention(const fovea_attention_args *args, bool planning, fv_attention *problem);
+/* The problem of the same queries and outputs on the second cache alone, without the sinks. `first` came from
+ * `args`, and `cache` is args->second_cache in this version's layout. */
+fovea_status fv_validate_second_cache(const fovea_attention_args *args, const fv_attention *first,
+                                      const fovea_second_cache *cache, bool planning, fv_attention *second);
 /* `forward` is args->forward, in this version's layout. */
 fovea_status fv_validate_backward(const fovea_backward_args *args, const fovea_attention_args *forward,
                                   bool planning, fv_backward *problem);

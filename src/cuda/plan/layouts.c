@@ -40,7 +40,7 @@ uint32_t fv_unloadable_operands(const fv_attention *a) {
 
 bool fv_keys_are_cached(const fv_attention *a) {
     const fv_sequences *kv = &a->kv_seqs, *q = &a->q_seqs;
-    if (kv->k_pages || kv->slots) return true;
+    if (kv->k_pages || kv->slots || a->features & FEATURE_WHOLE_CACHE) return true;
     /* Key lengths alone describe a dense cache and a padded batch alike. Only the queries tell them apart. */
     bool is_serving_step = q->offsets || q->capacity <= DECODE_ROWS;
     return kv->lengths && !kv->offsets && !q->lengths && is_serving_step;

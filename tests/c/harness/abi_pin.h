@@ -83,7 +83,24 @@ AT(fovea_append_args, q_seqs, 1584);
 AT(fovea_append_args, k_row_scales, 1680);
 AT(fovea_append_args, v_row_scales, 1840);
 
-SIZE(fovea_attention_args, 2672);
+SIZE(fovea_key_lists, 352);
+AT(fovea_key_lists, entries, 0);
+AT(fovea_key_lists, counts, 160);
+AT(fovea_key_lists, query_block, 320);
+AT(fovea_key_lists, key_block, 328);
+AT(fovea_key_lists, reserved, 336);
+
+SIZE(fovea_second_cache, 1096);
+AT(fovea_second_cache, size, 0);
+AT(fovea_second_cache, flags, 4);
+AT(fovea_second_cache, k, 8);
+AT(fovea_second_cache, v, 168);
+AT(fovea_second_cache, k_row_scales, 328);
+AT(fovea_second_cache, v_row_scales, 488);
+AT(fovea_second_cache, kv_seqs, 648);
+AT(fovea_second_cache, key_lists, 744);
+
+SIZE(fovea_attention_args, 3032);
 AT(fovea_attention_args, size, 0);
 AT(fovea_attention_args, flags, 4);
 AT(fovea_attention_args, on, 8);
@@ -117,6 +134,8 @@ AT(fovea_attention_args, dropout_offset, 2336);
 AT(fovea_attention_args, dropout_state, 2344);
 AT(fovea_attention_args, k_row_scales, 2352);
 AT(fovea_attention_args, v_row_scales, 2512);
+AT(fovea_attention_args, key_lists, 2672);
+AT(fovea_attention_args, second_cache, 3024);
 
 SIZE(fovea_backward_args, 1056);
 AT(fovea_backward_args, size, 0);
@@ -207,6 +226,7 @@ VALUE(FOVEA_ROTARY_INTERLEAVED, 1024);
 VALUE(FOVEA_ROTARY_FIXED_QUERY, 2048);
 VALUE(FOVEA_HADAMARD, 4096);
 VALUE(FOVEA_EXACT_EXP, 8192);
+VALUE(FOVEA_WHOLE_CACHE, 16384);
 VALUE(FOVEA_PACKED_SCALE, -1);
 VALUE(FOVEA_OPERAND_Q, 1);
 VALUE(FOVEA_OPERAND_K, 2);
