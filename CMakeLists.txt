@@ -14,6 +14,7 @@ set(FOVEA_KERNELS "" CACHE STRING "Build only some GPU kernels: a regular expres
 option(FOVEA_OTHER_SOURCES "Also build every kernel of the sources in which FOVEA_KERNELS matches none" OFF)
 set(FOVEA_SIMULATED_ONLY "" CACHE STRING "A regular expression on the kernels to build for the simulator alone")
 option(FOVEA_OPENMP "Run the CPU back end on several threads by default: the program's OpenMP's, or its own" ON)
+set(FOVEA_GGML "" CACHE PATH "The source of a ggml to build a back end for, such as llama.cpp/ggml")
 option(FOVEA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FOVEA_WERROR "Treat warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
@@ -70,6 +71,10 @@ add_executable(fovea_cli ${cli_sources})
 target_link_libraries(fovea_cli PRIVATE fovea fovea_reference fovea_options)
 target_link_options(fovea_cli PRIVATE LINKER:--enable-new-dtags) # LD_LIBRARY_PATH can substitute the simulator
 set_target_properties(fovea_cli PROPERTIES OUTPUT_NAME fovea)
+
+if(FOVEA_GGML)
+    add_subdirectory(ggml)
+endif()
 
 if(FOVEA_INSTALL)
     include(cmake/install.cmake)

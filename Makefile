@@ -23,7 +23,7 @@ CMAKE := $(shell $(CMAKE_IS_RECENT) && command -v cmake || echo $(VENV)/bin/cmak
 CLANG_FORMAT ?= $(or $(shell command -v clang-format-14),clang-format)
 CLANG_TIDY ?= $(or $(shell command -v clang-tidy-14),clang-tidy)
 
-C_FILES = $(shell find cli examples include python reference src tests -name target -prune -o -name '*.[ch]' -print)
+C_FILES = $(shell find cli examples ggml include python reference src tests -name target -prune -o -name '*.[ch]' -print)
 CONFIGURE = $(CMAKE) -S . -DFOVEA_TESTS=ON $(CMAKE_FLAGS)
 MAKEFLAGS += --no-print-directory
 
