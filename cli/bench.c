@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "keys.h"
 #include "problem.h"
 
 enum {
@@ -49,56 +50,21 @@ static timing median_round(const problem *p) {
     return rounds[ROUNDS / 2];
 }
 
-typedef struct {
-    int64_t begin, end; /* end >= begin */
-} key_range;
-
-static int64_t smaller(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-
-static int64_t larger(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
-
-static key_range visible_keys(const options *o, int64_t sequence, int64_t query) {
-    int64_t position = query + key_count(o, sequence) - o->queries;
-    int64_t begin = 0, end = key_count(o, sequence);
-    if (o->causal) end = smaller(end, position + 1);
-    if (o->window_left != UNSET) begin = larger(begin, position - o->window_left);
-    if (o->window_right != UNSET) end = smaller(end, position + o->window_right + 1);
-    if (o->chunk) {
-        int64_t first = position / o->chunk * o->chunk;
-        begin = larger(begin, first);
-        end = position < 0 ? 0 : smaller(end, first + o->chunk);
-    }
-    return (key_range){begin, larger(begin, end)};
-}
-
 /* The least that any kernel must do: two products per visible pair, or five going backward, and each needed
  * byte moved once. The backward pass moves each tensor and its gradient. */
-static work count_work(const options *o) {
-    double pairs = 0, keys_read = 0;
-    for (int32_t sequence = 0; sequence < o->batch; sequence++) {
-        int64_t read_up_to = 0;
-        for (int32_t query = 0; query < o->queries; query++) {
-            key_range keys = visible_keys(o, sequence, query);
-            if (keys.begin == keys.end) continue;
-            pairs += (double)(keys.end - keys.begin);
-            keys_read += (double)(keys.end - larger(keys.begin, read_up_to));
-            read_up_to = keys.end;
-        }
-    }
+static work count_work(const problem *p) {
+    const options *o = &p->options;
+    key_totals seen = count_visible(o, &p->host.forward);
     double query_bits = (double)o->dim * type_bits(o->dtype) + (double)o->dim_v * type_bits(o->out_dtype);
     double key_bits = (double)(o->dim + (o->latent ? 0 : o->dim_v)) * type_bits(o->kv_dtype);
-    double bytes = (query_bits * o->batch * o->queries * o->heads + key_bits * keys_read * o->kv_heads) / 8;
+    double bytes = (query_bits * o->batch * o->queries * o->heads + key_bits * seen.rows) / 8;
     double channels = o->backward ? 3 * o->dim + 2 * o->dim_v : o->dim + o->dim_v;
-    return (work){2 * pairs * o->heads * channels, o->backward ? 2 * bytes : bytes};
+    return (work){2 * seen.pairs * channels, o->backward ? 2 * bytes : bytes};
 }
 
 static void print_timing(const problem *p) {
     timing t = median_round(p);
-    work w = count_work(&p->options);
+    work w = count_work(p);
     printf("time     %.1f us, %.4g TFLOP/s, %.4g GB/s\n", t.call * 1e6, w.flop / t.call * 1e-12,
            w.bytes / t.call * 1e-9);
     if (p->options.device != FOVEA_CPU) printf("host     %.1f us per call\n", t.host * 1e6);

@@ -43,6 +43,11 @@ static const flag flags[] = {
     {"--ragged", SWITCH, AT(ragged), "key lengths fall evenly from --keys towards 0 over the batch"},
     {"--page", POSITIVE, AT(page), "keep K and V in shuffled pages of N tokens"},
     {"--latent", SWITCH, AT(latent), "V is the first --dim-v channels of K, as in MLA"},
+    {"--list", POSITIVE, AT(list), "key lists of N random entries"},
+    {"--query-block", POSITIVE, AT(query_block), "queries that share a list (1)"},
+    {"--key-block", POSITIVE, AT(key_block), "keys that an entry names (1)"},
+    {"--list-heads", POSITIVE, AT(list_heads), "heads that have a list of their own (the KV heads)"},
+    {"--whole-cache", SWITCH, AT(whole_cache), "entries name rows of the whole cache"},
     {"--splits", POSITIVE, AT(splits), "cut the keys into N parts (the library chooses)"},
     {"--invariant", SWITCH, AT(invariant), "batch-invariant mode"},
     {"--portable", SWITCH, AT(portable), "GPU: use the kernels that serve every architecture"},
@@ -109,6 +114,9 @@ static void fill_defaults(options *o) {
     if (!o->queries) o->queries = o->keys;
     if (!o->kv_heads) o->kv_heads = o->heads;
     if (!o->dim_v) o->dim_v = o->dim;
+    if (!o->query_block) o->query_block = 1;
+    if (!o->key_block) o->key_block = 1;
+    if (!o->list_heads) o->list_heads = o->kv_heads;
     if (!o->kv_dtype) o->kv_dtype = o->dtype;
     if (!o->out_dtype) o->out_dtype = o->dtype <= FOVEA_BF16 ? o->dtype : FOVEA_BF16;
 }
@@ -133,6 +141,8 @@ options parse_options(int count, char **words) {
             store(&o, f, equals ? equals + 1 : words[i]);
         }
     }
+    if (!o.list && (o.query_block || o.key_block || o.list_heads || o.whole_cache))
+        quit(EXIT_USAGE, "--query-block, --key-block, --list-heads and --whole-cache need --list");
     fill_defaults(&o);
     if (o.out_dtype > FOVEA_BF16) quit(EXIT_USAGE, "--out-dtype must be f32, f16 or bf16");
     if (o.latent && o.dim_v > o.dim) quit(EXIT_USAGE, "--latent needs a --dim-v no larger than --dim");

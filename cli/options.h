@@ -12,8 +12,9 @@ typedef struct {
     int32_t dtype, kv_dtype, out_dtype;
     int32_t window_left, window_right; /* UNSET when unbounded */
     int32_t chunk, page, splits, threads;
+    int32_t list, query_block, key_block, list_heads; /* `list` is 0 without key lists */
     float softcap, dropout;
-    bool backward, causal, alibi, sinks, ragged, latent, invariant, portable;
+    bool backward, causal, alibi, sinks, ragged, latent, whole_cache, invariant, portable;
 } options;
 
 /* Fills in the defaults too. Exits on a mistake. */

@@ -3,14 +3,11 @@
 
 #include <string.h>
 
+#include "keys.h"
 #include "reference/random.h"
 
 enum { LONGEST_PERIOD = 1048573 }; /* a prime, so that no two nearby rows are the same */
 #define I8_SCALE (1.0f / 32)       /* what one step of an i8 stands for */
-
-int64_t key_count(const options *o, int64_t sequence) {
-    return o->ragged ? o->keys - o->keys * sequence / o->batch : o->keys;
-}
 
 /* ---- Memory ---- */
 
@@ -67,7 +64,8 @@ static fovea_tensor shaped(int32_t dtype, int64_t batch, int64_t tokens, int64_t
 static uint32_t flags_of(const options *o) {
     return (o->causal ? FOVEA_CAUSAL : 0) | (o->window_left != UNSET ? FOVEA_HAS_WINDOW_LEFT : 0) |
            (o->window_right != UNSET ? FOVEA_HAS_WINDOW_RIGHT : 0) |
-           (o->invariant ? FOVEA_BATCH_INVARIANT : 0) | (o->portable ? FOVEA_PORTABLE : 0);
+           (o->invariant ? FOVEA_BATCH_INVARIANT : 0) | (o->portable ? FOVEA_PORTABLE : 0) |
+           (o->whole_cache ? FOVEA_WHOLE_CACHE : 0);
 }
 
 /* The arguments without their memory. Planning only notes which arrays are given, so a stand-in does. */
@@ -91,6 +89,14 @@ static fovea_attention_args outline(const options *o) {
     args.v.shape[3] = o->dim_v;
     if (o->backward) args.lse = shaped(FOVEA_F32, o->batch, o->queries, o->heads, 1);
     if (o->alibi) args.alibi_slopes = shaped(FOVEA_F32, 1, 1, o->heads, 1);
+    if (o->list) {
+        int64_t lists = ((int64_t)o->queries + o->query_block - 1) / o->query_block;
+        args.key_lists =
+            (fovea_key_lists){.entries = shaped(FOVEA_I32, o->batch, lists, o->list_heads, o->list),
+                              .query_block = o->query_block,
+                              .key_block = o->key_block};
+    }
+    if (o->whole_cache) return args;
     if (o->ragged || o->page) args.kv_seqs.lengths = some_integers;
     if (o->page)
         args.kv_seqs.pages = (fovea_page_table){.k = some_integers, .rows = o->batch, .columns = columns};
@@ -113,7 +119,12 @@ static void lay_out_sequences(problem *p) {
         for (int32_t b = 0; b < o->batch; b++) lengths[b] = (int32_t)key_count(o, b);
         seqs->lengths = lengths;
     }
-    if (o->page) {
+    if (o->list) {
+        fovea_tensor *entries = &p->host.forward.key_lists.entries;
+        entries->data = new_block(p, tensor_bytes(entries));
+        fill_lists(o, &p->host.forward);
+    }
+    if (seqs->pages.k) {
         int64_t count = p->host.forward.k.shape[0];
         int32_t *pages = new_block(p, count * sizeof *pages);
         for (int32_t i = 0; i < count; i++) {
@@ -161,8 +172,9 @@ static void upload(problem *p) {
     fovea_attention_args *a = &p->device.forward;
     fovea_backward_args *b = &p->device.backward;
     b->forward = a;
-    fovea_tensor *tensors[] = {&a->q,     &a->k,  &a->v,  &a->out, &a->lse, &a->alibi_slopes,
-                               &b->d_out, &b->dq, &b->dk, &b->dv};
+    fovea_tensor *tensors[] = {
+        &a->q,     &a->k,  &a->v,  &a->out, &a->lse, &a->alibi_slopes, &a->key_lists.entries,
+        &b->d_out, &b->dq, &b->dk, &b->dv};
     for (size_t i = 0; i < COUNT_OF(tensors); i++) tensors[i]->data = transfer(p, tensors[i]->data, true);
     a->kv_seqs.lengths = transfer(p, a->kv_seqs.lengths, true);
     a->kv_seqs.pages.k = transfer(p, a->kv_seqs.pages.k, true);

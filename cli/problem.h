@@ -36,6 +36,4 @@ void run_problem(const problem *p);
  * about `budget` multiplications. */
 verdict run_and_judge(const problem *p, double budget);
 
-int64_t key_count(const options *o, int64_t sequence);
-
 #endif

@@ -9,40 +9,87 @@ int64_t sequence_count(const fovea_attention_args *args) {
     return args->q_seqs.offsets ? args->batch : args->q.shape[0];
 }
 
+static double count_pairs(const fovea_attention_args *a) {
+    const fovea_key_lists *lists = &a->key_lists;
+    double pairs = 0, listed = (double)lists->entries.shape[3] * fmax((double)lists->key_block, 1);
+    for (int64_t b = 0; b < sequence_count(a); b++) {
+        double queries = (double)sequence_length(&a->q, &a->q_seqs, b), keys = (double)count_keys(a, b);
+        pairs += queries * (a->flags & FOVEA_WHOLE_CACHE ? fmin(keys, queries * listed) : keys);
+    }
+    return pairs;
+}
+
 double attention_work(const fovea_attention_args *a) {
-    double pairs = 0;
-    for (int64_t b = 0; b < sequence_count(a); b++)
-        pairs +=
-            (double)sequence_length(&a->q, &a->q_seqs, b) * (double)sequence_length(&a->k, &a->kv_seqs, b);
+    double pairs = count_pairs(a);
+    if (a->second_cache) {
+        fovea_attention_args second = on_second_cache(a);
+        pairs += count_pairs(&second);
+    }
     return 1 + pairs * (double)(a->q.shape[2] * (a->q.shape[3] + a->v.shape[3]));
 }
 
-static void read_token(const fovea_tensor *t, const fovea_sequences *seqs, const int32_t *pages,
-                       int64_t sequence, int64_t token, int64_t head, double *values) {
-    place at = locate(t, seqs, pages, sequence, token, head);
+static void read_token(const fovea_tensor *t, place at, int64_t sequence, int64_t token, double *values) {
     if (at.entry < 0) return;
     get_row(t, at, values);
-    double factor = scale_factor(&t->scale, t->shape[2], sequence, token, head);
+    double factor = scale_factor(&t->scale, t->shape[2], sequence, token, at.head);
     for (int64_t c = 0; c < t->shape[3]; c++) values[c] *= factor;
 }
 
-reference_keys gather_keys(const fovea_attention_args *a, int64_t sequence, int64_t kv_head) {
-    const fovea_sequences *seqs = &a->kv_seqs;
-    int64_t keys = sequence_length(&a->k, seqs, sequence), dim = a->k.shape[3], dim_v = a->v.shape[3];
-    double *k = allocate_host(keys * dim, sizeof *k), *v = allocate_host(keys * dim_v, sizeof *v);
-#pragma omp parallel for if (keys * (dim + dim_v) >= WORTH_THREADS)
-    for (int64_t j = 0; j < keys; j++) {
-        read_token(&a->k, seqs, seqs->pages.k, sequence, j, kv_head, k + j * dim);
-        read_token(&a->v, seqs, v_pages(seqs), sequence, j, kv_head, v + j * dim_v);
-    }
+static void keep_named_rows(reference_keys *keys) {
+    bool *named = find_named_keys(keys->args, keys->sequence);
+    int64_t kept = 0;
+    keys->cache_rows = allocate_host(keys->keys, sizeof *keys->cache_rows);
+    for (int64_t row = 0; row < keys->keys; row++)
+        if (named[row]) keys->cache_rows[kept++] = row;
+    keys->keys = kept;
+    free(named);
+}
+
+/* The number by which lists know row j of `k` and `v`. */
+static int64_t key_number(const reference_keys *keys, int64_t j) {
+    return keys->cache_rows ? keys->cache_rows[j] : j;
+}
+
+static reference_keys gather_cache(const fovea_attention_args *a, int64_t sequence, int64_t kv_head) {
+    int64_t dim = a->k.shape[3], dim_v = a->v.shape[3];
     bool has_scale = a->flags & FOVEA_HAS_SCALE || a->scale != 0;
     double scale = has_scale ? a->scale : 1 / sqrt(fmax((double)(dim + (a->q_v.dtype ? dim_v : 0)), 1));
-    return (reference_keys){a, sequence, sequence_length(&a->q, &a->q_seqs, sequence), keys, scale, k, v};
+    reference_keys keys = {a, sequence, sequence_length(&a->q, &a->q_seqs, sequence), count_keys(a, sequence),
+                           scale};
+    if (a->flags & FOVEA_WHOLE_CACHE) keep_named_rows(&keys);
+    keys.k = allocate_host(keys.keys * dim, sizeof *keys.k);
+    keys.v = allocate_host(keys.keys * dim_v, sizeof *keys.v);
+#pragma omp parallel for if (keys.keys * (dim + dim_v) >= WORTH_THREADS)
+    for (int64_t j = 0; j < keys.keys; j++) {
+        int64_t key = key_number(&keys, j);
+        read_token(&a->k, locate_key(a, a->kv_seqs.pages.k, sequence, key, kv_head), sequence, key,
+                   keys.k + j * dim);
+        read_token(&a->v, locate_key(a, v_pages(&a->kv_seqs), sequence, key, kv_head), sequence, key,
+                   keys.v + j * dim_v);
+    }
+    return keys;
+}
+
+reference_keys gather_keys(const fovea_attention_args *a, int64_t sequence, int64_t kv_head) {
+    reference_keys keys = gather_cache(a, sequence, kv_head);
+    if (!a->second_cache) return keys;
+    struct {
+        reference_keys keys;
+        fovea_attention_args args;
+    } *second = allocate_host(1, sizeof *second);
+    second->args = on_second_cache(a);
+    second->keys = gather_cache(&second->args, sequence, kv_head);
+    keys.second = &second->keys;
+    return keys;
 }
 
 void release_keys(reference_keys *keys) {
-    free(keys->k);
-    free(keys->v);
+    for (reference_keys *cache = keys; cache; cache = cache->second) {
+        free(cache->k);
+        free(cache->v);
+        free(cache->cache_rows);
+    }
+    free(keys->second);
 }
 
 static bool has_column(const fovea_tensor *t, int64_t column) {
@@ -74,20 +121,23 @@ static uint64_t dropout_bits(const fovea_attention_args *a, int64_t sequence, in
 
 reference_query read_query(const reference_keys *keys, int64_t query, int64_t head, double *channels) {
     const fovea_attention_args *a = keys->args;
-    read_token(&a->q, &a->q_seqs, NULL, keys->sequence, query, head, channels);
-    if (a->q_v.dtype)
-        read_token(&a->q_v, &a->q_seqs, NULL, keys->sequence, query, head, channels + a->q.shape[3]);
+    place at = locate(&a->q, &a->q_seqs, NULL, keys->sequence, query, head);
+    read_token(&a->q, at, keys->sequence, query, channels);
+    if (a->q_v.dtype) read_token(&a->q_v, at, keys->sequence, query, channels + a->q.shape[3]);
     return (reference_query){
-        .at = locate(&a->q, &a->q_seqs, NULL, keys->sequence, query, head),
+        .at = at,
         .position = a->flags & FOVEA_TOP_LEFT ? query : query + keys->keys - keys->queries,
         .slope = a->alibi_slopes.dtype ? get(&a->alibi_slopes, (place){keys->sequence, 0, head}, 0) : 0,
         .dropout_bits = dropout_bits(a, keys->sequence, query, head),
+        .list = read_list(a, keys->sequence, query, head),
         .q = channels};
 }
 
 reference_score score_key(const reference_keys *keys, const reference_query *query, int64_t key) {
     const fovea_attention_args *a = keys->args;
-    if (!is_visible(keys, query->at, query->position, key)) return (reference_score){-INFINITY, 0};
+    bool allowed = is_visible(keys, query->at, query->position, key);
+    int64_t times = allowed ? times_named(query->list, key_number(keys, key)) : 0;
+    if (!times) return (reference_score){-INFINITY, 0, 0};
     int64_t dim = a->q.shape[3], dim_v = a->v.shape[3];
     double x = dot(query->q, keys->k + key * dim, dim), capped = 0;
     if (a->q_v.dtype) x += dot(query->q + dim, keys->v + key * dim_v, dim_v);
@@ -97,7 +147,8 @@ reference_score score_key(const reference_keys *keys, const reference_query *que
         x = a->softcap * capped;
     }
     x -= query->slope * (double)llabs(query->position - key);
-    return (reference_score){x + (a->bias.dtype ? get(&a->bias, query->at, key) : 0), 1 - capped * capped};
+    return (reference_score){x + (a->bias.dtype ? get(&a->bias, query->at, key) : 0), 1 - capped * capped,
+                             (double)times};
 }
 
 double dropout_factor(const reference_keys *keys, const reference_query *query, int64_t key) {
@@ -108,41 +159,61 @@ double dropout_factor(const reference_keys *keys, const reference_query *query, 
     return number < (uint32_t)(p * UINT32_MAX) ? 0 : 1 / (1 - p);
 }
 
+/* A query, and its score for each key of one cache. */
+typedef struct {
+    const reference_keys *keys;
+    reference_query query;
+    reference_score *scores;
+} scored_cache;
+
+static scored_cache score_cache(const reference_keys *keys, reference_query query, reference_row *row) {
+    scored_cache cache = {keys, query, allocate_host(keys->keys, sizeof *cache.scores)};
+    for (int64_t j = 0; j < keys->keys; j++) {
+        cache.scores[j] = score_key(keys, &query, j);
+        if (cache.scores[j].value != -INFINITY) row->empty = false;
+        if (cache.scores[j].value > row->row_max) row->row_max = cache.scores[j].value;
+    }
+    return cache;
+}
+
+/* Adds the values to row->out with weights of exp(score - top), and those weights to `*sum`. */
+static void add_cache(const scored_cache *cache, double top, reference_row *row, double *sum,
+                      double *squares) {
+    int64_t dim_v = cache->keys->args->v.shape[3];
+    for (int64_t j = 0; j < cache->keys->keys; j++) {
+        if (cache->scores[j].value == -INFINITY) continue;
+        const double *v = cache->keys->v + j * dim_v;
+        double weight = cache->scores[j].times * exp(cache->scores[j].value - top);
+        *sum += weight;
+        weight *= dropout_factor(cache->keys, &cache->query, j);
+        add_scaled(row->out, weight, v, dim_v);
+        if (dim_v < NARROW_HEAD) *squares += weight * weight * dot(v, v, dim_v);
+    }
+}
+
 void attend(const reference_keys *keys, int64_t query, int64_t head, reference_row *row) {
     const fovea_attention_args *a = keys->args;
     int64_t dim_v = a->v.shape[3];
-    double channels[2 * MAX_CHANNELS], *scores = allocate_host(keys->keys, sizeof *scores);
-    reference_query q = read_query(keys, query, head, channels);
-
+    double channels[2 * MAX_CHANNELS], sink = a->sinks ? a->sinks[head] : -INFINITY;
     row->empty = true;
     row->row_max = -INFINITY;
-    for (int64_t j = 0; j < keys->keys; j++) {
-        scores[j] = score_key(keys, &q, j).value;
-        if (scores[j] != -INFINITY) row->empty = false;
-        if (scores[j] > row->row_max) row->row_max = scores[j];
-    }
-    double sink = a->sinks ? a->sinks[head] : -INFINITY;
     row->lse = sink;
     row->typical_norm = 0;
     for (int64_t c = 0; c < dim_v; c++) row->out[c] = 0;
 
+    scored_cache caches[2];
+    int count = 0;
+    for (const reference_keys *cache = keys; cache; cache = cache->second)
+        caches[count++] = score_cache(cache, read_query(cache, query, head, channels), row);
     if (!row->empty) {
         double top = fmax(row->row_max, sink), sum = sink == top ? 1 : exp(sink - top), squares = 0;
-        for (int64_t j = 0; j < keys->keys; j++) {
-            if (scores[j] == -INFINITY) continue;
-            const double *v = keys->v + j * dim_v;
-            double weight = exp(scores[j] - top);
-            sum += weight;
-            weight *= dropout_factor(keys, &q, j);
-            add_scaled(row->out, weight, v, dim_v);
-            if (dim_v < NARROW_HEAD) squares += weight * weight * dot(v, v, dim_v);
-        }
+        for (int i = 0; i < count; i++) add_cache(&caches[i], top, row, &sum, &squares);
         double factor = scale_factor(&a->out_scale, a->q.shape[2], keys->sequence, query, head) / sum;
         for (int64_t c = 0; c < dim_v; c++) row->out[c] *= factor;
         row->typical_norm = sqrt(squares) * factor;
         row->lse = top + log(sum);
     }
-    free(scores);
+    for (int i = 0; i < count; i++) free(caches[i].scores);
 }
 
 void write_attention(const fovea_attention_args *a) {

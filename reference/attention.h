@@ -3,17 +3,21 @@
 #ifndef REFERENCE_ATTENTION_H
 #define REFERENCE_ATTENTION_H
 
-#include "reference/tensors.h"
+#include "reference/lists.h"
 
 /* With fewer channels than this, a row's norm may be close to zero by chance. */
 enum { NARROW_HEAD = 32 };
 
 /* What all query heads of a group read in one sequence. */
-typedef struct {
+typedef struct reference_keys {
     const fovea_attention_args *args;
     int64_t sequence, queries, keys;
     double scale;
     double *k, *v; /* [keys, dim] and [keys, dim_v], times their own scales */
+    /* Of a whole cache only the rows that the sequence names are kept, and this says which. Otherwise null.
+     */
+    int64_t *cache_rows;
+    struct reference_keys *second; /* those of the second cache, or null */
 } reference_keys;
 
 typedef struct {
@@ -21,12 +25,14 @@ typedef struct {
     int64_t position;
     double slope;
     uint64_t dropout_bits;
+    reference_list list;
     const double *q; /* followed by q_v, if there is one */
 } reference_query;
 
 typedef struct {
     double value;     /* -inf for a hidden key */
     double cap_slope; /* the softcap's derivative, or 1 */
+    double times;     /* that the key counts */
 } reference_score;
 
 typedef struct {

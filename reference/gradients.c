@@ -69,7 +69,8 @@ static pair differentiate(const reference_group *g, const backward_query *row, i
     reference_score score = score_key(&g->keys, &row->query, key);
     if (score.value == -INFINITY) return (pair){0};
     int64_t dim_v = a->v.shape[3];
-    double weight = exp(score.value - row->lse), kept = dropout_factor(&g->keys, &row->query, key);
+    double weight = score.times * exp(score.value - row->lse);
+    double kept = dropout_factor(&g->keys, &row->query, key);
     double d_score = weight * (kept * dot(row->d_out, g->keys.v + key * dim_v, dim_v) - row->delta);
     double d_product = d_score * score.cap_slope;
 

@@ -26,6 +26,12 @@ INLINE int32_t most_listed_keys(const fv_lists *lists) {
     return lists->width * lists->key_block;
 }
 
+/* The size that the lists' second axis needs, unless it is broadcast; see find_list_row. */
+INLINE int32_t count_list_rows(const fv_attention *a) {
+    int32_t tokens = a->q_seqs.capacity, block = a->lists.query_block;
+    return a->q_seqs.offsets && block > 1 ? tokens / block + a->batch : ceil_div(tokens, block);
+}
+
 /* Where a query of sequence `index` has its lists: their first two indices. Each packed sequence starts a
  * block of queries, so it may need one list more than its tokens account for. */
 INLINE fv_place find_list_row(const fv_attention *a, int32_t index, fv_sequence s, int32_t query) {

@@ -36,6 +36,13 @@ INLINE const uint8_t *mask_byte(const fv_view *mask, int64_t element) {
     return (const uint8_t *)mask->data + (mask->dtype == FOVEA_BIT ? element >> 3 : element);
 }
 
+/* One column of the mask row at offset `row`, as mask_word has it. */
+INLINE bool mask_allows(const fv_view *mask, int64_t row, int32_t column) {
+    if (column < 0 || column >= mask_columns(mask)) return column < 0;
+    int64_t element = row + column * mask->stride[CHANNEL];
+    return *mask_byte(mask, element) & (mask->dtype == FOVEA_BIT ? 1u << (element & 7) : 0xffu);
+}
+
 /* The next three are the parts of mask_word. None branches on `row` or `first`, so that a warp which
  * votes on the first stays converged through the others. */
 INLINE bool mask_word_is_aligned(const fv_view *mask, int64_t row, int32_t first) {

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "core/rules/sequence.h"
+#include "core/rules/lists.h"
 #include "core/validate/arguments.h"
 
 typedef struct buffer {
@@ -125,14 +125,53 @@ static fovea_status check_blocks(const char *name, const fv_scale *scale, const 
     return FOVEA_OK;
 }
 
+/* `array` has these strides, which may be negative, and `width` adjacent elements at each of its places. */
+static fovea_status fetch_strided(mirror *m, const int32_t **array, const int64_t *stride,
+                                  const int32_t *shape, int32_t width) {
+    int64_t below = 0, above = 0;
+    for (int axis = BATCH; axis <= HEAD; axis++) {
+        below += min_i64(stride[axis] * (shape[axis] - 1), 0);
+        above += max_i64(stride[axis] * (shape[axis] - 1), 0);
+    }
+    if (!*array || !width) return FOVEA_OK;
+    const int32_t *lowest = *array + below;
+    TRY(fetch_i32(m, &lowest, above - below + width));
+    *array = lowest - below;
+    return FOVEA_OK;
+}
+
+static fovea_status fetch_lists(mirror *m, fv_attention *a) {
+    fv_lists *lists = &a->lists;
+    const int32_t shape[] = {a->q.shape[BATCH], count_list_rows(a), a->heads / lists->heads_per_list};
+    TRY(fetch_strided(m, &lists->entries, lists->stride, shape, lists->width));
+    return fetch_strided(m, &lists->counts, lists->count_stride, shape, 1);
+}
+
+/* The pages of the `live` keys that a sequence's lists name. */
+static fovea_status check_listed_pages(const fv_attention *a, int32_t index, fv_sequence s,
+                                       fv_interval live) {
+    for (int32_t query = 0; query < s.q.length; query += a->lists.query_block) {
+        for (int32_t head = 0; head < a->heads; head += a->lists.heads_per_list) {
+            fv_list list = find_list(a, index, s, query, head);
+            for (int32_t i = 0; i < list.count; i++)
+                TRY(check_pages("kv_seqs", &a->kv_seqs, s.kv, named_keys(&a->lists, list.entries[i], live)));
+        }
+    }
+    return FOVEA_OK;
+}
+
+/* No entry or count of a list is wrong, so lists are read only to see which pages are in use. */
 static fovea_status check_attention(mirror *m, fv_attention a) {
+    bool lists_pages = has_lists(&a) && a.kv_seqs.k_pages && !is_empty(&a.out);
+    if (lists_pages) TRY(fetch_lists(m, &a));
     TRY(check_sequences(m, "q_seqs", &a.q_seqs, a.batch));
     TRY(check_sequences(m, "kv_seqs", &a.kv_seqs, a.batch));
     for (int32_t b = 0; b < a.batch; b++) {
         fv_sequence s = find_sequence(&a, b);
         if (!s.q.length) continue;
         fv_interval live = band_union(&a, s, 0, s.q.length - 1);
-        TRY(check_pages("kv_seqs", &a.kv_seqs, s.kv, live));
+        if (lists_pages) TRY(check_listed_pages(&a, b, s, live));
+        if (!has_lists(&a)) TRY(check_pages("kv_seqs", &a.kv_seqs, s.kv, live));
         TRY(check_blocks("q.scale", &a.q_scale, &a.q_seqs, b, s.q.length));
         TRY(check_blocks("out_scale", &a.out_scale, &a.q_seqs, b, s.q.length));
         TRY(check_blocks("k.scale", &a.k_scale, &a.kv_seqs, b, live.end));

@@ -1,6 +1,7 @@
 /* The rules of key lists, and of the whole cache that they may name. */
 #include "core/validate/lists.h"
 
+#include "core/rules/lists.h"
 #include "core/validate/arguments.h"
 
 static fovea_status read_block(const char *name, int64_t given, int32_t *block) {
@@ -13,14 +14,14 @@ static fovea_status read_block(const char *name, int64_t given, int32_t *block) 
 /* Checks the first two axes of the entries or the counts; see find_list_row. */
 static fovea_status check_rows(const char *name, const fv_view *view, const fv_attention *a) {
     int32_t tokens = a->q.shape[TOKEN], block = a->lists.query_block, rows = view->shape[TOKEN];
-    fv_shape_rule rule = {{a->q.shape[BATCH], ceil_div(tokens, block), ANY_SIZE, ANY_SIZE},
+    int32_t needed = count_list_rows(a);
+    fv_shape_rule rule = {{a->q.shape[BATCH], needed, ANY_SIZE, ANY_SIZE},
                           "[batch, ceil(queries / query_block), heads, n]",
                           true};
     if (a->q_seqs.offsets && block > 1) {
-        int64_t needed = (int64_t)a->batch + tokens / block;
         REQUIRE(rows == 1 || rows >= needed,
-                "%s.shape[1] is %d; %d packed sequences of %d queries in all, in blocks of %d, need %" PRId64,
-                name, rows, a->batch, tokens, block, needed);
+                "%s.shape[1] is %d; %d packed sequences of %d queries in all, in blocks of %d, need %d", name,
+                rows, a->batch, tokens, block, needed);
         rule.size[TOKEN] = ANY_SIZE;
     }
     return fv_check_shape(name, view, rule);

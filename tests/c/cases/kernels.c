@@ -76,6 +76,17 @@ static problem from_catalogue(int index) {
     return p;
 }
 
+/* A row that serves key lists also gets problems with each of these. */
+static const list_options list_kinds[] = {{128, 128, 3, EACH_HEAD},    {64, 64, 4, EACH_HEAD},
+                                          {128, 128, 3, EACH_KV_HEAD}, {64, 64, 4, EACH_KV_HEAD},
+                                          {1, 1, 150, ALL_HEADS},      {1, 64, 3, EACH_KV_HEAD}};
+
+static problem with_lists(problem p, int kind) {
+    p.lists = list_kinds[kind];
+    p.lists.bad_share = p.lists.repeated_share = 10;
+    return p;
+}
+
 /* The kernel that make_attention's arguments would plan, without building their arrays. */
 static const char *planned_kernel(const problem *p) {
     static _Alignas(256) float memory[1];
@@ -101,6 +112,14 @@ static const char *planned_kernel(const problem *p) {
     if (p->bias.dtype) a.bias = fovea_contiguous(NULL, p->bias.dtype, 1, p->queries.length, 1, keys);
     if (p->k.scale)
         a.k.scale = a.v.scale = (fovea_scale){memory, 1, p->k.block, {1, keys / p->k.block + 1, 1}, {0, 1}};
+    if (p->lists.key_block) {
+        const list_options *o = &p->lists;
+        int heads = o->heads == EACH_HEAD ? p->heads : o->heads == EACH_KV_HEAD ? p->kv_heads : 1;
+        a.key_lists =
+            (fovea_key_lists){fovea_contiguous(NULL, FOVEA_I32, 1,
+                                               ceil_div(p->queries.length, o->query_block), heads, o->width),
+                              .query_block = o->query_block, .key_block = o->key_block};
+    }
     const int32_t *given = (const int32_t *)memory;
     if (page) a.kv_seqs = (fovea_sequences){.lengths = given, .pages = {given, .rows = 1, .columns = pages}};
     fovea_plan plan = {.size = sizeof plan};
@@ -133,25 +152,48 @@ static void give_up_on(const fv_variant *row) {
     skip("no problem plans it on this device");
 }
 
-static void run_forward_kernel(const fv_variant *row, int runs) {
-    const char *kernel = row->name;
+static void check_planned(const problem *p, const fv_variant *row) {
+    fovea_attention_args a = make_attention(p), d = attention_on_device(&a);
+    fovea_plan plan = {.size = sizeof plan};
+    if (EXPECT_OK(fovea_attention_plan(&d, &plan)) && EXPECT(!strcmp(plan.kernel, row->name)))
+        check_attention(&a);
+}
+
+/* This and the next return whether any problem plans the row. */
+static bool run_without_lists(const fv_variant *row, int runs) {
     const char *const *kernels = catalogue_kernels();
     int *served = new_scratch(CATALOGUE * sizeof(int)), count = 0;
     /* A larger shape is used only where the time allows it, or no smaller one will do. */
     for (int i = 0; i < CATALOGUE && (!count || i % PER_SHAPE || i / PER_SHAPE < by_size(6, 6, 8)); i++)
-        if (!strcmp(kernels[i], kernel)) served[count++] = i;
-    if (!count) {
-        give_up_on(row);
-        return;
-    }
-    if (served[0] / PER_SHAPE == COUNT_OF(shapes) - 1 && !needs_sizes(GPU_SIZES)) return;
+        if (!strcmp(kernels[i], row->name)) served[count++] = i;
+    if (!count || (served[0] / PER_SHAPE == COUNT_OF(shapes) - 1 && !needs_sizes(GPU_SIZES))) return count;
     for (int run = 0; run < runs && !case_is_decided(); run++) {
         problem p = from_catalogue(served[draw(0, count - 1)]);
-        fovea_attention_args a = make_attention(&p), d = attention_on_device(&a);
-        fovea_plan plan = {.size = sizeof plan};
-        if (EXPECT_OK(fovea_attention_plan(&d, &plan)) && EXPECT(!strcmp(plan.kernel, kernel)))
-            check_attention(&a);
+        check_planned(&p, row);
     }
+    return true;
+}
+
+/* Planning the whole catalogue with every kind of list would take too long, so problems are drawn from it,
+ * each with a quarter of the options. */
+static bool run_with_lists(const fv_variant *row, int runs) {
+    enum { TRIES = 200000, MOST_SHAPES = 8 };
+    int found = 0;
+    for (int i = 0; i < TRIES && found < runs && !case_is_decided(); i++) {
+        int shapes_in_use = i < TRIES / 2 ? by_size(6, 6, MOST_SHAPES) : MOST_SHAPES;
+        problem p = from_catalogue(draw(0, PER_SHAPE * shapes_in_use - 1) & ~draw(0, OPTION_SETS - 1));
+        p = with_lists(p, draw(0, COUNT_OF(list_kinds) - 1));
+        if (strcmp(planned_kernel(&p), row->name) != 0) continue;
+        check_planned(&p, row);
+        found++;
+    }
+    return found;
+}
+
+static void run_forward_kernel(const fv_variant *row, int runs) {
+    bool ran = run_without_lists(row, runs);
+    if (row->features & LIST_FEATURES) ran |= run_with_lists(row, runs);
+    if (!ran) give_up_on(row);
 }
 
 /* With every option that the row serves, which no leaner row does. */
@@ -176,17 +218,27 @@ static problem widest_problem(const fv_variant *row) {
     return p;
 }
 
-/* A plan names only the kernel that holds keys. The others are chosen by the same rule. */
-static void run_backward_kernel(const fv_variant *row) {
-    problem p = widest_problem(row);
-    fovea_backward_args b = make_backward(&p), d = backward_on_device(&b);
+/* Returns whether the problem plans the row. A plan names only the kernel that holds keys; the others are
+ * chosen by the same rule. */
+static bool run_if_planned(const problem *p, const fv_variant *row) {
+    fovea_backward_args b = make_backward(p), d = backward_on_device(&b);
     fovea_plan plan = {.size = sizeof plan};
     bool is_named = row->pass == PASS_BACKWARD || row->pass == PASS_BACKWARD_KEYS;
     if (!is_built_for(row, architecture()) || fovea_attention_backward_plan(&d, &plan) != FOVEA_OK ||
         (is_named && strcmp(plan.kernel, row->name) != 0))
-        give_up_on(row);
-    else
-        check_backward(&b);
+        return false;
+    check_backward(&b);
+    return true;
+}
+
+static void run_backward_kernel(const fv_variant *row) {
+    problem p = widest_problem(row);
+    bool ran = run_if_planned(&p, row), ran_lists = false;
+    for (int kind = 0; row->features & LIST_FEATURES && kind < COUNT_OF(list_kinds) && !ran_lists; kind++) {
+        problem listed = with_lists(p, kind);
+        ran_lists = run_if_planned(&listed, row);
+    }
+    if (!ran && !ran_lists) give_up_on(row);
 }
 
 static bool is_built(const fv_variant *row) {

@@ -312,6 +312,72 @@ static void draw_everything(problem *p) {
     if (one_in(8) && !is_8_bit(p->q.dtype)) p->dropout = 0.2;
 }
 
+/* ---- Key lists ---- */
+
+/* Call it once the keys are known. */
+static void draw_lists_of(problem *p, int query_block, int key_block) {
+    list_options *o = &p->lists;
+    int longest = 0;
+    for (int b = 0; b < p->batch; b++)
+        if (side_length(&p->keys, b) > longest) longest = side_length(&p->keys, b);
+    int blocks = longest / key_block + 1;
+    *o = (list_options){query_block, key_block};
+    o->width = one_in(4) ? draw_length(blocks + 2) : draw(blocks / 8 + 1, blocks / 2 + 2);
+    o->heads = draw(ALL_HEADS, EACH_HEAD);
+    o->order = ONE_OF(DENSE, DENSE, HEADS_FIRST, GAPPED, MISALIGNED, REVERSED);
+    o->counts = one_in(2);
+    o->broadcast = one_in(5) ? draw(1, OVER_BATCH | OVER_QUERIES) : 0;
+    o->counts_broadcast = one_in(3) ? draw(1, OVER_BATCH | OVER_QUERIES | OVER_HEADS) : 0;
+    o->bad_share = ONE_OF(0, 0, 10, 60);
+    o->repeated_share = ONE_OF(0, 0, 20);
+}
+
+static void draw_any_lists(problem *p) {
+    int query_block = ONE_OF(1, 1, 2, 16, 50, 64, 128, 256);
+    draw_lists_of(p, query_block, ONE_OF(1, 1, 3, 16, 64, 100, 128, 256));
+}
+
+static void draw_block_lists(problem *p) {
+    p->dim = ONE_OF(64, 128, 128);
+    p->keys = draw_side(p->batch, by_size(600, 900, 3000), p->keys.form);
+    if (one_in(2)) { /* as in video models */
+        p->flags &= ~(uint32_t)(FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT | FOVEA_HAS_WINDOW_RIGHT);
+        p->window_left = p->window_right = 0;
+    }
+    if (one_in(6)) draw_masks(p);
+    if (one_in(6)) draw_scores(p);
+    int query_block = ONE_OF(64, 128);
+    draw_lists_of(p, query_block, one_in(4) ? 192 - query_block : query_block);
+}
+
+/* Takes away all that needs a key's position. */
+static void make_whole_cache(problem *p) {
+    int rows = draw(1, by_size(700, 1500, 6000));
+    p->keys = (side){rows, .page_size = ONE_OF(0, 1, 3, 64, 64)};
+    p->flags &= FOVEA_CHECK | FOVEA_HAS_SCALE | FOVEA_KEEP_PADDING | FOVEA_BATCH_INVARIANT;
+    p->flags |= FOVEA_WHOLE_CACHE;
+    p->window_left = p->window_right = p->chunk = 0;
+    p->ranges = NO_RANGES;
+    p->mask.dtype = p->bias.dtype = 0;
+    p->alibi = false;
+    if (p->k.scale == BLOCK_SCALE) p->k.scale = HEAD_SCALE;
+    if (p->v.scale == BLOCK_SCALE) p->v.scale = HEAD_SCALE;
+}
+
+static void draw_top_k(problem *p) {
+    one_in(3) ? draw_latent(p) : draw_serving(p);
+    if (one_in(4)) draw_fp8_cache(p);
+    if (one_in(4)) draw_scores(p);
+    if (one_in(3)) make_whole_cache(p);
+    draw_lists_of(p, 1, ONE_OF(1, 1, 1, 4, 64));
+    if (!one_in(6)) p->lists.heads = draw(ALL_HEADS, EACH_KV_HEAD);
+}
+
+static void draw_everything_listed(problem *p) {
+    draw_everything(p);
+    draw_any_lists(p);
+}
+
 /* ---- Training ---- */
 
 static void draw_dropout(problem *p) {
@@ -340,6 +406,11 @@ static void draw_all_training(problem *p) {
     if (p->mask.dtype && one_in(4)) p->flags |= FOVEA_TREE_MASK;
 }
 
+static void draw_listed_training(problem *p) {
+    draw_all_training(p);
+    draw_any_lists(p);
+}
+
 typedef struct {
     const char *name;
     void (*draw)(problem *);
@@ -348,9 +419,16 @@ typedef struct {
 
 static void backward_cases(void) {
     static const random_group groups[] = {
-        {"core", draw_nothing, 24},    {"masks", draw_masks, 24},       {"scores", draw_scores, 24},
-        {"dropout", draw_dropout, 10}, {"layouts", draw_gradients, 16}, {"dims", draw_dims, 16},
-        {"f32", draw_f32, 6},          {"all", draw_all_training, 30},
+        {"core", draw_nothing, 24},
+        {"masks", draw_masks, 24},
+        {"scores", draw_scores, 24},
+        {"dropout", draw_dropout, 10},
+        {"layouts", draw_gradients, 16},
+        {"dims", draw_dims, 16},
+        {"f32", draw_f32, 6},
+        {"all", draw_all_training, 30},
+        {"lists/blocks", draw_block_lists, 12},
+        {"lists/all", draw_listed_training, 14},
     };
     for (int g = 0; g < COUNT_OF(groups); g++) {
         for (int i = 0; i < groups[g].count * by_size(1, 2, 4); i++) {
@@ -388,6 +466,9 @@ void random_cases(void) {
         {"8bit/serving", draw_8_bit_serving, 12},
         {"8bit/scores", draw_8_bit_scores, 12},
         {"all", draw_everything, 40},
+        {"lists/blocks", draw_block_lists, 16},
+        {"lists/top-k", draw_top_k, 24},
+        {"lists/all", draw_everything_listed, 24},
     };
     for (int g = 0; g < COUNT_OF(groups); g++) {
         for (int i = 0; i < groups[g].count * by_size(1, 2, 3); i++) {

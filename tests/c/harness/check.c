@@ -8,6 +8,21 @@
 
 /* ---- Running ---- */
 
+static fovea_key_lists lists_on_device(fovea_key_lists lists) {
+    lists.entries = tensor_on_device(lists.entries);
+    lists.counts = tensor_on_device(lists.counts);
+    return lists;
+}
+
+static const fovea_second_cache *second_cache_on_device(const fovea_second_cache *given) {
+    fovea_second_cache *cache = memcpy(new_scratch(sizeof *cache), given, sizeof *cache);
+    fovea_tensor *tensors[] = {&cache->k, &cache->v, &cache->k_row_scales, &cache->v_row_scales};
+    for (int i = 0; i < COUNT_OF(tensors); i++) *tensors[i] = tensor_on_device(*tensors[i]);
+    cache->kv_seqs = sequences_on_device(cache->kv_seqs);
+    cache->key_lists = lists_on_device(cache->key_lists);
+    return cache;
+}
+
 fovea_attention_args attention_on_device(const fovea_attention_args *args) {
     fovea_attention_args a = *args;
     a.flags |= settings.flags;
@@ -20,6 +35,8 @@ fovea_attention_args attention_on_device(const fovea_attention_args *args) {
     for (int i = 0; i < COUNT_OF(tensors); i++) *tensors[i] = tensor_on_device(*tensors[i]);
     a.q_seqs = sequences_on_device(a.q_seqs);
     a.kv_seqs = sequences_on_device(a.kv_seqs);
+    a.key_lists = lists_on_device(a.key_lists);
+    if (a.second_cache) a.second_cache = second_cache_on_device(a.second_cache);
     a.sinks = on_device(a.sinks);
     a.dropout_state = on_device(a.dropout_state);
     a.out_scale.data = on_device(a.out_scale.data);

@@ -37,6 +37,24 @@ static void note_if(bool present, const char *word) {
     if (present) note("%s", word);
 }
 
+static void note_lists(const problem *p) {
+    static const char *const heads[] = {"", "/kv-heads", "/heads"};
+    const list_options *o = &p->lists;
+    if (!o->key_block) return;
+    note("lists=%dx%d*%d%s/%s/%d%%bad/%d%%repeated", o->query_block, o->key_block, o->width, heads[o->heads],
+         layout_name(o->order), o->bad_share, o->repeated_share);
+    if (o->broadcast) note("broadcast=%d", o->broadcast);
+    if (o->counts) note("counts%s%.0d", o->counts_broadcast ? "/broadcast=" : "", o->counts_broadcast);
+    note_if(p->flags & FOVEA_WHOLE_CACHE, "whole-cache");
+}
+
+void note_second_cache(const problem *p) {
+    note_side("second-keys", &p->keys, p->batch);
+    note_operand("k", &p->k);
+    note_operand("v", &p->v);
+    note_lists(p);
+}
+
 void note_problem(const problem *p) {
     static const char *const storages[] = {
         "", "fused-qkv", "interleaved-qkv", "interleaved-kv", "broadcast-kv", "v-in-k"};
@@ -63,6 +81,7 @@ void note_problem(const problem *p) {
     note_if(p->ranges, ranges[p->ranges]);
     note_pattern(p->flags & FOVEA_TREE_MASK ? "tree" : "mask", &p->mask);
     note_pattern("bias", &p->bias);
+    note_lists(p);
     if (p->flags & FOVEA_HAS_SCALE || p->scale != 0) note("scale=%g", p->scale);
     if (p->softcap != 0) note("softcap=%g", p->softcap);
     note_if(p->alibi, "alibi");

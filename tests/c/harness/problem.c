@@ -2,9 +2,11 @@
 #include "harness/problem.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "harness/random.h"
 #include "harness/runner.h"
+#include "reference/lists.h"
 
 static int or_default(int value, int otherwise) {
     return value ? value : otherwise;
@@ -28,6 +30,7 @@ static problem with_defaults(problem p) {
     p.k.dtype = or_default(p.k.dtype, p.q.dtype);
     p.v.dtype = or_default(p.v.dtype, p.k.dtype);
     p.out.dtype = or_default(p.out.dtype, is_8_bit(p.q.dtype) ? FOVEA_BF16 : p.q.dtype);
+    p.lists.query_block = or_default(p.lists.query_block, 1);
     if (p.q_gain == 0) p.q_gain = 1;
     return p;
 }
@@ -88,13 +91,17 @@ arrangement arrange(const side *s, int batch) {
     return a;
 }
 
+static arrangement arrange_whole_cache(const side *s) {
+    int64_t rows = s->page_size ? s->page_size : larger(s->length, 1);
+    return (arrangement){.entries = (s->length + rows - 1) / rows, .rows = rows, .longest = s->length};
+}
+
 typedef struct {
     int64_t begin, end;
 } interval;
 
 /* The keys that length, causality, window and chunk leave to some query of a sequence. */
-static interval live_keys(const problem *p, int64_t sequence) {
-    int64_t queries = side_length(&p->queries, sequence), keys = side_length(&p->keys, sequence);
+static interval band_of(const problem *p, int64_t queries, int64_t keys) {
     int64_t far = queries + keys;
     interval live = {keys, 0};
     for (int64_t i = 0; i < queries; i++) {
@@ -114,18 +121,35 @@ static interval live_keys(const problem *p, int64_t sequence) {
     return live;
 }
 
+/* The tokens of a sequence that must hold numbers. */
+typedef struct {
+    interval band;
+    bool *named; /* of those, the ones that a list names; null means all. To be freed */
+} live_tokens;
+
+static live_tokens live_keys(const fovea_attention_args *a, const problem *p, int64_t sequence) {
+    return (live_tokens){band_of(p, side_length(&p->queries, sequence), count_keys(a, sequence)),
+                         p->lists.key_block ? find_named_keys(a, sequence) : NULL};
+}
+
+static bool is_named(live_tokens live, int64_t token) {
+    return !live.named || live.named[token];
+}
+
 /* A copy of a page table with -1 in every entry that no query reaches. */
-static const int32_t *live_pages(const problem *p, const fovea_sequences *seqs, const int32_t *pages) {
+static const int32_t *live_pages(const fovea_attention_args *a, const problem *p, const int32_t *pages) {
     if (!pages) return NULL;
+    const fovea_sequences *seqs = &a->kv_seqs;
     int64_t stride = larger(seqs->pages.stride, seqs->pages.columns);
     int32_t *table = new_array(seqs->pages.rows * stride * 4, INPUT);
     for (int b = 0; b < p->batch; b++) {
-        interval live = live_keys(p, b);
+        live_tokens live = live_keys(a, p, b);
         int64_t row = (seqs->slots ? seqs->slots[b] : b) * stride, start = seqs->starts ? seqs->starts[b] : 0;
-        for (int64_t j = live.begin; j < live.end; j++) {
+        for (int64_t j = live.band.begin; j < live.band.end; j++) {
             int64_t cell = row + (start + j) / p->keys.page_size;
-            table[cell] = pages[cell];
+            if (is_named(live, j)) table[cell] = pages[cell];
         }
+        free(live.named);
     }
     return table;
 }
@@ -196,32 +220,47 @@ static void allocate_inputs(fovea_attention_args *a, const problem *p, const arr
     }
 }
 
-typedef enum { Q_VALUES, Q_V_VALUES, K_VALUES, V_VALUES, OUT_SCALES } value_stream;
+typedef enum { Q_VALUES, Q_V_VALUES, K_VALUES, V_VALUES, OUT_SCALES, LISTS } value_stream;
 
 static uint64_t values_key(const problem *p, value_stream stream, int64_t sequence) {
     return mix(mix(case_seed(), stream), p->first_sequence + sequence);
 }
 
-static void fill_tokens(const fovea_tensor *t, const fovea_sequences *seqs, const int32_t *pages,
-                        int64_t sequence, interval tokens, uint64_t key, double deviation) {
+static place locate_value(const fovea_attention_args *a, value_stream stream, int64_t sequence, int64_t token,
+                          int64_t head) {
+    if (stream == Q_VALUES || stream == Q_V_VALUES)
+        return locate(&a->q, &a->q_seqs, NULL, sequence, token, head);
+    return locate_key(a, stream == K_VALUES ? a->kv_seqs.pages.k : v_pages(&a->kv_seqs), sequence, token,
+                      head);
+}
+
+static void fill_tokens(const fovea_attention_args *a, const problem *p, value_stream stream,
+                        int64_t sequence, live_tokens live, double deviation) {
+    const fovea_tensor *tensors[] = {
+        [Q_VALUES] = &a->q, [Q_V_VALUES] = &a->q_v, [K_VALUES] = &a->k, [V_VALUES] = &a->v};
+    const fovea_tensor *t = tensors[stream];
+    uint64_t key = values_key(p, stream, sequence);
+    interval tokens = live.band;
     int64_t heads = t->shape[2], rows = (tokens.end - tokens.begin) * heads;
-    for (int64_t i = tokens.begin; i < tokens.end; i++) set_scale(&t->scale, key, heads, sequence, i);
+    for (int64_t i = tokens.begin; i < tokens.end; i++)
+        if (is_named(live, i)) set_scale(&t->scale, key, heads, sequence, i);
 #pragma omp parallel for if (rows * t->shape[3] >= WORTH_THREADS)
     for (int64_t row = 0; row < rows; row++) {
         int64_t i = tokens.begin + row / heads, h = row % heads;
-        set_row_normal(t, locate(t, seqs, pages, sequence, i, h), mix(mix(key, i), h), 0,
+        if (!is_named(live, i)) continue;
+        set_row_normal(t, locate_value(a, stream, sequence, i, h), mix(mix(key, i), h), 0,
                        deviation / scale_factor(&t->scale, heads, sequence, i, h));
     }
 }
 
 static void fill_sequence(const fovea_attention_args *a, const problem *p, int64_t b) {
-    const fovea_sequences *kv = &a->kv_seqs;
-    interval queries = {0, side_length(&p->queries, b)}, keys = live_keys(p, b);
-    fill_tokens(&a->q, &a->q_seqs, NULL, b, queries, values_key(p, Q_VALUES, b), p->q_gain);
-    if (p->q_v) fill_tokens(&a->q_v, &a->q_seqs, NULL, b, queries, values_key(p, Q_V_VALUES, b), p->q_gain);
-    fill_tokens(&a->k, kv, kv->pages.k, b, keys, values_key(p, K_VALUES, b), 1);
-    if (p->stored != V_IN_K) fill_tokens(&a->v, kv, v_pages(kv), b, keys, values_key(p, V_VALUES, b), 1);
-    for (int64_t i = 0; a->out_scale.data && i < queries.end; i++)
+    live_tokens queries = {{0, side_length(&p->queries, b)}}, keys = live_keys(a, p, b);
+    fill_tokens(a, p, Q_VALUES, b, queries, p->q_gain);
+    if (p->q_v) fill_tokens(a, p, Q_V_VALUES, b, queries, p->q_gain);
+    fill_tokens(a, p, K_VALUES, b, keys, 1);
+    if (p->stored != V_IN_K) fill_tokens(a, p, V_VALUES, b, keys, 1);
+    free(keys.named);
+    for (int64_t i = 0; a->out_scale.data && i < queries.band.end; i++)
         set_scale(&a->out_scale, values_key(p, OUT_SCALES, b), p->heads, b, i);
 }
 
@@ -238,19 +277,18 @@ static void add_scales(fovea_attention_args *a, const problem *p, int64_t querie
     a->out_scale = new_scale(&p->out, INPUT, out_scale, p->batch, queries, heads, groups);
 }
 
-fovea_attention_args make_attention(const problem *description) {
-    const problem p = with_defaults(*description);
-    note_problem(&p);
-    arrangement q = arrange(&p.queries, p.batch), kv = arrange(&p.keys, p.batch);
-    kv.seqs.pages.k = live_pages(&p, &kv.seqs, kv.seqs.pages.k);
-    kv.seqs.pages.v = live_pages(&p, &kv.seqs, kv.seqs.pages.v);
-
+/* All but the second cache. */
+static fovea_attention_args make_call(const problem p, arrangement q) {
+    arrangement kv = p.flags & FOVEA_WHOLE_CACHE ? arrange_whole_cache(&p.keys) : arrange(&p.keys, p.batch);
     fovea_attention_args a =
         FOVEA_ATTENTION_ARGS(.flags = p.flags,
                              .on = {.sm_margin = settings.device == FOVEA_CPU ? 0 : p.sm_margin},
                              .batch = q.seqs.offsets ? p.batch : 0, .q_seqs = q.seqs, .kv_seqs = kv.seqs,
                              .splits = p.splits);
     allocate_inputs(&a, &p, &q, &kv);
+    if (p.lists.key_block) add_lists(&a, &p, mix(case_seed(), LISTS));
+    a.kv_seqs.pages.k = live_pages(&a, &p, kv.seqs.pages.k);
+    a.kv_seqs.pages.v = live_pages(&a, &p, kv.seqs.pages.v);
     if (p.q_v) a.q_v = new_tensor(INPUT, p.q.dtype, p.q.order, q.entries, q.rows, p.heads, p.dim_v);
     a.out = new_tensor(OUTPUT, p.out.dtype, p.out.order, q.entries, q.rows, p.heads, p.dim_v);
     layout statistics = p.out.order == BLOCKED ? HEADS_FIRST : p.out.order;
@@ -265,5 +303,40 @@ fovea_attention_args make_attention(const problem *description) {
         for (int64_t b = 0; b < p.batch; b++) fill_sequence(&a, &p, b);
     }
     add_masks_and_scores(&a, &p, q.longest, kv.longest);
+    return a;
+}
+
+/* It is taken from a call of the same queries, whose values are those of sequences far from the first's. */
+static const fovea_second_cache *make_second_cache(const problem *first, arrangement q) {
+    enum { FAR = 1 << 20 };
+    const problem *given = first->second;
+    problem p = with_defaults((problem){.batch = first->batch,
+                                        .heads = first->heads,
+                                        .kv_heads = first->kv_heads,
+                                        .dim = first->dim,
+                                        .dim_v = first->dim_v,
+                                        .queries = first->queries,
+                                        .keys = given->keys,
+                                        .q = first->q,
+                                        .k = given->k,
+                                        .v = given->v,
+                                        .stored = given->stored,
+                                        .flags = given->flags,
+                                        .lists = given->lists,
+                                        .first_sequence = first->first_sequence + FAR});
+    note_second_cache(&p);
+    fovea_attention_args a = make_call(p, q);
+    fovea_second_cache *cache = new_scratch(sizeof *cache);
+    *cache = FOVEA_SECOND_CACHE(.flags = a.flags, .k = a.k, .v = a.v, .kv_seqs = a.kv_seqs,
+                                .key_lists = a.key_lists);
+    return cache;
+}
+
+fovea_attention_args make_attention(const problem *description) {
+    const problem p = with_defaults(*description);
+    note_problem(&p);
+    arrangement q = arrange(&p.queries, p.batch);
+    fovea_attention_args a = make_call(p, q);
+    if (p.second) a.second_cache = make_second_cache(&p, q);
     return a;
 }

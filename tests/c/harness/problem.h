@@ -60,6 +60,19 @@ typedef struct {
     int tile;         /* if not 0, squares this wide are all hidden, all visible, or mixed */
 } pattern;
 
+typedef enum { ALL_HEADS, EACH_KV_HEAD, EACH_HEAD } list_heads;
+
+/* Key lists, in no order. A list that has run out of keys ends in -1. */
+typedef struct {
+    int query_block, key_block; /* 1, and 0 when there are no lists */
+    int width;
+    list_heads heads; /* that have a list */
+    layout order;     /* any with adjacent channels */
+    bool counts;
+    int broadcast, counts_broadcast; /* OVER_ bits: of the entries and the counts, and of the counts alone */
+    int bad_share, repeated_share;   /* percent of the entries */
+} list_options;
+
 enum { WANT_DQ = 1, WANT_DK = 2, WANT_DV = 4, WANT_D_BIAS = 8, WANT_D_SINKS = 16 };
 
 /* What only the backward pass reads. */
@@ -70,7 +83,7 @@ typedef struct {
     bool d_lse;
 } gradient_options;
 
-typedef struct {
+typedef struct problem {
     int batch, heads, kv_heads, dim, dim_v; /* 1, 1, `heads`, 64 and `dim` */
     side queries, keys;
     operand q, k, v, out;
@@ -83,6 +96,9 @@ typedef struct {
     int64_t window_left, window_right, chunk;
     range_kind ranges;
     pattern mask, bias;
+    /* With FOVEA_WHOLE_CACHE, `keys` has only the rows of the whole cache as its length, and a page size. */
+    list_options lists;
+    const struct problem *second; /* a second cache: only its keys, k, v, stored, lists and flags count */
     float scale, softcap;
     bool alibi, sinks;
     double dropout;
@@ -117,6 +133,8 @@ void set_scale(const fovea_scale *scale, uint64_t key, int64_t heads, int64_t se
 
 void add_masks_and_scores(fovea_attention_args *args, const problem *p, int64_t most_queries,
                           int64_t most_keys);
+void add_lists(fovea_attention_args *args, const problem *p, uint64_t key);
 void note_problem(const problem *p);
+void note_second_cache(const problem *p);
 
 #endif

@@ -1,8 +1,14 @@
 /* d_bias in plain fp32 arithmetic, for every size, layout and option. A thread takes an element. */
 #include "cuda/kernels/kernel.h"
 
+#include "core/rules/lists.h"
 #include "cuda/kernels/plain/pairs.h"
 #include "cuda/tile/backward/sharers.h"
+
+INLINE int32_t times_counted(const fv_attention *a, const pair *at) {
+    if (!has_lists(a)) return 1;
+    return times_listed(&a->lists, find_list(a, at->index, at->sequence, at->query, at->head), at->key);
+}
 
 /* Over the heads, queries and keys of one sequence. */
 INLINE float sum_sequence(const fv_backward_tiled *t, int32_t index, int32_t query, int32_t head,
@@ -16,7 +22,7 @@ INLINE float sum_sequence(const fv_backward_tiled *t, int32_t index, int32_t que
     NO_UNROLL for (at.head = heads.begin; at.head < heads.end; at.head++) {
         NO_UNROLL for (at.query = queries.begin; at.query < queries.end; at.query++) {
             NO_UNROLL for (at.key = keys.begin; at.key < keys.end; at.key++) sum +=
-                differentiate(t, &at).d_score;
+                differentiate(t, &at, times_counted(a, &at)).d_score;
         }
     }
     return sum;

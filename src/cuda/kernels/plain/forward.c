@@ -11,8 +11,7 @@
 #include "core/rules/owner.h"
 #include "core/rules/total.h"
 #include "cuda/kernels/ops/vec8.h"
-
-enum { LANES = 32 };
+#include "cuda/kernels/plain/keys.h"
 
 /* A warp's shared memory. */
 typedef struct {
@@ -87,18 +86,20 @@ typedef struct {
     fv_cache_row value_row;
 } scored_key;
 
-/* A hidden key scores -inf, and nothing of it is read. */
-INLINE scored_key score_key(const fv_attention *a, const query_row *r, const float *query, int32_t key,
-                            bool allowed) {
+/* A hidden key, or -1, scores -inf, and nothing of it is read. */
+INLINE scored_key score_key(const fv_attention *a, const query_row *r, const float *query, int32_t key) {
     scored_key result = {-INFINITY, 0.0f, {0, 0}};
-    if (!allowed) return result;
+    if (key < 0) return result;
+    if (a->mask.dtype && !mask_allows(&a->mask, head_offset(&a->mask, r->owner.place, r->head),
+                                      key - mask_origin(a, r->sequence)))
+        return result;
     float bias =
         a->bias.dtype ? load_channel(&a->bias, head_offset(&a->bias, r->owner.place, r->head), key) : 0.0f;
     if (bias == -INFINITY) return result;
 
     int32_t sequence = r->owner.sequence;
-    fv_place k = find_token(&a->kv_seqs, a->kv_seqs.k_pages, r->sequence.kv, key);
-    fv_place v = find_token(&a->kv_seqs, a->kv_seqs.v_pages, r->sequence.kv, key);
+    fv_place k = find_key(a, a->kv_seqs.k_pages, r->sequence, key);
+    fv_place v = find_key(a, a->kv_seqs.v_pages, r->sequence, key);
     fv_cache_row key_row = {head_offset(&a->k, k, r->kv_head), head_offset(&a->k_row_scales, k, r->kv_head)};
     result.value_row.elements = head_offset(&a->v, v, r->kv_head);
     result.value_row.scales = head_offset(&a->v_row_scales, v, r->kv_head);
@@ -153,23 +154,19 @@ INLINE float attend(const fv_attention *a, const query_row *r, scratch *s, fv_to
     fv_dropout_row dropout =
         dropout_row(dropout_stream(&a->dropout), r->owner.sequence, r->head, r->owner.token);
     float row_max = -INFINITY;
-    fv_interval keys = visible_keys(a, r->sequence, r->owner.token);
-    for (int32_t first = keys.begin - keys.begin % LANES; first < keys.end; first += LANES) {
-        uint32_t allowed = bit_range(keys.begin - first, keys.end - first);
-        if (a->mask.dtype)
-            allowed &= mask_word(&a->mask, head_offset(&a->mask, r->owner.place, r->head),
-                                 first - mask_origin(a, r->sequence));
-        if (!allowed) continue;
+    key_walk walk = begin_keys(a, r->owner.sequence, r->sequence, r->owner.token, r->head);
+    for (int32_t first = walk.positions.begin; first < walk.positions.end; first += LANES) {
+        int32_t number = key_at(a, &walk, first + lane);
+        scored_key key = score_key(a, r, s->query, number);
+        uint32_t visible = ballot(key.score != -INFINITY);
+        if (!visible) continue;
 
-        scored_key key = score_key(a, r, s->query, first + lane, allowed >> lane & 1);
         row_max = fmaxf(row_max, largest_of_lanes(key.score));
         float shrink = raise_total(total, row_max), weight = weight_in(*total, key.score);
         sums->weights = sums->weights * shrink + sum_of_lanes(weight);
-        bool kept =
-            !has_dropout(a) || dropout_keeps(a->dropout.threshold, dropout, dropout_code(first + lane));
+        bool kept = !has_dropout(a) || dropout_keeps(a->dropout.threshold, dropout, dropout_code(number));
         s->weights[lane] = kept ? weight * key.value_scale : 0;
         s->value_rows[lane] = key.value_row;
-        uint32_t visible = ballot(key.score != -INFINITY);
         sync_warp();
         /* Before Ampere fp32 has no other kernel, so it gets a loop without the switch on the type. */
         if (a->v.dtype == FOVEA_F32)

@@ -46,7 +46,7 @@ INLINE float find_addend(const fv_attention *a, const pair *at) {
     fv_interval keys = visible_keys(a, at->sequence, at->query);
     if (at->key < keys.begin || at->key >= keys.end) return -INFINITY;
     if (a->mask.dtype &&
-        !(mask_word(&a->mask, query_offset(&a->mask, at), at->key - mask_origin(a, at->sequence)) & 1))
+        !mask_allows(&a->mask, query_offset(&a->mask, at), at->key - mask_origin(a, at->sequence)))
         return -INFINITY;
     float bias = a->bias.dtype ? load_channel(&a->bias, query_offset(&a->bias, at), at->key) : 0.0f;
     if (!a->alibi_slopes.dtype) return bias;
@@ -60,11 +60,12 @@ INLINE float dropout_factor(const fv_attention *a, const pair *at) {
     return dropout_keeps(a->dropout.threshold, row, dropout_code(at->key)) ? a->dropout.gain : 0.0f;
 }
 
-INLINE pair_gradients differentiate(const fv_backward_tiled *t, const pair *at) {
+/* `times` is how often the pair counts, which its caller finds in the lists. */
+INLINE pair_gradients differentiate(const fv_backward_tiled *t, const pair *at, int32_t times) {
     const fv_backward *b = &t->problem;
     const fv_attention *a = &b->forward;
     pair_gradients g = {false, 0, 0, 0};
-    float addend = find_addend(a, at);
+    float addend = times ? find_addend(a, at) : -INFINITY;
     if (addend == -INFINITY) return g;
 
     const fv_row_terms *terms = &block_of_query(t, at->sequence, at->index, at->head, at->query)->terms;
@@ -73,7 +74,7 @@ INLINE pair_gradients differentiate(const fv_backward_tiled *t, const pair *at) 
     if (a->softcap > 0) score = a->softcap * capped;
     /* Beside a huge bias, lse is so coarse that the exponent can be far above zero. */
     float exponent = score + fmaf(terms->minus_lse[term_index(at->query)], t->lse_unit, addend);
-    float weight = expf(exponent > 0 ? 0.0f : exponent), kept = dropout_factor(a, at);
+    float weight = (float)times * expf(exponent > 0 ? 0.0f : exponent), kept = dropout_factor(a, at);
     float dp = dot_rows(&b->d_out, query_offset(&b->d_out, at), &a->v, key_offset(a, &a->v, at));
     g.visible = true;
     g.weight = weight * kept;
