@@ -9,6 +9,7 @@ In them, `slots` gives each request's place in the engine's tables, and `offsets
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
+from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 HELPERS = {"init_cpu_memory_env": lambda nodes: None}
 
@@ -83,6 +84,24 @@ class Platform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, *args, **kwargs):
         return selected_backend.get_path()
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config):
+        return MLAPrefillBackendEnum["FOVEA"].get_class()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """Keeps chunks and prefix caching, which vLLM's own latent attention lacks on the CPU."""
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        asked = (
+            scheduler.enable_chunked_prefill,
+            scheduler.max_num_batched_tokens,
+            cache.enable_prefix_caching,
+        )
+        super().check_and_update_config(vllm_config)
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = (
+            asked
+        )
 
     @classmethod
     def import_kernels(cls):

@@ -1,6 +1,8 @@
-"""The back end in vLLM's engine, against Transformers' eager attention, and by itself, against float64."""
+"""The back ends in vLLM's engine, against Transformers' eager attention."""
 
-from types import SimpleNamespace
+import json
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,44 +10,50 @@ import transformers
 from vllm import LLM, SamplingParams
 from vllm.plugins import load_general_plugins
 
-import fovea
-from bench import float64
-from fovea.vllm._backend import Backend, Layer
+from fovea.vllm import _backend, _latent
 
 NEW_TOKENS, PAGE = 10, 16
+FIELDS = ("query_start_loc", "seq_lens", "block_table_tensor", "slot_mapping")
 
 
-def check_generation(model, prompts, monkeypatch, cache="auto"):
-    """With so few tokens to a step, prompts are cut into chunks that share it with other requests."""
-    steps, attention = set(), fovea.attention
+def record_steps(builder, steps):
+    """Makes the class of builders append each step's metadata to `steps`."""
+    build = builder.build
 
-    def note_step(*tensors, **options):
-        steps.add(tuple(options["q_offsets"].diff().tolist()))
-        return attention(*tensors, **options)
+    def noting(self, common_prefix_len, common_attn_metadata, **options):
+        steps.append({name: getattr(common_attn_metadata, name).tolist() for name in FIELDS})
+        return build(self, common_prefix_len, common_attn_metadata, **options)
 
-    monkeypatch.setattr(fovea, "attention", note_step)
+    return mock.patch.object(builder, "build", noting)
+
+
+def check_generation(model, prompts, **changes):
+    """Returns the steps. They are so short that prompts are cut into chunks, which share them."""
+    options = {
+        "attention_backend": "FOVEA",
+        "dtype": "float32",
+        "kv_cache_dtype": "auto",
+        "skip_tokenizer_init": True,
+        "max_model_len": 128,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 24,
+        "block_size": PAGE,
+        "kv_cache_memory_bytes": 64 << 20,
+        "enable_prefix_caching": True,
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"]},
+        "kernel_config": {"enable_jit_warmup": False},
+    } | changes
     load_general_plugins()
-    engine = LLM(
-        str(model),
-        attention_backend="FOVEA",
-        dtype="float32",
-        kv_cache_dtype=cache,
-        skip_tokenizer_init=True,
-        max_model_len=128,
-        max_num_seqs=4,
-        max_num_batched_tokens=24,
-        block_size=PAGE,
-        kv_cache_memory_bytes=64 << 20,
-        enable_prefix_caching=True,
-        enforce_eager=True,
-        compilation_config={"custom_ops": ["none"]},
-        kernel_config={"enable_jit_warmup": False},
-    )
-    steps.clear()
+    engine, steps = LLM(str(model), **options), []
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
-    results = engine.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
-    assert any(min(step) == 1 < max(step) for step in steps)
-    assert any(result.num_cached_tokens for result in results)
+    with record_steps(_backend.Builder, steps), record_steps(_latent.Builder, steps):
+        results = engine.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+    assert steps
+    if options["enable_prefix_caching"]:
+        queries = (torch.tensor(step["query_start_loc"]).diff() for step in steps)
+        assert any(min(counts) == 1 < max(counts) for counts in queries)
+        assert any(result.num_cached_tokens for result in results)
 
     eager = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager"
@@ -55,17 +63,28 @@ def check_generation(model, prompts, monkeypatch, cache="auto"):
         logits = eager(torch.tensor([prompt + generated])).logits[0, -NEW_TOKENS - 1 : -1]
         # Rounding a cache may turn a near tie. A wrong token would be several deviations behind.
         behind = logits.amax(-1) - logits[range(NEW_TOKENS), generated]
-        assert (behind <= (0 if cache == "auto" else 0.5) * logits.std(-1)).all()
+        assert (behind <= (0 if options["kv_cache_dtype"] == "auto" else 0.5) * logits.std(-1)).all()
+    return steps
 
 
-def test_a_pretrained_model(monkeypatch):
+def random_prompts():
+    short, long = (torch.randint(128, (count,)).tolist() for count in (4, 45))
+    return [short, long, long[:35] + short]
+
+
+def test_a_pretrained_model():
+    """Its steps are those that tests/python/test_vllm_steps.py replays. Delete their file to record anew."""
     model, shared = "HuggingFaceTB/SmolLM2-135M-Instruct", "Answer the question in a few words. " * 3
     texts = ["Water boils at", shared + "The largest planet is", shared + "The author of Hamlet is"]
-    check_generation(model, transformers.AutoTokenizer.from_pretrained(model)(texts).input_ids, monkeypatch)
+    steps = check_generation(model, transformers.AutoTokenizer.from_pretrained(model)(texts).input_ids)
+    recording = Path(__file__).with_name("steps.json")
+    if not recording.exists():
+        recording.write_text("[\n" + ",\n".join(map(json.dumps, steps)) + "\n]\n")
+    assert steps == json.loads(recording.read_text())
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8", "int8_per_token_head", "fp8_per_token_head"])
-def test_a_model_with_a_window_and_a_softcap(cache, tmp_path, monkeypatch):
+def test_a_model_with_a_window_and_a_softcap(cache, tmp_path):
     torch.manual_seed(0)
     sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 16}
@@ -73,42 +92,31 @@ def test_a_model_with_a_window_and_a_softcap(cache, tmp_path, monkeypatch):
         **sizes, **heads, sliding_window=20, attn_logit_softcapping=1.0, initializer_range=0.3
     )
     transformers.Gemma2ForCausalLM(config).save_pretrained(tmp_path)
-    short, long = (torch.randint(128, (count,)).tolist() for count in (4, 45))
-    check_generation(tmp_path, [short, long, long[:35] + short], monkeypatch, cache)
+    check_generation(tmp_path, random_prompts(), kv_cache_dtype=cache)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])
-def test_a_padded_step_with_sinks_alibi_and_an_fp8_cache(name, dtype):
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_latent_attention(cache, tmp_path):
+    """On the CPU vLLM cannot expand an FP8 latent from the cache, so there each prompt is one chunk."""
     torch.manual_seed(0)
-    tokens, slopes, sinks = 20, [0.5, 0.2, 0.1, 0.0], torch.randn(4).bfloat16()
-    q, k, v = (torch.randn(tokens + 4, heads, 64).bfloat16() for heads in (4, 2, 2))
-    scales = SimpleNamespace(_k_scale=torch.tensor(0.5), _v_scale=torch.tensor(0.25))
-    cache, pages = torch.full((4, 2, PAGE, 128), 255, dtype=torch.uint8), torch.tensor([[3, 1], [0, 0]]).int()
-    position = torch.arange(tokens)
-    destinations = torch.cat([pages[0, position // PAGE] * PAGE + position % PAGE, torch.tensor([-1, -1])])
-    step = SimpleNamespace(causal=True, num_actual_tokens=tokens + 2, block_table_tensor=pages)
-    step.query_start_loc, step.seq_lens = (
-        torch.tensor([0, tokens, tokens]).int(),
-        torch.tensor([tokens, 0]).int(),
-    )
-    step.max_query_len = step.max_seq_len = tokens
-
-    layer = Layer(4, 64, 0.125, 2, slopes, kv_cache_dtype=name, sinks=sinks)
-    layer.do_kv_cache_update(scales, k, v, cache, destinations)
-    out = layer.forward(scales, q, k, v, cache, step, torch.empty_like(q))
-
-    k, v = ((x[:tokens] / scale).to(dtype).double() * scale for x, scale in [(k, 0.5), (v, 0.25)])
-    distance = position[:, None] - position
-    bias = (-torch.tensor(slopes)[:, None, None] * distance).masked_fill(distance < 0, -torch.inf)
-    expected, _ = float64.weigh(float64.scores(q[:tokens], k, 0.125, None, bias), v, sinks, None)
-    assert float64.errors(out[:tokens].double(), expected).within(float64.BOUNDS[q.dtype])
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 512}
+    config = transformers.DeepseekV3Config(**sizes, **heads, first_k_dense_replace=2, initializer_range=0.1)
+    transformers.DeepseekV3ForCausalLM(config).save_pretrained(tmp_path)
+    whole = {"enable_chunked_prefill": False, "enable_prefix_caching": False, "max_num_batched_tokens": 128}
+    options = {"attention_backend": "FOVEA_MLA", "kv_cache_dtype": cache} | (whole if cache == "fp8" else {})
+    check_generation(tmp_path, random_prompts(), **options)
 
 
 def test_what_it_does_not_serve_is_declined_with_a_reason():
     usual = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": PAGE}
     usual |= dict.fromkeys(["use_mla", "use_sparse", "use_mm_prefix", "use_per_head_quant_scales"], False)
     usual |= {"has_sink": True, "has_sliding_window": True, "device_capability": None, "attn_type": "decoder"}
-    assert Backend.validate_configuration(**usual) == []
+    assert _backend.Backend.validate_configuration(**usual) == []
     others = {"use_mla": True, "use_mm_prefix": True, "attn_type": "encoder", "kv_cache_dtype": "nvfp4"}
     for name, value in others.items():
-        assert len(Backend.validate_configuration(**usual | {name: value})) == 1
+        assert len(_backend.Backend.validate_configuration(**usual | {name: value})) == 1
+    latent = usual | {"head_size": 576, "use_mla": True, "has_sink": False, "has_sliding_window": False}
+    assert _latent.Backend.validate_configuration(**latent) == []
+    for name in ("use_sparse", "has_sink", "has_sliding_window", "use_dcp", "use_pcp"):
+        assert len(_latent.Backend.validate_configuration(**latent | {name: True})) == 1
