@@ -25,6 +25,7 @@ static void run_task(const void *closure, int64_t index, int32_t worker) {
     const attention_job *job = closure;
     const fv_attention *a = job->problem;
     fv_cpu_task task = fv_find_task(&job->schedule, job->phase, index);
+    if (!task.tile.rows) return;
     void *scratch = job->scratch + worker * job->scratch_bytes;
     if (task.whole) {
         job->kernel->attend(a, &task.tile, scratch);

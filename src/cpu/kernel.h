@@ -4,11 +4,14 @@
  * r / group in the group's head r % group. They are cut into panels, and the keys into segments, in a
  * way that depends on the sequence alone. A panel goes through each segment from a fresh state, and
  * the segments' results are joined in order. So the scheduler may group panels into tiles, and give
- * segments to different threads, as it likes: no bit of the result changes. */
+ * segments to different threads, as it likes: no bit of the result changes.
+ *
+ * With key lists, the forward pass takes each list's rows as it would take a sequence's, and the positions in
+ * the list as its keys. If each query head has its own lists, it has its own rows too; see forward_group. */
 #ifndef FOVEA_CPU_KERNEL_H
 #define FOVEA_CPU_KERNEL_H
 
-#include "core/rules/sequence.h"
+#include "core/rules/lists.h"
 #include "cpu/layout.h"
 
 enum {
@@ -27,13 +30,13 @@ enum {
     REGION_KEYS = 1024
 };
 
-/* The same rows of one or more neighbouring KV heads. */
+/* The same rows of one or more neighbouring groups of heads. */
 typedef struct {
     fv_sequence spans;
     int32_t sequence;
     int32_t first_head, heads;
     int32_t rows;
-    int64_t first_row; /* a multiple of a panel's rows */
+    int64_t first_row; /* whole panels past the first of the sequence, or of the list */
 } fv_cpu_tile;
 
 /* The scores whose gradients sum to some elements of d_bias, by its four axes. Where d_bias is broadcast,
@@ -106,6 +109,12 @@ INLINE int64_t row_count(const fv_attention *a, fv_sequence s) {
     return (int64_t)s.q.length * a->group;
 }
 
+/* The query heads whose rows the forward pass interleaves: those that share both their keys and their lists.
+ */
+INLINE int32_t forward_group(const fv_attention *a) {
+    return has_lists(a) ? min_i32(a->group, a->lists.heads_per_list) : a->group;
+}
+
 /* The keys that some query of the sequence may see. Any other row of K or V is dead, and may hold NaN. */
 INLINE fv_interval live_keys(const fv_attention *a, fv_sequence s) {
     return s.q.length ? band_union(a, s, 0, s.q.length - 1) : (fv_interval){0, 0};
@@ -115,12 +124,14 @@ INLINE fv_interval live_keys(const fv_attention *a, fv_sequence s) {
 INLINE int32_t segment_keys(const fv_attention *a, fv_sequence s) {
     int64_t parts = a->splits;
     if (!parts && row_count(a, s) > MAX_TILE_ROWS) return LONGEST_SEGMENT; /* it has tiles for many threads */
+    if (!parts && has_lists(a)) return SHORTEST_SEGMENT; /* their width may be another sequence's choice */
     if (!parts) {
         int64_t floats = max_i64((int64_t)s.q.length * a->heads, 1) * max_i32(a->dim_v, 1);
         parts = min_i64(max_i64(SEGMENT_FLOATS / floats, FEWEST_SEGMENTS), MAX_SPLITS);
     }
+    int32_t length = has_lists(a) ? most_listed_keys(&a->lists) : s.kv.length;
     int32_t keys =
-        clamp_i32(ceil_div(s.kv.length, (int32_t)parts), a->splits ? 1 : SHORTEST_SEGMENT, LONGEST_SEGMENT);
+        clamp_i32(ceil_div(length, (int32_t)parts), a->splits ? 1 : SHORTEST_SEGMENT, LONGEST_SEGMENT);
     return (int32_t)round_up(keys, SEGMENT_UNIT);
 }
 

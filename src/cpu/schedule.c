@@ -7,9 +7,26 @@
 /* The last task to finish leaves other threads idle, so tasks must be short. */
 enum { TASKS_PER_THREAD = 8 };
 
-/* The time that one KV head takes, in arbitrary units. */
-static double cost(const fv_cpu_kernel *kernel, int64_t rows, fv_interval keys) {
-    return (double)(rows + kernel->packing_cost) * max_i32(keys.end - keys.begin, 1);
+/* What there is to cut in a sequence. Without key lists, all rows of a group count as one list. */
+typedef struct {
+    int32_t groups, lists;   /* of heads, and in each of those */
+    int64_t rows, list_rows; /* in a group, and in all but perhaps its last list */
+    fv_interval keys;
+} extent;
+
+static extent measure_sequence(const fv_attention *a, fv_sequence s) {
+    if (!has_lists(a)) return (extent){a->kv_heads, 1, row_count(a, s), row_count(a, s), live_keys(a, s)};
+    int32_t group = forward_group(a), block = a->lists.query_block;
+    return (extent){.groups = a->heads / group,
+                    .lists = ceil_div(s.q.length, block),
+                    .rows = (int64_t)s.q.length * group,
+                    .list_rows = (int64_t)min_i32(block, s.q.length) * group,
+                    .keys = {0, most_listed_keys(&a->lists)}};
+}
+
+/* The time that one list takes in one group, in arbitrary units. */
+static double cost(const fv_cpu_kernel *kernel, const extent *e) {
+    return (double)(e->list_rows + kernel->packing_cost) * max_i32(e->keys.end - e->keys.begin, 1);
 }
 
 /* The rows of a tile, for threads that have `share` rows each. A thread packs the keys share / rows times,
@@ -25,20 +42,22 @@ static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double share, i
     const fv_attention *a = schedule->problem;
     const fv_cpu_kernel *kernel = schedule->kernel;
     fv_cut cut = {.partials = schedule->partial_bytes};
-    int64_t rows = row_count(a, s);
+    extent e = measure_sequence(a, s);
+    int64_t rows = e.list_rows, lists = (int64_t)e.groups * e.lists;
     if (!rows) return cut;
 
     int32_t capacity = kernel->tile_panels(a), panel_rows = kernel->panel_rows;
     int32_t panels = (int32_t)min_i64(ceil_div_i64(rows, panel_rows), capacity);
-    int32_t heads = min_i32(capacity / panels, a->kv_heads);
-    fv_interval keys = live_keys(a, s), segments = segments_of(a, s, keys);
+    bool groups_share_keys = !has_lists(a) || a->lists.heads_per_list == a->heads;
+    int32_t heads = groups_share_keys ? min_i32(capacity / panels, e.groups) : 1;
+    fv_interval keys = e.keys, segments = segments_of(a, s, keys);
     int32_t parts = segments.end - segments.begin;
 
     /* With few rows, cut the keys first: every task still uses what it reads for all rows. */
-    if (parts > 1 && rows <= MAX_TILE_ROWS && heads * cost(kernel, rows, keys) > share / TASKS_PER_THREAD) {
+    if (parts > 1 && rows <= MAX_TILE_ROWS && heads * cost(kernel, &e) > share / TASKS_PER_THREAD) {
         int64_t bytes = kernel->partial_bytes(a, (int32_t)rows) * parts;
-        if (bytes <= (partial_limit - cut.partials) / a->kv_heads) {
-            schedule->partial_bytes += bytes * a->kv_heads;
+        if (bytes <= (partial_limit - cut.partials) / lists) {
+            schedule->partial_bytes += bytes * lists;
             cut.first_segment = segments.begin;
             cut.segments = parts;
             share *= parts;
@@ -47,12 +66,11 @@ static fv_cut cut_sequence(fv_schedule *schedule, fv_sequence s, double share, i
     double most_rows = balanced_rows(kernel, share / max_i32(keys.end - keys.begin, 1));
     panels = (int32_t)fmin(panels, fmax(round(most_rows / panel_rows), 1));
     if (panels * panel_rows < rows) heads = 1;
-    while (heads > 1 && heads * cost(kernel, rows, keys) > share / TASKS_PER_THREAD)
-        heads = ceil_div(heads, 2);
+    while (heads > 1 && heads * cost(kernel, &e) > share / TASKS_PER_THREAD) heads = ceil_div(heads, 2);
     cut.tile_heads = heads;
     cut.tile_rows = panels * panel_rows;
 
-    int64_t tiles = ceil_div_i64(rows, cut.tile_rows) * ceil_div(a->kv_heads, heads);
+    int64_t tiles = ceil_div_i64(rows, cut.tile_rows) * e.lists * ceil_div(e.groups, heads);
     schedule->tasks[ATTEND] += tiles * max_i32(cut.segments, 1);
     schedule->tasks[JOIN] += cut.segments ? tiles : 0;
     return cut;
@@ -62,8 +80,8 @@ fv_schedule fv_make_schedule(const fv_attention *a, const fv_cpu_kernel *kernel,
                              int64_t partial_limit, fv_cut *cuts) {
     double total = 0;
     for (int32_t b = 0; b < a->batch; b++) {
-        fv_sequence s = find_sequence(a, b);
-        total += a->kv_heads * cost(kernel, row_count(a, s), live_keys(a, s));
+        extent e = measure_sequence(a, find_sequence(a, b));
+        total += (double)e.groups * e.lists * cost(kernel, &e);
     }
     double share = threads > 1 ? total / threads : INFINITY;
 
@@ -103,17 +121,22 @@ fv_cpu_task fv_find_task(const fv_schedule *schedule, fv_phase phase, int64_t in
 
     /* A head's tiles follow each other, so that its keys stay cached, and its last rows come first,
      * since a causal mask leaves them the most keys. */
-    int64_t rows = row_count(a, tile.spans), row_tiles = ceil_div_i64(rows, cut->tile_rows);
+    extent e = measure_sequence(a, tile.spans);
+    int64_t list_tiles = ceil_div_i64(e.list_rows, cut->tile_rows), row_tiles = e.lists * list_tiles;
+    int64_t row_tile = row_tiles - 1 - index % row_tiles;
+    int64_t list = row_tile / list_tiles, rows_before = row_tile % list_tiles * cut->tile_rows; /* in it */
     tile.first_head = (int32_t)(index / row_tiles) * cut->tile_heads;
-    tile.heads = min_i32(cut->tile_heads, a->kv_heads - tile.first_head);
-    tile.first_row = (row_tiles - 1 - index % row_tiles) * cut->tile_rows;
-    tile.rows = (int32_t)min_i64(cut->tile_rows, rows - tile.first_row);
+    tile.heads = min_i32(cut->tile_heads, e.groups - tile.first_head);
+    tile.first_row = list * e.list_rows + rows_before;
+    tile.rows = (int32_t)max_i64(
+        min_i64(min_i64(cut->tile_rows, e.list_rows - rows_before), e.rows - tile.first_row), 0);
     if (!cut->segments) return (fv_cpu_task){.tile = tile, .whole = true};
 
     /* Partial results lie tile after tile, and within a tile segment after segment. */
     int64_t (*bytes)(const fv_attention *, int32_t) = schedule->kernel->partial_bytes;
+    int64_t lists_before = (int64_t)tile.first_head * e.lists + tile.heads * list;
     int64_t earlier =
-        tile.first_head * bytes(a, (int32_t)rows) + tile.heads * bytes(a, (int32_t)tile.first_row);
+        lists_before * bytes(a, (int32_t)e.list_rows) + tile.heads * bytes(a, (int32_t)rows_before);
     return (fv_cpu_task){
         .tile = tile,
         .segment = cut->first_segment + part,

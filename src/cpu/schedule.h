@@ -24,7 +24,7 @@ typedef struct {
 } fv_schedule;
 
 typedef struct {
-    fv_cpu_tile tile;
+    fv_cpu_tile tile; /* may have no rows, where a sequence ends within its last list */
     bool whole;       /* if not, the rest applies */
     int32_t segment;  /* ATTEND: which one to compute */
     int32_t segments; /* JOIN: how many there are */

@@ -63,14 +63,18 @@ INLINE fv_list find_list(const fv_attention *a, int32_t index, fv_sequence s, in
                    (int32_t)((uint32_t)head / (uint32_t)a->lists.heads_per_list));
 }
 
-/* The keys of `within`, which must not begin below 0, that an entry names. The ends are in order, and
- * equal for an entry that is negative or too large. */
-INLINE fv_interval named_keys(const fv_lists *lists, int32_t entry, fv_interval within) {
-    int64_t first = (int64_t)entry * lists->key_block;
+/* Those of `count` keys from `first` on that are `within`, which must not begin below 0. The ends are in
+ * order. */
+INLINE fv_interval clip_keys(int64_t first, int32_t count, fv_interval within) {
     fv_interval keys;
-    keys.end = (int32_t)max_i64(min_i64(first + lists->key_block, within.end), 0);
+    keys.end = (int32_t)max_i64(min_i64(first + count, within.end), 0);
     keys.begin = (int32_t)min_i64(max_i64(first, within.begin), keys.end);
     return keys;
+}
+
+/* Likewise the keys that an entry names: none if it is negative or too large. */
+INLINE fv_interval named_keys(const fv_lists *lists, int32_t entry, fv_interval within) {
+    return clip_keys((int64_t)entry * lists->key_block, lists->key_block, within);
 }
 
 /* A list also reads as one run of count * key_block keys. This is the key at a position of that run, or -1

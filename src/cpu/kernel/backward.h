@@ -61,6 +61,13 @@ static void add_to_keys(workbench *w, const panel *p, fv_interval keys, const fl
              &w->ahead);
 }
 
+static void search_tile_lists(const workbench *w, gradient_panel *const *panels, key_block *block) {
+    uint32_t named[NAMED_WORDS] = {0};
+    for (int32_t i = 0; i < w->panel_count; i++)
+        search_lists(w, &panels[i]->rows, block->origin, &panels[i]->named, named);
+    replace_unnamed_keys(block, named);
+}
+
 /* `sums` are those of the block's key 0. A block that no panel sees is not packed. */
 static void differentiate_block(gradient_bench *bench, gradient_panel *const *panels, const key_block *block,
                                 float *sums) {
@@ -71,7 +78,7 @@ static void differentiate_block(gradient_bench *bench, gradient_panel *const *pa
         const gradient_panel *g = panels[i];
         const panel *p = &g->rows;
         visibility seen;
-        find_visibility(w, p, block->origin, &seen);
+        find_named_visibility(w, p, &g->named, block->origin, &seen);
         if (is_empty(seen.keys)) continue;
         if (!keys.data) {
             pack_block(w, block, w->tile.first_head);
@@ -147,6 +154,7 @@ static void walk_blocks(gradient_bench *bench, gradient_panel *const *panels, vo
         locate_block(w, block->origin + BACKWARD_KEYS, keys, next);
         expect_block(w, next, w->tile.first_head);
         expect_key_sums(w, next, sums, is_empty(intersection(before, next->keys)), end);
+        if (has_lists(w->a)) search_tile_lists(w, panels, block);
 
         _Atomic int64_t *turn = turn_of_block(w->a, sums, block->origin);
         if (is_empty(intersection(before, block->keys))) {

@@ -11,34 +11,51 @@ enum {
     LONGEST_UNPACKED_ROW = 512
 };
 
-/* Blocks start at multiples of their full size. Arrays are indexed by a key's distance from that start. */
+typedef enum {
+    IN_SEQUENCE, /* the block starts at a multiple of its full size, and has the keys that follow */
+    PATCHED,     /* likewise, but some rows stand in for others; see named.h */
+    GATHERED     /* it has keys of a list, and starts at 0; see listed.h */
+} block_order;
+
+/* Arrays are indexed by a key's distance from the block's start. */
 typedef struct {
+    block_order order;
     int32_t origin;
     fv_interval keys;                   /* those that the tile needs. No other is touched: it may be dead */
     int64_t k[KEY_BLOCK], v[KEY_BLOCK]; /* where each key's row of head 0 starts */
     int64_t k_scales[KEY_BLOCK], v_scales[KEY_BLOCK]; /* and its row scales, if there are any */
+    /* Only if GATHERED: where each key stands in the sequence, up to a whole granule, and their hull. */
+    int32_t numbers[KEY_BLOCK];
+    fv_interval span;
 } key_block;
 
-static void locate_rows(const workbench *w, const fv_view *view, const int32_t *pages, const key_block *block,
-                        int64_t *offsets) {
-    const fv_sequences *seqs = &w->a->kv_seqs;
+FORCE_INLINE void locate_rows(const workbench *w, const fv_view *view, const int32_t *pages, fv_interval keys,
+                              int64_t *offsets) {
+    int32_t page_size = w->a->kv_seqs.page_size;
     if (!view->dtype) return;
-    for (int32_t key = block->keys.begin; key < block->keys.end;) {
-        fv_place place = find_token(seqs, pages, w->tile.spans.kv, key);
-        int32_t end = pages ? min_i32(key + seqs->page_size - place.token, block->keys.end) : block->keys.end;
+    for (int32_t key = keys.begin; key < keys.end;) {
+        fv_place place = find_key(w->a, pages, w->tile.spans, key);
+        int32_t end = page_size ? min_i32(key + page_size - place.token, keys.end) : keys.end;
         int64_t offset = row_offset(view, place.entry, place.token, 0);
-        for (; key < end; key++, offset += view->stride[TOKEN]) offsets[key - block->origin] = offset;
+        for (; key < end; key++, offset += view->stride[TOKEN]) *offsets++ = offset;
     }
+}
+
+/* Puts `keys` of the sequence in a block, from index `at` on. */
+static void locate_keys(const workbench *w, fv_interval keys, int32_t at, key_block *block) {
+    if (is_empty(keys)) return;
+    locate_rows(w, &w->a->k, w->a->kv_seqs.k_pages, keys, block->k + at);
+    locate_rows(w, &w->a->v, w->a->kv_seqs.v_pages, keys, block->v + at);
+    locate_rows(w, &w->a->k_row_scales, w->a->kv_seqs.k_pages, keys, block->k_scales + at);
+    locate_rows(w, &w->a->v_row_scales, w->a->kv_seqs.v_pages, keys, block->v_scales + at);
 }
 
 /* The part of `keys` in the block that starts at `origin`; it may be empty. */
 static void locate_block(const workbench *w, int32_t origin, fv_interval keys, key_block *block) {
+    block->order = IN_SEQUENCE;
     block->origin = origin;
     block->keys = intersection(keys, (fv_interval){origin, origin + w->shape.keys});
-    locate_rows(w, &w->a->k, w->a->kv_seqs.k_pages, block, block->k);
-    locate_rows(w, &w->a->v, w->a->kv_seqs.v_pages, block, block->v);
-    locate_rows(w, &w->a->k_row_scales, w->a->kv_seqs.k_pages, block, block->k_scales);
-    locate_rows(w, &w->a->v_row_scales, w->a->kv_seqs.v_pages, block, block->v_scales);
+    locate_keys(w, block->keys, block->keys.begin - origin, block);
 }
 
 /* The block's keys, counted from its origin. */
@@ -77,7 +94,8 @@ static void expect_block(workbench *w, const key_block *block, int32_t head) {
 static bool is_packed(const workbench *w, const key_block *block, row_transfer t) {
     bool dense =
         has_adjacent_channels(t.view) && t.view->stride[TOKEN] == t.channels && !w->a->kv_seqs.k_pages;
-    bool whole = block->keys.begin == block->origin && (t.rows | t.channels) % GRANULE == 0;
+    bool whole = block->order == IN_SEQUENCE && block->keys.begin == block->origin &&
+                 (t.rows | t.channels) % GRANULE == 0;
     return t.view->dtype == PACKED_DTYPE && dense && whole && !w->a->q_v.dtype &&
            float_bytes(1, t.channels / PACK) <= LONGEST_UNPACKED_ROW &&
            (uintptr_t)row_address(t, 0) % CACHE_LINE == 0;
@@ -101,9 +119,9 @@ static left_operand pack_operand(workbench *w, const key_block *block, int32_t h
     float factors[KEY_BLOCK];
     if (PACK == 1 && !is_one(scale)) {
         for (int32_t i = 0; i < t.rows; i++) {
-            int32_t key = block->origin + keys.begin + i;
-            factors[i] =
-                i && key % SCALE_KEYS ? factors[i - 1] : scale_at(scale, w->tile.sequence, key, head);
+            int32_t key = block->order == GATHERED ? block->numbers[i] : block->keys.begin + i;
+            bool as_before = i && (!scale->block || (block->order != GATHERED && key % SCALE_KEYS));
+            factors[i] = as_before ? factors[i - 1] : scale_at(scale, w->tile.sequence, key, head);
         }
         t.factors = factors;
     }

@@ -16,9 +16,9 @@ static void apply_dropout(const workbench *w, const panel *p, const visibility *
             factor[i] = row.factor;
         }
         for (int32_t key = seen->scored.begin, step = step_keys(p); key < seen->scored.end; key += step) {
-            uvec code = dropout_code(seen->origin + key) + (uvec){0};
+            uvec code = dropout_code(key_number(seen, key)) + (uvec){0};
             for (int32_t i = 0; step > 1 && i < LANES; i++)
-                code[i] = dropout_code(seen->origin + key + lane_key(p, i));
+                code[i] = dropout_code(key_number(seen, key + lane_key(p, i)));
             ivec kept = (code ^ flip) * factor >= threshold; /* dropout_keeps, on every lane */
             float *at = x + key * p->width + first;
             store(at, blend(kept, load(at) * gain, splat(0)));

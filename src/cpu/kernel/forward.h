@@ -4,6 +4,7 @@
 
 #include "cpu/kernel/block.h"
 #include "cpu/kernel/dropout.h"
+#include "cpu/kernel/listed.h"
 #include "cpu/kernel/softmax.h"
 #include "cpu/kernel/thin.h"
 
@@ -44,8 +45,8 @@ static workbench *open_tile(const fv_attention *a, const fv_cpu_tile *tile, char
     w->panels = take(&memory, w->panel_count * (int64_t)sizeof(panel));
     for (int32_t i = 0; i < w->panel_count; i++) {
         panel *p = &w->panels[i];
-        int32_t kv_head = tile->first_head + i / w->head_panels;
-        place_panel(w, p, i % w->head_panels * FORWARD_ROWS, kv_head * a->group, a->group);
+        int32_t group = forward_group(a), first_head = (tile->first_head + i / w->head_panels) * group;
+        place_panel(w, p, i % w->head_panels * FORWARD_ROWS, first_head, group);
         p->width = panel_width(p->rows);
         p->queries = take(&memory, query_bytes(w->size, p->width));
         p->total = take(&memory, state_bytes(w->size, p->width));
@@ -60,9 +61,12 @@ static workbench *open_tile(const fv_attention *a, const fv_cpu_tile *tile, char
 /* Multiplies w->scores by the scale of each key. */
 static void apply_cache_scale(workbench *w, const panel *p, const visibility *seen, const fv_scale *scale) {
     if (is_one(scale)) return;
-    for (int32_t key = seen->scored.begin; key < seen->scored.end; key += GRANULE) {
-        float factor = scale_at(scale, w->tile.sequence, seen->origin + key, p->head[0] / w->a->group);
-        scale_scores(w, p, (fv_interval){key, key + GRANULE}, factor);
+    int32_t alike = seen->numbers && scale->block ? 1 : GRANULE; /* keys */
+    for (int32_t key = seen->scored.begin; key < seen->scored.end; key += alike) {
+        float factor = scale_at(scale, w->tile.sequence, key_number(seen, key), p->head[0] / w->a->group);
+        if (alike == GRANULE) scale_scores(w, p, (fv_interval){key, key + GRANULE}, factor);
+        for (int32_t lane = 0; alike == 1 && lane < p->width; lane++)
+            w->scores[key * p->width + lane] *= factor;
     }
 }
 
@@ -113,15 +117,24 @@ static bool reads_in_place(const workbench *w, const panel *p, const key_block *
     return is_narrow(p) || (w->a->dim | w->a->dim_v | block->keys.begin | block->keys.end) % GRANULE == 0;
 }
 
-/* `head` counts from the tile's first. A block that no panel sees is not packed. */
+/* `head` counts groups from the tile's first, here and below. */
+static int32_t find_kv_head(const workbench *w, int32_t head) {
+    return w->panels[head * w->head_panels].head[0] / w->a->group;
+}
+
+/* A block that no panel sees is not packed. */
 static void attend_block(workbench *w, const key_block *block, int32_t head) {
-    int32_t kv_head = w->tile.first_head + head;
+    int32_t kv_head = find_kv_head(w, head);
     bool packed = false;
     left_operand values = {0};
     for (int32_t i = 0; i < w->head_panels; i++) {
         const panel *p = &w->panels[head * w->head_panels + i];
         visibility seen;
-        find_visibility(w, p, block->origin, &seen);
+        if (block->order == GATHERED) {
+            find_gathered_visibility(w, p, block, &seen);
+        } else {
+            find_visibility(w, p, block->origin, &seen);
+        }
         if (is_empty(seen.keys)) continue;
         bool in_place = reads_in_place(w, p, block);
         if (!in_place && !packed) pack_block(w, block, kv_head);
@@ -155,11 +168,34 @@ static fv_interval tile_keys(const workbench *w) {
     return intersection(whole_granules(keys), live_keys(w->a, w->tile.spans));
 }
 
+/* Where a tile's blocks come from. */
+typedef struct {
+    fv_interval needed; /* keys, or positions in the list */
+    tile_list listed;
+} block_source;
+
+static block_source find_source(const workbench *w) {
+    if (!has_lists(w->a)) return (block_source){tile_keys(w)};
+    tile_list listed = find_tile_list(w);
+    return (block_source){{0, listed.list.count * w->a->lists.key_block}, listed};
+}
+
+/* Takes a block from the front of `rest`, which is part of what is needed, and tells whether there was one.
+ * If not, the block may still have keys of the next segment, to be prefetched. */
+static bool take_block(const workbench *w, const block_source *source, fv_interval *rest, key_block *block) {
+    if (has_lists(w->a)) {
+        gather_block(w, &source->listed, rest, block);
+        return !is_empty(block->keys);
+    }
+    locate_block(w, rest->begin & -KEY_BLOCK, source->needed, block);
+    rest->begin = block->origin + KEY_BLOCK;
+    return block->origin < rest->end;
+}
+
 /* Leaves each panel's result in its `segment`. */
-static void run_segment(workbench *w, int32_t segment) {
+static void run_segment(workbench *w, const block_source *source, int32_t segment) {
     int32_t size = segment_keys(w->a, w->tile.spans);
-    fv_interval needed = tile_keys(w);
-    fv_interval keys = intersection(needed, (fv_interval){segment * size, segment * size + size});
+    fv_interval keys = intersection(source->needed, (fv_interval){segment * size, segment * size + size});
     for (int32_t i = 0; i < w->panel_count; i++) w->panels[i].segment->started = false;
     if (is_empty(keys)) return;
 
@@ -167,13 +203,13 @@ static void run_segment(workbench *w, int32_t segment) {
     bool multiplies = !is_narrow(&w->panels[0]);
     if (multiplies) start_unit(&saved);
     key_block blocks[2];
-    locate_block(w, keys.begin & -KEY_BLOCK, needed, &blocks[0]);
-    for (int i = 0; blocks[i].origin < keys.end; i ^= 1) {
+    bool more = take_block(w, source, &keys, &blocks[0]);
+    for (int i = 0; more; i ^= 1) {
         key_block *block = &blocks[i], *next = &blocks[i ^ 1];
-        locate_block(w, block->origin + KEY_BLOCK, needed, next);
+        more = take_block(w, source, &keys, next);
         for (int32_t head = 0; head < w->tile.heads; head++) {
             bool last = head + 1 == w->tile.heads;
-            expect_block(w, last ? next : block, w->tile.first_head + (last ? 0 : head + 1));
+            expect_block(w, last ? next : block, find_kv_head(w, last ? 0 : head + 1));
             attend_block(w, block, head);
         }
     }
@@ -191,9 +227,10 @@ static void store_tile(const workbench *w) {
 static void attend(const fv_attention *a, const fv_cpu_tile *tile, void *scratch) {
     workbench *w = open_tile(a, tile, scratch);
     for (int32_t i = 0; i < w->panel_count; i++) load_queries(w, &w->panels[i]);
-    fv_interval segments = segments_of(a, tile->spans, tile_keys(w));
+    block_source source = find_source(w);
+    fv_interval segments = segments_of(a, tile->spans, source.needed);
     for (int32_t segment = segments.begin; segment < segments.end; segment++) {
-        run_segment(w, segment);
+        run_segment(w, &source, segment);
         for (int32_t i = 0; i < w->panel_count; i++) {
             panel *p = &w->panels[i];
             if (p->total->started) {
@@ -217,7 +254,8 @@ static void attend_segment(const fv_attention *a, const fv_cpu_tile *tile, int32
         load_queries(w, p);
         p->segment = take(&memory, state_bytes(w->size, p->width));
     }
-    run_segment(w, segment);
+    block_source source = find_source(w);
+    run_segment(w, &source, segment);
 }
 
 static void join_segments(const fv_attention *a, const fv_cpu_tile *tile, const void *partials, int32_t count,

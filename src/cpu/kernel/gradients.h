@@ -10,6 +10,7 @@
 
 #include "cpu/kernel/block.h"
 #include "cpu/kernel/dropout.h"
+#include "cpu/kernel/named.h"
 
 /* A panel's rows of Q or of d_out, as both kinds of right operand. */
 typedef struct {
@@ -20,6 +21,7 @@ typedef struct {
 
 typedef struct {
     panel rows;
+    named_block named; /* if there are lists */
     panel_operand q, d_out;
     float *dq; /* [channel][width], before the scale */
     /* By lane. Where a lane has no row, or its row sees no key, lse is +inf, which makes every weight 0. */
@@ -120,6 +122,7 @@ static void place_gradient_panel(const workbench *w, gradient_panel *g, int32_t 
                                  int32_t group) {
     place_panel(w, &g->rows, first, first_head, group);
     g->rows.width = (int32_t)round_up(g->rows.rows, PACK * LANES); /* rows are also a product's depth */
+    if (has_lists(w->a)) find_panel_lists(w, &g->rows, &g->named);
 }
 
 /* Rounding to bf16 could carry through some NaN's payload, and make it a number. */
@@ -197,6 +200,7 @@ static void find_score_gradients(gradient_bench *bench, const gradient_panel *g,
     bias_and_hide_scores(w, p, seen);
     if (has_dropout(w->a)) apply_dropout(w, p, seen, w->a->dropout.gain, bench->d_scores);
     differentiate_softmax(bench, g, seen->scored);
+    if (has_lists(w->a) && g->named.repeats) count_repeats(w, p, &g->named, seen, w->scores, bench->d_scores);
 }
 
 #endif

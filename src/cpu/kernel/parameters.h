@@ -40,7 +40,8 @@ static void add_panel_to_region(gradient_bench *bench, gradient_panel *g, fv_int
     load_gradient_panel(bench, g);
     for (int32_t origin = needed.begin & -BACKWARD_KEYS; origin < needed.end; origin += BACKWARD_KEYS) {
         visibility seen;
-        find_visibility(w, &g->rows, origin, &seen);
+        if (has_lists(w->a)) search_lists(w, &g->rows, origin, &g->named, (uint32_t[NAMED_WORDS]){0});
+        find_named_visibility(w, &g->rows, &g->named, origin, &seen);
         if (is_empty(seen.keys)) continue;
         key_block block;
         locate_block(w, origin, needed, &block);

@@ -5,6 +5,7 @@
 
 #include <float.h>
 
+#include "core/rules/channel.h"
 #include "core/rules/mask.h"
 #include "cpu/kernel/exponential.h"
 #include "cpu/kernel/rows.h"
@@ -14,30 +15,47 @@ enum { BLOCK_WORDS = KEY_BLOCK / 32 };
 /* What a panel sees of one block. Keys are counted from `origin`. */
 typedef struct {
     int32_t origin;
-    fv_interval keys;   /* from the first to the last that some row sees; empty if the block is skipped */
-    fv_interval scored; /* the same, widened to whole granules */
-    bool partial;       /* some of those scores are hidden; only then are their words set */
+    const int32_t *numbers; /* those of a gathered block, else null */
+    fv_interval keys;       /* from the first to the last that some row sees; empty if the block is skipped */
+    fv_interval scored;     /* the same, widened to whole granules */
+    bool partial;           /* some of those scores are hidden; only then are their words set */
     uint32_t words[BLOCK_WORDS][PANEL_ROWS]; /* a bit for each key, by row */
 } visibility;
 
-/* Sets the words of seen->keys, and returns those keys that they leave. */
-static fv_interval find_words(const workbench *w, const panel *p, visibility *seen) {
-    const fv_attention *a = w->a;
+/* Where a block's key stands in the sequence. */
+FORCE_INLINE int32_t key_number(const visibility *seen, int32_t key) {
+    return seen->numbers ? seen->numbers[key] : seen->origin + key;
+}
+
+FORCE_INLINE bool sees_as_row_before(const workbench *w, const panel *p, int32_t row) {
+    return row && p->query[row] == p->query[row - 1] && !w->a->mask.stride[HEAD];
+}
+
+/* Bit i tells whether every rule but the bias and the lists lets a row see the sequence's key `first + i`. */
+FORCE_INLINE uint32_t visible_word(const workbench *w, const panel *p, int32_t row, int32_t first) {
+    const fv_view *mask = &w->a->mask;
+    uint32_t word = bit_range(p->visible[row].begin - first, p->visible[row].end - first);
+    if (!word || !mask->dtype) return word;
+    return word & mask_word(mask, query_offset(w, p, row, mask), first - mask_origin(w->a, w->tile.spans));
+}
+
+/* Sets the words of seen->keys. */
+static void find_words(const workbench *w, const panel *p, visibility *seen) {
+    for (int32_t i = seen->keys.begin / 32; 32 * i < seen->keys.end; i++) {
+        uint32_t *words = seen->words[i];
+        for (int32_t r = 0; r < p->rows; r++)
+            words[r] =
+                sees_as_row_before(w, p, r) ? words[r - 1] : visible_word(w, p, r, seen->origin + 32 * i);
+        for (int32_t r = p->rows; r < p->width; r++) words[r] = 0;
+    }
+}
+
+/* What the words leave of seen->keys. */
+static fv_interval keys_in_words(const panel *p, const visibility *seen) {
     fv_interval keys = {0, 0};
     for (int32_t i = seen->keys.begin / 32; 32 * i < seen->keys.end; i++) {
-        int32_t first = seen->origin + 32 * i, column = first - mask_origin(a, w->tile.spans);
-        uint32_t any = 0, *words = seen->words[i];
-        for (int32_t r = 0; r < p->rows; r++) {
-            if (r && p->query[r] == p->query[r - 1] && !a->mask.stride[HEAD]) {
-                words[r] = words[r - 1];
-                continue;
-            }
-            words[r] = bit_range(p->visible[r].begin - first, p->visible[r].end - first);
-            if (words[r] && a->mask.dtype)
-                words[r] &= mask_word(&a->mask, query_offset(w, p, r, &a->mask), column);
-            any |= words[r];
-        }
-        for (int32_t r = p->rows; r < p->width; r++) words[r] = 0;
+        uint32_t any = 0;
+        for (int32_t r = 0; r < p->rows; r++) any |= seen->words[i][r];
         if (any)
             keys = hull(keys, (fv_interval){32 * i + __builtin_ctz(any), 32 * i + 32 - __builtin_clz(any)});
     }
@@ -47,11 +65,15 @@ static fv_interval find_words(const workbench *w, const panel *p, visibility *se
 static void find_visibility(const workbench *w, const panel *p, int32_t origin, visibility *seen) {
     fv_interval keys = intersection(p->any_row, (fv_interval){origin, origin + w->shape.keys});
     seen->origin = origin;
+    seen->numbers = NULL;
     seen->keys = (fv_interval){keys.begin - origin, keys.end - origin};
     if (is_empty(keys)) return;
     seen->partial = w->a->mask.dtype || (keys.begin & -GRANULE) < p->every_row.begin ||
                     padded(keys.end) > p->every_row.end;
-    if (seen->partial) seen->keys = find_words(w, p, seen);
+    if (seen->partial) {
+        find_words(w, p, seen);
+        seen->keys = keys_in_words(p, seen);
+    }
     seen->scored = whole_granules(seen->keys);
 }
 
@@ -69,20 +91,30 @@ static void apply_softcap(workbench *w, const panel *p, fv_interval keys) {
     }
 }
 
+/* The key_number of each lane in the step at `key`. `lane_keys` has each one's lane_key. */
+FORCE_INLINE ivec step_numbers(const panel *p, const visibility *seen, int32_t key, ivec lane_keys) {
+    ivec numbers = key_number(seen, key) + lane_keys;
+    for (int32_t i = 0; seen->numbers && is_narrow(p) && i < LANES; i++)
+        numbers[i] = seen->numbers[key + lane_keys[i]];
+    return numbers;
+}
+
 static void apply_alibi(workbench *w, const panel *p, const visibility *seen) {
     const fv_attention *a = w->a;
     const float *slopes = a->alibi_slopes.data;
     for (int32_t first = 0; first < p->width; first += LANES) {
         vec slope = {0};
-        ivec position = {0}; /* of the lane's query, from the lane's key in the block's first step */
+        ivec position = {0}, lane_keys = {0};
         for (int32_t i = 0; i < LANES; i++) {
             int32_t row = min_i32(lane_row(p, first + i), p->rows - 1);
             slope[i] = slopes[row_offset(&a->alibi_slopes, w->tile.sequence, 0, p->head[row])];
-            position[i] = query_position(a, w->tile.spans, p->query[row]) - seen->origin - lane_key(p, i);
+            position[i] = query_position(a, w->tile.spans, p->query[row]);
+            lane_keys[i] = lane_key(p, i);
         }
         for (int32_t key = seen->scored.begin; key < seen->scored.end; key += step_keys(p)) {
             float *at = w->scores + key * p->width + first;
-            store(at, multiply_add(-slope, magnitude(to_floats(position - key)), load(at)));
+            ivec distance = position - step_numbers(p, seen, key, lane_keys);
+            store(at, multiply_add(-slope, magnitude(to_floats(distance)), load(at)));
         }
     }
 }
@@ -92,12 +124,28 @@ FORCE_INLINE void add_bias(float *scores, vec bias) {
     store(scores, if_less(bias, splat(-FLT_MAX), bias, load(scores) + bias));
 }
 
+/* Puts the scored keys' bias in w->staging, as [row][KEY_BLOCK], for one vector's worth of rows from `first`
+ * on. */
+static void stage_bias(workbench *w, const panel *p, const visibility *seen, int32_t first) {
+    const fv_view *bias = &w->a->bias;
+    int32_t begin = seen->scored.begin;
+    if (!seen->numbers) {
+        row_transfer t = {
+            .view = bias, .channels = seen->keys.end - begin, .to = w->staging, .pitch = KEY_BLOCK};
+        load_panel_rows(w, p, first, seen->origin + begin, t);
+        return;
+    }
+    for (int32_t r = 0; r < min_i32(p->width, LANES); r++) {
+        int64_t row = query_offset(w, p, min_i32(first + r, p->rows - 1), bias);
+        for (int32_t key = begin; key < seen->scored.end; key++)
+            w->staging[r * KEY_BLOCK + key - begin] = load_channel(bias, row, seen->numbers[key]);
+    }
+}
+
 static void apply_bias(workbench *w, const panel *p, const visibility *seen) {
     int32_t begin = seen->scored.begin;
-    row_transfer t = {
-        .view = &w->a->bias, .channels = seen->keys.end - begin, .to = w->staging, .pitch = KEY_BLOCK};
     for (int32_t first = 0; first < p->width; first += LANES) {
-        load_panel_rows(w, p, first, seen->origin + begin, t);
+        stage_bias(w, p, seen, first);
         for (int32_t key = begin; key < seen->scored.end; key += LANES) {
             const float *rows = w->staging + (key - begin);
             float *scores = w->scores + key * p->width + first, square[LANES * LANES];
