@@ -81,6 +81,13 @@ def test_pytorch_keeps_float64_and_a_chosen_back_end(device, passes):
     assert passes == []
 
 
+def test_a_wrong_call_raises_what_pytorch_does(device):
+    q = randn(1, 2, 8, 16, device=device)
+    for arguments in [(q[0, 0, 0], q, q), (q, q[..., :8], q), (q, q, q, q[..., :8].int())]:
+        with activated(), pytest.raises(RuntimeError):
+            scaled_dot_product_attention(*arguments)
+
+
 def test_a_layer_of_pytorchs_trains(device, passes):
     layer = torch.nn.TransformerEncoderLayer(64, 2, 32, dropout=0, batch_first=True, device=device)
     x = randn(2, 30, 64, device=device, dtype=torch.float32)

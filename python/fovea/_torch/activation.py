@@ -36,9 +36,12 @@ class Activation:
         original: Any = torch.library.get_kernel(_OPERATOR, "CPU")  # one kernel serves every device
 
         def kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Any:
-            if _serves(query, key, value):
+            if not _serves(query, key, value):
+                return original.call_boxed(keys, query, key, value, *more, **options)
+            try:
                 return scaled_dot_product_attention(query, key, value, *more, **options)
-            return original.call_boxed(keys, query, key, value, *more, **options)
+            except (TypeError, ValueError) as error:
+                raise RuntimeError(str(error)) from error  # what callers of PyTorch's kernel catch
 
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
