@@ -237,7 +237,11 @@ enum fovea_flags {
      * and key j is row j % k.shape[1] of entry j / k.shape[1]. Such a key has no position, so `kv_seqs` must
      * be zero, and there is no other rule of visibility, no ALiBi, bias or dropout, and no scale for each
      * block of keys. */
-    FOVEA_WHOLE_CACHE = 1 << 14
+    FOVEA_WHOLE_CACHE = 1 << 14,
+
+    /* Attention: `lse` is that of the keys alone, and -inf in a row that sees none. `out` still has the sink.
+     */
+    FOVEA_LSE_WITHOUT_SINK = 1 << 15
 };
 
 /* Fills an argument struct from designated initialisers and sets its size. */
@@ -452,8 +456,8 @@ typedef struct fovea_backward_args {
 
     /* The forward call, with the `out` and `lse` that it wrote; an f32 `out` gives a more exact `dq`. Of
      * its executor only the device counts, which must be this call's. There are no gradients for 8-bit
-     * tensors, mixed types, `pages`, `slots`, `q_v`, `out_scale`, `append`, FOVEA_WHOLE_CACHE or a second
-     * cache. */
+     * tensors, mixed types, `pages`, `slots`, `q_v`, `out_scale`, `append`, `second_cache`, FOVEA_WHOLE_CACHE
+     * or FOVEA_LSE_WITHOUT_SINK. */
     const fovea_attention_args *forward;
     fovea_tensor d_out; /* of q's type and out's shape */
     fovea_tensor d_lse; /* f32, of lse's shape; optional */

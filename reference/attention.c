@@ -176,14 +176,13 @@ static scored_cache score_cache(const reference_keys *keys, reference_query quer
     return cache;
 }
 
-/* Adds the values to row->out with weights of exp(score - top), and those weights to `*sum`. */
-static void add_cache(const scored_cache *cache, double top, reference_row *row, double *sum,
-                      double *squares) {
+/* Adds the values to row->out with weights of exp(score - row_max), and those weights to `*sum`. */
+static void add_cache(const scored_cache *cache, reference_row *row, double *sum, double *squares) {
     int64_t dim_v = cache->keys->args->v.shape[3];
     for (int64_t j = 0; j < cache->keys->keys; j++) {
         if (cache->scores[j].value == -INFINITY) continue;
         const double *v = cache->keys->v + j * dim_v;
-        double weight = cache->scores[j].times * exp(cache->scores[j].value - top);
+        double weight = cache->scores[j].times * exp(cache->scores[j].value - row->row_max);
         *sum += weight;
         weight *= dropout_factor(cache->keys, &cache->query, j);
         add_scaled(row->out, weight, v, dim_v);
@@ -197,7 +196,7 @@ void attend(const reference_keys *keys, int64_t query, int64_t head, reference_r
     double channels[2 * MAX_CHANNELS], sink = a->sinks ? a->sinks[head] : -INFINITY;
     row->empty = true;
     row->row_max = -INFINITY;
-    row->lse = sink;
+    row->lse = a->flags & FOVEA_LSE_WITHOUT_SINK ? -INFINITY : sink;
     row->typical_norm = 0;
     for (int64_t c = 0; c < dim_v; c++) row->out[c] = 0;
 
@@ -206,12 +205,15 @@ void attend(const reference_keys *keys, int64_t query, int64_t head, reference_r
     for (const reference_keys *cache = keys; cache; cache = cache->second)
         caches[count++] = score_cache(cache, read_query(cache, query, head, channels), row);
     if (!row->empty) {
-        double top = fmax(row->row_max, sink), sum = sink == top ? 1 : exp(sink - top), squares = 0;
-        for (int i = 0; i < count; i++) add_cache(&caches[i], top, row, &sum, &squares);
-        double factor = scale_factor(&a->out_scale, a->q.shape[2], keys->sequence, query, head) / sum;
+        double keys_sum = 0, squares = 0;
+        for (int i = 0; i < count; i++) add_cache(&caches[i], row, &keys_sum, &squares);
+        double top = fmax(row->row_max, sink), shrink = exp(row->row_max - top);
+        double sum = keys_sum * shrink + (sink == top ? 1 : exp(sink - top));
+        double factor =
+            shrink * scale_factor(&a->out_scale, a->q.shape[2], keys->sequence, query, head) / sum;
         for (int64_t c = 0; c < dim_v; c++) row->out[c] *= factor;
         row->typical_norm = sqrt(squares) * factor;
-        row->lse = top + log(sum);
+        row->lse = a->flags & FOVEA_LSE_WITHOUT_SINK ? row->row_max + log(keys_sum) : top + log(sum);
     }
     for (int i = 0; i < count; i++) free(caches[i].scores);
 }

@@ -4,6 +4,9 @@
 
 #include "core/problem.h"
 
+/* Does a call's work in some scratch memory. */
+typedef fovea_status (*fv_work)(void *closure, char *memory);
+
 typedef struct {
     fovea_status (*describe)(int32_t device, fovea_device_info *info);
     const char *(*kernel_name)(int32_t index); /* null past the last */
@@ -13,12 +16,15 @@ typedef struct {
     /* Copies in any direction, after the work already on `stream`, and waits. */
     fovea_status (*copy)(int32_t device, void *stream, void *to, const void *from, uint64_t bytes);
     fovea_status (*synchronize)(int32_t device, void *stream);
+    /* For a call without a workspace: lends `work` one, as long as what it starts on that executor runs. */
+    fovea_status (*with_scratch)(const fovea_executor *on, int64_t bytes, fv_work work, void *closure);
 
     /* Fills every field of `plan` but its size. */
     fovea_status (*plan)(const fv_attention *problem, const fovea_executor *on, fovea_plan *plan);
     /* Refuses a caller's workspace that is too short before it writes anything. */
     fovea_status (*attention)(const fv_attention *problem, const fovea_executor *on);
-    /* The same two for the backward pass, in which at least one gradient has elements. */
+    fovea_status (*join)(const fv_join *problem, const fovea_executor *on);
+    /* As `plan` and `attention`, for the backward pass, in which at least one gradient has elements. */
     fovea_status (*plan_backward)(const fv_backward *problem, const fovea_executor *on, fovea_plan *plan);
     fovea_status (*backward)(const fv_backward *problem, const fovea_executor *on);
     fovea_status (*append)(const fv_append *problem, const fovea_executor *on);

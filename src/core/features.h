@@ -41,7 +41,7 @@ enum {
      * bits, both of one FP8 type. */
     FEATURE_SCALED_CACHE = 1 << 28,
     FEATURE_WHOLE_CACHE = 1 << 29,  /* only with lists, and never with pages; see find_key */
-    FEATURE_SECOND_CACHE = 1 << 30, /* a second problem joins this one's softmax */
+    FEATURE_SECOND_CACHE = 1 << 30, /* no back end meets it; see second_cache.c */
 
     /* Training. */
     FEATURE_DROPOUT = 1 << 26,

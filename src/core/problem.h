@@ -68,7 +68,7 @@ typedef struct {
     fv_sequences q_seqs, kv_seqs;
     const float *sinks;
 
-    uint32_t flags;    /* only TOP_LEFT, TREE_MASK, KEEP_PADDING, BATCH_INVARIANT and PORTABLE matter here */
+    uint32_t flags;    /* the fovea_flags that validation has not resolved into other fields */
     uint32_t features; /* see features.h */
     int32_t batch, heads, kv_heads, group; /* group = heads / kv_heads */
     int32_t dim, dim_v;
@@ -92,6 +92,20 @@ typedef struct {
     fv_view dq, dk, dv, d_bias; /* each may be absent */
     float *d_sinks;             /* or null */
 } fv_backward;
+
+typedef struct {
+    fv_view out, lse, row_max;
+} fv_result;
+
+enum { CACHES = 2, PART_CHANNELS = 8 };
+
+/* The last step of a call with a second cache; see rules/join.h. */
+typedef struct {
+    fv_attention call; /* for its queries' sequences, its sinks and its outputs */
+    /* Of each cache alone, in f32, with padding rows cleared. Rows of `out` are aligned to 16 bytes, and have
+     * room for a multiple of PART_CHANNELS. */
+    fv_result parts[CACHES];
+} fv_join;
 
 typedef struct {
     fv_view k, v, k_cache, v_cache, cos, sin, q, q_out;

@@ -36,7 +36,7 @@ static void run_task(const void *closure, int64_t index, int32_t worker) {
     }
 }
 
-static void run(void *closure, char *memory) {
+static fovea_status run(void *closure, char *memory) {
     attention_job *job = closure;
     const fv_attention *a = job->problem;
     job->scratch = memory + job->cut_bytes;
@@ -46,10 +46,11 @@ static void run(void *closure, char *memory) {
     for (job->phase = ATTEND; job->phase < PHASES; job->phase++)
         fv_parallel_for(&job->on, job->schedule.tasks[job->phase], run_task, job);
 
-    if (a->flags & FOVEA_KEEP_PADDING) return;
+    if (a->flags & FOVEA_KEEP_PADDING) return FOVEA_OK;
     fv_fill_padding(&job->on, &a->out, &a->q_seqs, a->batch, 0);
     fv_fill_padding(&job->on, &a->lse, &a->q_seqs, a->batch, -INFINITY);
     fv_fill_padding(&job->on, &a->row_max, &a->q_seqs, a->batch, -INFINITY);
+    return FOVEA_OK;
 }
 
 static fovea_status open_job(const fv_attention *problem, const fovea_executor *on, attention_job *job) {

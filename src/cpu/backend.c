@@ -11,6 +11,7 @@
 #include "cpu/host.h"
 #include "cpu/kernel.h"
 #include "cpu/parallel.h"
+#include "cpu/workspace.h"
 
 enum { ALIGNMENT = 256 }; /* what fovea_allocate promises */
 
@@ -64,8 +65,10 @@ const fv_backend fv_cpu_backend = {
     .release = release,
     .copy = copy,
     .synchronize = synchronize,
+    .with_scratch = fv_with_workspace,
     .plan = fv_cpu_plan,
     .attention = fv_cpu_attention,
+    .join = fv_cpu_join,
     .plan_backward = fv_cpu_plan_backward,
     .backward = fv_cpu_backward,
     .append = fv_cpu_append,

@@ -174,7 +174,7 @@ static void run_sink(const void *closure, int64_t head, int32_t worker) {
 
 /* ---- The call ---- */
 
-static void run(void *closure, char *memory) {
+static fovea_status run(void *closure, char *memory) {
     backward_job *job = closure;
     const fv_backward *b = job->problem;
     job->chains = (chain *)memory;
@@ -187,6 +187,7 @@ static void run(void *closure, char *memory) {
         fv_parallel_for(&job->on, regions, run_bias_region, job);
     }
     if (b->d_sinks) fv_parallel_for(&job->on, b->forward.heads, run_sink, job);
+    return FOVEA_OK;
 }
 
 static fovea_status open_job(const fv_backward *problem, const fovea_executor *on, backward_job *job) {

@@ -6,6 +6,7 @@
 
 fovea_status fv_cpu_plan(const fv_attention *problem, const fovea_executor *on, fovea_plan *plan);
 fovea_status fv_cpu_attention(const fv_attention *problem, const fovea_executor *on);
+fovea_status fv_cpu_join(const fv_join *problem, const fovea_executor *on);
 fovea_status fv_cpu_plan_backward(const fv_backward *problem, const fovea_executor *on, fovea_plan *plan);
 fovea_status fv_cpu_backward(const fv_backward *problem, const fovea_executor *on);
 fovea_status fv_cpu_append(const fv_append *problem, const fovea_executor *on);

@@ -4,7 +4,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "core/backend.h"
 #include "core/status.h"
 #include "cpu/layout.h"
 
@@ -23,17 +22,14 @@ uint64_t fv_workspace_bytes(int64_t bytes) {
     return (uint64_t)bytes + CACHE_LINE;
 }
 
-static void run_aligned(fv_work work, void *closure, char *memory) {
-    work(closure, memory + -(uintptr_t)memory % CACHE_LINE);
+static fovea_status run_aligned(fv_work work, void *closure, char *memory) {
+    return work(closure, memory + -(uintptr_t)memory % CACHE_LINE);
 }
 
 fovea_status fv_with_workspace(const fovea_executor *on, int64_t bytes, fv_work work, void *closure) {
     uint64_t needed = fv_workspace_bytes(bytes);
     TRY(fv_check_workspace(on, (int64_t)needed));
-    if (on->workspace) {
-        run_aligned(work, closure, on->workspace);
-        return FOVEA_OK;
-    }
+    if (on->workspace) return run_aligned(work, closure, on->workspace);
     allocation *own = atomic_exchange(&spare, NULL);
     if (!own || own->bytes < needed) {
         free(own);
@@ -42,9 +38,9 @@ fovea_status fv_with_workspace(const fovea_executor *on, int64_t bytes, fv_work 
             return fv_fail(FOVEA_OUT_OF_MEMORY, "cannot allocate a workspace of %" PRIu64 " bytes", needed);
         own->bytes = needed;
     }
-    run_aligned(work, closure, own->memory);
+    fovea_status status = run_aligned(work, closure, own->memory);
     free(own->bytes <= LARGEST_SPARE ? atomic_exchange(&spare, own) : own);
-    return FOVEA_OK;
+    return status;
 }
 
 __attribute__((destructor)) static void free_spare(void) {

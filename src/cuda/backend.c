@@ -63,6 +63,17 @@ static fovea_status synchronize(int32_t device, void *stream) {
     return copy(device, stream, NULL, NULL, 0);
 }
 
+static fovea_status with_scratch(const fovea_executor *on, int64_t bytes, fv_work work, void *closure) {
+    fv_stream stream;
+    void *memory = NULL;
+    TRY(fv_stream_open(on, &stream));
+    fovea_status status = fv_stream_allocate(&stream, (uint64_t)bytes, &memory);
+    if (status == FOVEA_OK) status = work(closure, memory);
+    fovea_status freed = fv_stream_free(&stream, memory);
+    fv_stream_close(&stream);
+    return status != FOVEA_OK ? status : freed;
+}
+
 const fv_backend fv_cuda_backend = {
     .describe = describe,
     .kernel_name = kernel_name,
@@ -70,8 +81,10 @@ const fv_backend fv_cuda_backend = {
     .release = release,
     .copy = copy,
     .synchronize = synchronize,
+    .with_scratch = with_scratch,
     .plan = fv_cuda_plan,
     .attention = fv_cuda_attention,
+    .join = fv_cuda_join,
     .plan_backward = fv_cuda_plan_backward,
     .backward = fv_cuda_backward,
     .append = fv_cuda_append,

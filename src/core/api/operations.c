@@ -1,6 +1,7 @@
 /* The entries of the operations: read the struct, validate, check contents, call the back end. */
 #include <string.h>
 
+#include "core/second_cache.h"
 #include "core/validate/arguments.h"
 #include "core/validate/contents.h"
 #include "core/validate/validate.h"
@@ -61,12 +62,18 @@ typedef struct {
     uint32_t flags; /* of both */
 } chain;
 
+static bool has_second_cache(const chain *c) {
+    return c->attention.features & FEATURE_SECOND_CACHE;
+}
+
 static fovea_status validate_chained_append(const fovea_append_args *args, bool planning, chain *c) {
     fovea_append_args storage;
     READ_STRUCT("append", args, storage);
     TRY(fv_check_zero("on", &args->on, sizeof args->on, "here, since attention's executor runs both"));
     TRY(fv_validate_append(args, planning, &c->append));
-    bool feeds = !planning && args->new_lengths && args->new_lengths == c->attention.kv_seqs.lengths;
+    const int32_t *lengths = planning ? NULL : args->new_lengths;
+    bool feeds = lengths && (lengths == c->attention.kv_seqs.lengths ||
+                             (has_second_cache(c) && lengths == c->second.kv_seqs.lengths));
     REQUIRE(!feeds || c->append.batch == c->attention.batch,
             "new_lengths has %d sequences, but as kv_seqs.lengths it must have attention's %d",
             c->append.batch, c->attention.batch);
@@ -94,15 +101,23 @@ static bool writes_nothing(const fv_attention *a) {
     return is_empty(&a->out) && is_empty(&a->lse) && is_empty(&a->row_max);
 }
 
-static fovea_status plan_attention(const fv_attention *a, const fovea_executor *on, fovea_plan *plan) {
+static fovea_status plan_attention(const chain *c, const fovea_executor *on, fovea_plan *plan) {
     *plan = (fovea_plan){.kernel = "none"};
-    return writes_nothing(a) ? do_nothing(on) : backend_of(on->device)->plan(a, on, plan);
+    if (writes_nothing(&c->attention)) return do_nothing(on);
+    return has_second_cache(c) ? fv_plan_two_caches(&c->attention, &c->second, on, plan)
+                               : backend_of(on->device)->plan(&c->attention, on, plan);
+}
+
+static fovea_status run_attention(const chain *c, const fovea_executor *on) {
+    if (writes_nothing(&c->attention)) return do_nothing(on);
+    return has_second_cache(c) ? fv_attend_two_caches(&c->attention, &c->second, on)
+                               : backend_of(on->device)->attention(&c->attention, on);
 }
 
 /* Anticipates the back end's refusals, which would come only after an append had written. */
-static fovea_status check_plan(const fv_attention *a, const fovea_executor *on) {
+static fovea_status check_plan(const chain *c, const fovea_executor *on) {
     fovea_plan plan;
-    TRY(plan_attention(a, on, &plan));
+    TRY(plan_attention(c, on, &plan));
     return fv_check_workspace(on, (int64_t)plan.workspace_bytes);
 }
 
@@ -112,14 +127,15 @@ fovea_status fovea_attention(const fovea_attention_args *args) {
     READ_STRUCT("args", args, storage);
     TRY(validate_chain(args, false, &c));
     const fovea_executor *on = &args->on;
-    const fv_backend *backend = backend_of(on->device);
     if (checks_contents(on, c.flags))
-        TRY(fv_check_attention_contents(backend, on, &c.attention, args->append ? &c.append : NULL));
+        TRY(fv_check_attention_contents(backend_of(on->device), on, &c.attention,
+                                        has_second_cache(&c) ? &c.second : NULL,
+                                        args->append ? &c.append : NULL));
     if (args->append) {
-        TRY(check_plan(&c.attention, on));
+        TRY(check_plan(&c, on));
         TRY(run_append(&c.append, on));
     }
-    return writes_nothing(&c.attention) ? do_nothing(on) : backend->attention(&c.attention, on);
+    return run_attention(&c, on);
 }
 
 fovea_status fovea_attention_plan(const fovea_attention_args *args, fovea_plan *plan) {
@@ -128,7 +144,7 @@ fovea_status fovea_attention_plan(const fovea_attention_args *args, fovea_plan *
     chain c;
     READ_STRUCT("args", args, storage);
     TRY(validate_chain(args, true, &c));
-    TRY(plan_attention(&c.attention, &args->on, &result));
+    TRY(plan_attention(&c, &args->on, &result));
     return return_plan(result, plan);
 }
 
@@ -161,7 +177,7 @@ fovea_status fovea_attention_backward(const fovea_backward_args *args) {
     TRY(validate_backward(args, false, &call));
     const fv_backend *backend = backend_of(call.on.device);
     if (checks_contents(&call.on, call.flags))
-        TRY(fv_check_attention_contents(backend, &call.on, &call.problem.forward, NULL));
+        TRY(fv_check_attention_contents(backend, &call.on, &call.problem.forward, NULL, NULL));
     return has_no_gradients(&call.problem) ? do_nothing(&call.on)
                                            : backend->backward(&call.problem, &call.on);
 }

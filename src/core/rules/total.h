@@ -32,6 +32,16 @@ INLINE float raise_total(fv_total *total, float largest) {
     return shrink;
 }
 
+INLINE void add_term(fv_total *total, float term) {
+    raise_total(total, term);
+    total->sum += weight_in(*total, term);
+}
+
+INLINE fv_total with_sink(fv_total total, const float *sinks, int32_t head) {
+    if (sinks) add_term(&total, sinks[head]);
+    return total;
+}
+
 /* Turns a weighted sum into a mean, which is 0 when there is no term. */
 INLINE float total_reciprocal(fv_total total) {
     return total.sum == 0 ? 0.0f : 1.0f / total.sum;

@@ -51,8 +51,9 @@ fovea_status fv_check_flags(const char *operation, uint32_t flags, uint32_t allo
                                         "FOVEA_ROTARY_FIXED_QUERY",
                                         "FOVEA_HADAMARD",
                                         "FOVEA_EXACT_EXP",
-                                        "FOVEA_WHOLE_CACHE"};
-    static_assert(1u << (COUNT_OF(names) - 1) == FOVEA_WHOLE_CACHE, "a name for each flag");
+                                        "FOVEA_WHOLE_CACHE",
+                                        "FOVEA_LSE_WITHOUT_SINK"};
+    static_assert(1u << (COUNT_OF(names) - 1) == FOVEA_LSE_WITHOUT_SINK, "a name for each flag");
     if (!(flags & ~allowed)) return FOVEA_OK;
     unsigned bit = (unsigned)__builtin_ctz(flags & ~allowed);
     REQUIRE(bit < COUNT_OF(names), "flags is 0x%x; bit %u is not a flag in version %s", flags, bit,

@@ -12,6 +12,7 @@ static const char *find_inference_option(const fovea_attention_args *forward, co
     if (a->kv_seqs.slots) return "kv_seqs.slots";
     if (a->features & FEATURE_WHOLE_CACHE) return "FOVEA_WHOLE_CACHE";
     if (forward->second_cache) return "second_cache";
+    if (a->flags & FOVEA_LSE_WITHOUT_SINK) return "FOVEA_LSE_WITHOUT_SINK";
     if (a->q_v.dtype) return "q_v";
     if (a->out_scale.data || a->out_scale.value != 1) return "out_scale";
     return forward->append ? "append" : NULL;

@@ -162,7 +162,8 @@ static fovea_status check_listed_pages(const fv_attention *a, int32_t index, fv_
 
 /* No entry or count of a list is wrong, so lists are read only to see which pages are in use. */
 static fovea_status check_attention(mirror *m, fv_attention a) {
-    bool lists_pages = has_lists(&a) && a.kv_seqs.k_pages && !is_empty(&a.out);
+    if (!a.batch) return FOVEA_OK;
+    bool lists_pages = has_lists(&a) && a.kv_seqs.k_pages && a.heads && a.q_seqs.capacity;
     if (lists_pages) TRY(fetch_lists(m, &a));
     TRY(check_sequences(m, "q_seqs", &a.q_seqs, a.batch));
     TRY(check_sequences(m, "kv_seqs", &a.kv_seqs, a.batch));
@@ -253,11 +254,13 @@ static fovea_status check_quantized(mirror *m, const char *seqs_name, const char
 }
 
 fovea_status fv_check_attention_contents(const fv_backend *backend, const fovea_executor *on,
-                                         const fv_attention *problem, const fv_append *append) {
+                                         const fv_attention *problem, const fv_attention *second,
+                                         const fv_append *append) {
     mirror m = {.backend = backend, .on = on};
-    fovea_status status = append ? check_append(&m, *append) : FOVEA_OK;
-    if (status != FOVEA_OK) return finish(&m, fv_fail(status, "append: %s", fovea_last_error()));
-    return finish(&m, problem->batch ? check_attention(&m, *problem) : FOVEA_OK);
+    fovea_status status = append ? fv_name_failure("append", check_append(&m, *append)) : FOVEA_OK;
+    if (status == FOVEA_OK) status = check_attention(&m, *problem);
+    if (status == FOVEA_OK && second) status = fv_name_failure("second_cache", check_attention(&m, *second));
+    return finish(&m, status);
 }
 
 fovea_status fv_check_append_contents(const fv_backend *backend, const fovea_executor *on,

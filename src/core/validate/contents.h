@@ -5,10 +5,11 @@
 
 #include "core/backend.h"
 
-/* `append`, if not null, is to run first: it is checked too, and attention is checked against the
- * lengths that it will write. */
+/* `second` is the problem of a second cache, or null. `append`, if not null, is to run first: it is checked
+ * too, and attention is checked against the lengths that it will write. */
 fovea_status fv_check_attention_contents(const fv_backend *backend, const fovea_executor *on,
-                                         const fv_attention *problem, const fv_append *append);
+                                         const fv_attention *problem, const fv_attention *second,
+                                         const fv_append *append);
 fovea_status fv_check_append_contents(const fv_backend *backend, const fovea_executor *on,
                                       const fv_append *problem);
 fovea_status fv_check_quantize_contents(const fv_backend *backend, const fovea_executor *on,

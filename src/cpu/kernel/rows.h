@@ -70,7 +70,7 @@ static void store_outputs(const workbench *w, const panel *p, int32_t row, const
 
     float factor = a->dropout.gain * scale_at(&a->out_scale, w->tile.sequence, p->query[row], p->head[row]);
     if (PACK > 1 && sum != 0) factor *= scale_at(&a->v_scale, w->tile.sequence, 0, p->head[row] / a->group);
-    float sink = a->sinks ? a->sinks[p->head[row]] : -INFINITY;
+    float keys_max = max, keys_sum = sum, sink = a->sinks ? a->sinks[p->head[row]] : -INFINITY;
     if (sink > max) {
         float shrink = expf(max - sink);
         factor *= shrink;
@@ -79,7 +79,9 @@ static void store_outputs(const workbench *w, const panel *p, int32_t row, const
     } else if (sink != -INFINITY) {
         sum += expf(sink - max);
     }
-    if (a->lse.dtype) store_statistic(w, p, row, &a->lse, sum == 0 ? -INFINITY : max + logf(sum));
+    if (a->lse.dtype)
+        store_statistic(w, p, row, &a->lse,
+                        a->flags & FOVEA_LSE_WITHOUT_SINK ? keys_max + logf(keys_sum) : max + logf(sum));
 
     /* The largest score has weight 1, so a sum of 0 means that the row sees no key. */
     store_row(&a->out, query_offset(w, p, row, &a->out), values, a->dim_v, sum == 0 ? 0 : factor / sum);

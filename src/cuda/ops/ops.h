@@ -8,6 +8,7 @@
 
 fovea_status fv_cuda_plan(const fv_attention *problem, const fovea_executor *on, fovea_plan *plan);
 fovea_status fv_cuda_attention(const fv_attention *problem, const fovea_executor *on);
+fovea_status fv_cuda_join(const fv_join *problem, const fovea_executor *on);
 fovea_status fv_cuda_plan_backward(const fv_backward *problem, const fovea_executor *on, fovea_plan *plan);
 fovea_status fv_cuda_backward(const fv_backward *problem, const fovea_executor *on);
 fovea_status fv_cuda_append(const fv_append *problem, const fovea_executor *on);

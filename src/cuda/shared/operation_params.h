@@ -1,4 +1,5 @@
-/* The parameters of the append, merge, quantize and copying kernels, and the sizes that both sides assume. */
+/* The parameters of the append, merge, join, quantize and copying kernels, and the sizes that both sides
+ * assume. */
 #ifndef FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
 #define FOVEA_CUDA_SHARED_OPERATION_PARAMS_H
 
@@ -56,6 +57,12 @@ typedef struct {
     int64_t rows;       /* of channels */
     int32_t team_shift; /* 2^team_shift lanes share a row */
 } fv_merge_params;
+
+typedef struct {
+    fv_join problem;
+    int64_t rows; /* this and the next as in a merge */
+    int32_t team_shift;
+} fv_join_params;
 
 /* What a task of the quantize kernel does. CONVERT combines with MEASURE, where a tile is exactly what one
  * entry of the scale covers, and with TOKENS, which measures each token alone. */

@@ -18,15 +18,18 @@ INLINE float weight_below(float x, float top) {
 INLINE float finish_row(const fv_attention *a, const fv_tile *tile, tile_row row, fv_statistics s,
                         bool store) {
     float top = s.reference, weight = 1, total = s.sum;
+    fv_statistics reported = s;
     if (a->sinks) {
         float sink = a->sinks[row.head];
         top = fmaxf(top, sink);
         weight = weight_below(s.reference, top);
         total = fmaf(total, weight, weight_below(sink, top));
+        fv_statistics all = {top, total};
+        if (!(a->flags & FOVEA_LSE_WITHOUT_SINK)) reported = all;
     }
     if (a->lse.dtype)
         store_if_32(store, (float *)a->lse.data + offset_of_row(&a->lse, tile, row),
-                    float_bits(fmaf(fast_log2(total), LN_2, top)));
+                    float_bits(fmaf(fast_log2(reported.sum), LN_2, reported.reference)));
     if (a->row_max.dtype)
         store_if_32(store, (float *)a->row_max.data + offset_of_row(&a->row_max, tile, row),
                     float_bits(isnan(s.sum) ? NAN : s.reference));

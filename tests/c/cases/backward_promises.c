@@ -156,6 +156,7 @@ static void wrong_contents(int target, int32_t value) {
 typedef struct {
     int dtype, kv_heads, group, dim;
     bool causal, packed, biased;
+    int list_block; /* of queries and of keys; 0 without key lists */
 } kind;
 
 static uint64_t workspace_bytes(kind k, int64_t batch, int64_t queries, int64_t keys, int64_t hint) {
@@ -170,6 +171,13 @@ static uint64_t workspace_bytes(kind k, int64_t batch, int64_t queries, int64_t 
                              .lse = fovea_contiguous(NULL, FOVEA_F32, entries, rows, heads, 1),
                              .batch = batch, .q_seqs = seqs, .kv_seqs = seqs);
     if (k.biased) a.bias = fovea_contiguous(NULL, k.dtype, 1, rows, heads, keys);
+    if (k.list_block) { /* an eighth of the blocks */
+        int64_t lists =
+            k.packed && k.list_block > 1 ? rows / k.list_block + batch : (rows - 1) / k.list_block + 1;
+        a.key_lists = (fovea_key_lists){
+            fovea_contiguous(NULL, FOVEA_I32, entries, lists, heads, keys / k.list_block / 8 + 1),
+            .query_block = k.list_block, .key_block = k.list_block};
+    }
     fovea_backward_args b = FOVEA_BACKWARD_ARGS(.on = a.on, .forward = &a, .d_out = q, .dq = q, .dk = kv,
                                                 .dv = kv, .d_bias = a.bias);
     fovea_plan plan = {.size = sizeof plan};
@@ -185,8 +193,9 @@ static void workspace_is_bounded(void) {
     k.causal = one_in(2);
     k.packed = one_in(2);
     k.biased = one_in(4);
-    note("%s heads=%dx%d dim=%d causal=%d packed=%d biased=%d", fovea_dtype_name(k.dtype), k.kv_heads,
-         k.group, k.dim, k.causal, k.packed, k.biased);
+    k.list_block = ONE_OF(0, 0, 0, 1, 64, 128);
+    note("%s heads=%dx%d dim=%d causal=%d packed=%d biased=%d lists=%d", fovea_dtype_name(k.dtype),
+         k.kv_heads, k.group, k.dim, k.causal, k.packed, k.biased, k.list_block);
     for (int i = 0; i < 100 && !case_is_decided(); i++) {
         int large[3], small[3]; /* batch, queries and keys */
         for (int axis = 0; axis < 3; axis++) {
@@ -202,6 +211,7 @@ static void workspace_is_bounded(void) {
     const uint64_t tokens = 1 << 18;
     EXPECT(workspace_bytes(k, 1, tokens, tokens, 0) < tokens * tokens * k.kv_heads * k.group);
     k.biased = false; /* no memory holds a bias for the sizes below */
+    k.list_block = 0; /* and lists grow with the square */
     /* Four times the tokens take about four times the memory, and not sixteen. Both sizes are past the
      * step at which long sums begin to go through fp32. */
     EXPECT(workspace_bytes(k, 1, 1 << 22, 1 << 22, 0) <= 5 * workspace_bytes(k, 1, 1 << 20, 1 << 20, 0));
@@ -232,6 +242,6 @@ void backward_promise_cases(void) {
     const int32_t wrong_values[] = {-1, 5000, INT32_MIN};
     for (int i = 0; i < 4 * COUNT_OF(wrong_values); i++)
         CASE ("backward/promises/wrong-contents/%02d", i) wrong_contents(i % 4, wrong_values[i / 4]);
-    for (int i = 0; i < 24; i++)
+    for (int i = 0; i < 48; i++)
         CASE ("backward/promises/workspace/%02d", i) workspace_is_bounded();
 }

@@ -251,6 +251,66 @@ static void unusual_cases(void) {
                       .keys = {100, .page_size = 64}, .k = {FOVEA_E4M3, .scale = DEVICE_SCALE});
 }
 
+/* FlashMLA's records for DeepSeek V4.1: e4m3 in the first cache, and e2m1 in the second. */
+static void attend_to_two_formats(problem p) {
+    problem other = {.keys = {150, .page_size = 2},
+                     .stored = V_IN_K,
+                     .flags = FOVEA_WHOLE_CACHE,
+                     .lists = {1, 1, 70, .counts = true}};
+    p.dim = 512;
+    p.stored = V_IN_K;
+    p.second = &other;
+    fovea_attention_args real = make_attention(&p), coded = real;
+    fovea_second_cache real_second = *real.second_cache, coded_second = real_second;
+    cache first = encode_cache((format){"", FOVEA_E4M3, FOVEA_E8M0, 32, BEHIND}, &real.k);
+    cache second = encode_cache((format){"", FOVEA_E2M1, FOVEA_E4M3, 16, BEHIND}, &real_second.k);
+    real.v = real.k;
+    real_second.v = real_second.k;
+    coded.k = coded.v = first.elements;
+    coded.k_row_scales = coded.v_row_scales = first.scales;
+    coded_second.k = coded_second.v = second.elements;
+    coded_second.k_row_scales = coded_second.v_row_scales = second.scales;
+    coded.second_cache = &coded_second;
+    real.second_cache = &real_second;
+    if (!run_attention(&coded)) return;
+    compare_attention(&real);
+    expect_no_other_writes();
+}
+
+static void listed_cases(void) {
+    problem p = {.batch = 2,
+                 .heads = 4,
+                 .kv_heads = 1,
+                 .dim_v = 512,
+                 .q_v = true,
+                 .queries = {2},
+                 .keys = {300, .page_size = 61},
+                 .flags = FOVEA_WHOLE_CACHE,
+                 .sinks = true,
+                 .lists = {1, 1, 100, .bad_share = 20, .repeated_share = 10}};
+    CASE ("caches/lists/v3.2") attend_to(p, NULL, &formats[FLASH_MLA]);
+    const format v4 = {"", FOVEA_E4M3, FOVEA_E8M0, 64, APART, .spare_bytes = 128};
+    p.dim_v = 448;
+    CASE ("caches/lists/v4/latent-channels") attend_to(p, NULL, &v4);
+    p.dim = 448;
+    p.dim_v = 64;
+    CASE ("caches/lists/v4/rotary-channels") attend_to(p, &v4, NULL);
+    p.dim_v = 0;
+    p.q_v = false;
+    CASE ("caches/lists/v4.1") attend_to_two_formats(p);
+    for (int i = 0; i < FORMATS; i++) {
+        CASE ("caches/lists/%s", formats[i].name)
+            attend_to((problem){.heads = 4,
+                                .kv_heads = 2,
+                                .dim = 128,
+                                .queries = {i % 2 ? 2 : 20},
+                                .keys = {200, .page_size = 16, .two_tables = true},
+                                .flags = FOVEA_CAUSAL,
+                                .lists = {i % 2 ? 1 : 16, 4, 20, EACH_KV_HEAD}},
+                      &formats[i], &formats[i]);
+    }
+}
+
 static void attention_cases(void) {
     const problem step = {.batch = 3,
                           .heads = 8,
@@ -471,6 +531,7 @@ static void cache_refusals(void) {
 
 void cache_cases(void) {
     attention_cases();
+    listed_cases();
     append_cases_by_format();
     cache_refusals();
 }

@@ -10,6 +10,7 @@ void all_cases(void) {
     hard_cases();
     scale_cases();
     cache_cases();
+    list_cases();
     promise_cases();
     extreme_cases();
     bias_cases();

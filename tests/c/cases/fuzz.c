@@ -60,6 +60,13 @@ static void fuzz_attention(tally *t, const fovea_attention_args *valid) {
     if (one_in(4)) a.splits = draw(0, 256);
     if (one_in(4)) a.on.sm_margin = ONE_OF(1, 100, INT32_MAX);
     if (!one_in(3)) mutate(&a, offsetof(fovea_attention_args, q), offsetof(fovea_attention_args, append));
+    if (a.key_lists.key_block && one_in(3)) mutate(&a.key_lists, 0, sizeof a.key_lists);
+    fovea_second_cache second;
+    if (a.second_cache && one_in(3)) {
+        second = *a.second_cache;
+        mutate(&second, offsetof(fovea_second_cache, k), sizeof second);
+        a.second_cache = &second;
+    }
     fovea_plan plan = {.size = sizeof plan};
     fovea_status status = fovea_attention_plan(&a, &plan);
     record(t, status, FOVEA_OK);
@@ -115,6 +122,14 @@ void fuzz_cases(void) {
          .keys = {70},
          .q = {FOVEA_I8, BLOCKED, BLOCK_SCALE, 64},
          .out = {FOVEA_I8}},
+        {.queries = {5, .form = PACKED}, .keys = {40}, .lists = {64, 64, 2, .counts = true}},
+        {.heads = 4,
+         .kv_heads = 1,
+         .queries = {1},
+         .keys = {40, .page_size = 8},
+         .flags = FOVEA_WHOLE_CACHE,
+         .lists = {1, 1, 9},
+         .second = &(problem){.keys = {9}}},
     };
     for (int i = 0; i < COUNT_OF(problems); i++) {
         CASE ("fuzz/attention/%d", i) {

@@ -4,13 +4,14 @@
 #include "cases/cases.h"
 
 typedef struct {
-    int64_t batch, queries, keys, query_hint, key_hint;
+    int64_t batch, queries, keys, query_hint, key_hint, entries;
 } extent;
 
 /* Everything but the extent. */
 typedef struct {
     int q_dtype, kv_dtype, kv_heads, group, dim, page_size, splits;
     uint32_t flags;
+    int list_block; /* of queries and of keys; 0 without key lists */
     bool packed, lengths, masked, keys_contiguous;
 } kind;
 
@@ -36,6 +37,13 @@ static fovea_attention_args shapes_only(kind k, extent e) {
     if (k.page_size)
         a.kv_seqs.pages =
             (fovea_page_table){.k = given, .rows = e.batch, .columns = e.keys / k.page_size + 1};
+    if (k.list_block) {
+        int64_t lists =
+            k.packed && k.list_block > 1 ? rows / k.list_block + e.batch : (rows - 1) / k.list_block + 1;
+        a.key_lists =
+            (fovea_key_lists){fovea_contiguous(NULL, FOVEA_I32, entries, lists, k.kv_heads, e.entries),
+                              .query_block = k.list_block, .key_block = k.list_block};
+    }
     if (k.masked) a.mask = fovea_contiguous(NULL, FOVEA_BOOL, entries, rows, 1, e.keys + k.page_size);
     return a;
 }
@@ -53,6 +61,7 @@ static kind draw_kind(void) {
     k.lengths = one_in(2);
     k.masked = one_in(4);
     k.keys_contiguous = !k.page_size && one_in(4);
+    k.list_block = ONE_OF(0, 0, 0, 1, 64, 128);
     return k;
 }
 
@@ -68,17 +77,18 @@ static extent draw_within(extent most) {
     e.keys = draw_up_to(most.keys);
     e.query_hint = one_in(2) ? draw_up_to(1 << 16) : 0;
     e.key_hint = one_in(2) ? draw_up_to(1 << 16) : 0;
+    e.entries = draw_up_to(most.entries);
     return e;
 }
 
 static void workspace_is_an_upper_bound(void) {
     kind k = draw_kind();
-    note("q=%s kv=%s heads=%dx%d dim=%d page=%d splits=%d flags=%#x%s%s%s%s", fovea_dtype_name(k.q_dtype),
-         fovea_dtype_name(k.kv_dtype), k.kv_heads, k.group, k.dim, k.page_size, k.splits, k.flags,
-         k.packed ? " packed" : "", k.lengths ? " lengths" : "", k.masked ? " masked" : "",
-         k.keys_contiguous ? " keys-contiguous" : "");
+    note("q=%s kv=%s heads=%dx%d dim=%d page=%d splits=%d lists=%d flags=%#x%s%s%s%s",
+         fovea_dtype_name(k.q_dtype), fovea_dtype_name(k.kv_dtype), k.kv_heads, k.group, k.dim, k.page_size,
+         k.splits, k.list_block, k.flags, k.packed ? " packed" : "", k.lengths ? " lengths" : "",
+         k.masked ? " masked" : "", k.keys_contiguous ? " keys-contiguous" : "");
     for (int i = 0; i < 200 && !case_is_decided(); i++) {
-        extent e[2] = {draw_within((extent){256, 8192, 1 << 16})};
+        extent e[2] = {draw_within((extent){256, 8192, 1 << 16, .entries = 4096})};
         e[1] = draw_within(e[0]);
         fovea_plan plans[2] = {{.size = sizeof *plans}, {.size = sizeof *plans}};
         for (int j = 0; j < 2; j++) {
@@ -87,9 +97,9 @@ static void workspace_is_an_upper_bound(void) {
         }
         if (plans[1].workspace_bytes <= plans[0].workspace_bytes) continue;
         for (int j = 0; j < 2; j++)
-            note("[batch %d, %d queries, %d keys, hints %d and %d: %s, %llu bytes]", (int)e[j].batch,
-                 (int)e[j].queries, (int)e[j].keys, (int)e[j].query_hint, (int)e[j].key_hint, plans[j].kernel,
-                 (unsigned long long)plans[j].workspace_bytes);
+            note("[batch %d, %d queries, %d keys, %d entries, hints %d and %d: %s, %llu bytes]",
+                 (int)e[j].batch, (int)e[j].queries, (int)e[j].keys, (int)e[j].entries, (int)e[j].query_hint,
+                 (int)e[j].key_hint, plans[j].kernel, (unsigned long long)plans[j].workspace_bytes);
         fail("the smaller call needs more workspace");
     }
 }
@@ -105,7 +115,7 @@ static bool is_plain(fovea_plan plan) {
 }
 
 void plan_cases(void) {
-    for (int i = 0; i < 40; i++)
+    for (int i = 0; i < 80; i++)
         CASE ("plans/workspace-bound/%03d", i) workspace_is_an_upper_bound();
 
     const kind usual = {FOVEA_BF16, FOVEA_BF16, .kv_heads = 8, .group = 4, .dim = 128};

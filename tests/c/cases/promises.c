@@ -119,6 +119,8 @@ static void invariance_cases(void) {
         if (needs_sizes(GPU_SIZES)) batch_invariance((problem){.heads = 7, .kv_heads = 1}, 128, 40000);
     }
     CASE ("promises/invariant/fixed-splits") batch_invariance((problem){.splits = 3}, 2, 1300);
+    CASE ("promises/invariant/top-k")
+        batch_invariance((problem){.heads = 4, .kv_heads = 1, .lists = {1, 1, 200}}, 2, 1300);
     CASE ("promises/invariant/e4m3") batch_invariance((problem){.dim = 128, .q = {FOVEA_E4M3}}, 5, 1300);
     CASE ("promises/invariant/fp8-cache") batch_invariance((problem){.dim = 128, .k = {FOVEA_E4M3}}, 1, 1300);
 }
@@ -188,6 +190,18 @@ void promise_cases(void) {
                         .kv_heads = 2,
                         .queries = {1},
                         .keys = {.lengths = LENGTHS(by_size(1500, 9000, 20000), 3, 700), .page_size = 16}});
+    same_bits("block-lists", (problem){.heads = 4,
+                                       .kv_heads = 2,
+                                       .queries = {200},
+                                       .keys = {by_size(700, 4000, 4000)},
+                                       .flags = FOVEA_CAUSAL,
+                                       .lists = {64, 64, by_size(4, 40, 40), EACH_HEAD, .counts = true}});
+    same_bits("top-k", (problem){.batch = 2,
+                                 .heads = 8,
+                                 .kv_heads = 2,
+                                 .queries = {2},
+                                 .keys = {by_size(900, 5000, 5000), .page_size = 16},
+                                 .lists = {1, 1, by_size(300, 2500, 2500), .bad_share = 10}});
     invariance_cases();
     for (int axis = 0; axis < 4; axis++)
         CASE ("promises/empty-axis/%d", axis) empty_axis(axis);

@@ -378,6 +378,23 @@ static void draw_everything_listed(problem *p) {
     draw_any_lists(p);
 }
 
+static void draw_two_caches(problem *p) {
+    one_in(2) ? draw_top_k(p) : draw_everything(p);
+    p->dropout = 0;
+    if (one_in(3)) p->flags |= FOVEA_LSE_WITHOUT_SINK;
+
+    problem *second = new_scratch(sizeof *second);
+    *second = (problem){.batch = p->batch, .keys = draw_side(p->batch, 200, draw(FULL, PACKED_USED))};
+    if (second->keys.form == PADDED) second->keys.page_size = ONE_OF(0, 2, 64);
+    if (p->stored == V_IN_K) second->stored = V_IN_K;
+    if (type_bits(p->q.dtype) == 16 && one_in(3))
+        second->k = second->v = (operand){FOVEA_E4M3, .scale = HEAD_SCALE};
+    if (is_8_bit(p->q.dtype)) second->k = p->k, second->v = p->v;
+    if (one_in(3)) make_whole_cache(second);
+    if (second->flags & FOVEA_WHOLE_CACHE || one_in(2)) draw_any_lists(second);
+    p->second = second;
+}
+
 /* ---- Training ---- */
 
 static void draw_dropout(problem *p) {
@@ -469,6 +486,7 @@ void random_cases(void) {
         {"lists/blocks", draw_block_lists, 16},
         {"lists/top-k", draw_top_k, 24},
         {"lists/all", draw_everything_listed, 24},
+        {"lists/second-cache", draw_two_caches, 20},
     };
     for (int g = 0; g < COUNT_OF(groups); g++) {
         for (int i = 0; i < groups[g].count * by_size(1, 2, 3); i++) {

@@ -80,6 +80,9 @@ void reference_cases(void) {
     CASE ("reference/scores")
         finite_differences(
             (problem){.scale = -0.7f, .softcap = 1.5f, .alibi = true, .bias = bias, .sinks = true});
+    CASE ("reference/lists")
+        finite_differences(
+            (problem){.bias = bias, .lists = {2, 2, 4, EACH_HEAD, .bad_share = 10, .repeated_share = 40}});
     CASE ("reference/dropout")
         finite_differences((problem){.flags = FOVEA_CAUSAL, .bias = bias, .sinks = true, .dropout = 0.3});
 }

@@ -89,6 +89,7 @@ void note_problem(const problem *p) {
     if (p->dropout != 0) note("dropout=%g", p->dropout);
 
     note_if(p->no_lse, "no-lse");
+    note_if(p->flags & FOVEA_LSE_WITHOUT_SINK, "lse-without-sink");
     note_if(p->row_max, "row-max");
     note_if(p->flags & FOVEA_KEEP_PADDING, "keep-padding");
     note_if(p->flags & FOVEA_BATCH_INVARIANT, "invariant");

@@ -186,21 +186,23 @@ INLINE void run_row(const fv_attention *a, int64_t index, scratch *s) {
     fv_owner owner = find_owner(&a->q, &a->q_seqs, a->batch, index / a->heads);
     if (owner.token < 0 && a->flags & FOVEA_KEEP_PADDING) return;
 
-    fv_total total = {-INFINITY, 0.0f};
+    fv_total keys = {-INFINITY, 0.0f}, total = keys;
     float row_max = -INFINITY, factor = 0;
     row_sums sums;
     sums.weights = 0;
     for (int32_t c = lane; c < a->dim_v; c += LANES) sums.values[c / LANES] = 0;
     if (owner.token >= 0) {
         query_row r = {owner, find_sequence(a, owner.sequence), head, head / a->group};
-        total = begin_total(a->sinks, head);
-        row_max = attend(a, &r, s, &total, &sums);
-        factor = total_reciprocal(total) * scale_at(&a->out_scale, owner.sequence, owner.token, head);
+        row_max = attend(a, &r, s, &keys, &sums);
+        total = with_sink(keys, a->sinks, head);
+        factor = weight_in(total, keys.max) * total_reciprocal(total) *
+                 scale_at(&a->out_scale, owner.sequence, owner.token, head);
     }
     int64_t out_row = head_offset(&a->out, owner.place, head);
     for (int32_t c = lane; c < a->dim_v; c += LANES)
         store_channel(&a->out, out_row, c, (float)sums.values[c / LANES] * factor);
     if (lane != 0) return;
+    if (a->flags & FOVEA_LSE_WITHOUT_SINK) total = keys;
     if (a->lse.dtype) ((float *)a->lse.data)[head_offset(&a->lse, owner.place, head)] = total_log(total);
     if (a->row_max.dtype) ((float *)a->row_max.data)[head_offset(&a->row_max, owner.place, head)] = row_max;
 }
