@@ -26,9 +26,12 @@ static const struct {
     {"an FP8 cache", "--queries 1 --keys 2000 --heads 16 --kv-heads 2 --kv-dtype e4m3"},
     {"e4m3", "--dtype e4m3 --causal"},
     {"i8", "--dtype i8 --dim 64"},
+    {"block lists", "--queries 130 --causal --list 2 --query-block 64 --key-block 64"},
+    {"top-k decode", "--queries 1 --keys 2000 --heads 16 --kv-heads 1 --page 64 --list 100 --whole-cache"},
     {"dropout", "--causal --dropout 0.1"},
     {"backward, bf16", "--backward --causal --kv-heads 2 --queries 130"},
     {"backward, f16, dropout", "--backward --dtype f16 --dim 64 --dropout 0.1 --ragged --queries 130"},
+    {"backward, block lists", "--backward --queries 130 --list 2 --query-block 64 --key-block 64"},
     {"backward, f32",
      "--backward --dtype f32 --dim 37 --heads 1 --softcap 2 --alibi --sinks --window-left 99"},
 };

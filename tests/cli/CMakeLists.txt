@@ -13,6 +13,8 @@ add_cli_test(info 0 "cpu: .*cuda:0: .*kernels:" "info")
 add_cli_test(check 0 " 0 failed, 0 skipped" "check")
 add_cli_test(bench 0 "check +ok.*TFLOP/s.*GB/s" "bench --keys=200 --queries 300 --heads 2 --batch 3 --ragged --chunk 64")
 add_cli_test(bench_backward 0 "backward.*check +ok.*TFLOP/s" "bench --backward --keys 200 --heads 2 --dropout 0.5")
+add_cli_test(bench_lists 0 "check +ok.*TFLOP/s" "bench --keys 200 --heads 2 --causal --list 3 --query-block 16 --key-block 8")
+add_cli_test(blocks_without_lists 2 "need --list" "bench --key-block 64")
 add_cli_test(no_gradients 1 "unsupported: .*pages" "bench --backward --page 16")
 
 add_cli_test(unknown_command 2 "unknown command \"run\"" "run")

@@ -34,6 +34,11 @@ static void same_bits_cases(void) {
                                   .keys = {tokens},
                                   .flags = FOVEA_CAUSAL,
                                   .window_left = tokens / 3});
+    same_bits("block-lists", (problem){.heads = 2,
+                                       .kv_heads = 1,
+                                       .queries = {tokens},
+                                       .keys = {tokens},
+                                       .lists = {64, 64, tokens / 128, EACH_HEAD, .repeated_share = 10}});
     same_bits("bias", (problem){.batch = 3,
                                 .heads = 2,
                                 .queries = {150},
