@@ -32,7 +32,8 @@ INLINE float nibble_to_float(int dtype, uint32_t code) {
 }
 
 INLINE float e8m0_to_float(uint32_t code) {
-    return code == 0xff ? NAN : code ? bits_to_float(code << 23) : 0x1p-127f;
+    /* The top bit of the fraction makes 2^-127 of code 0, and NaN of code 255. */
+    return bits_to_float(code << 23 | (uint32_t)(code - 1 >= 0xfe) << 22);
 }
 
 /* Elements from a row's start to a channel of 4 bits. */

@@ -6,6 +6,7 @@
 #include "cuda/driver/launch.h"
 #include "cuda/driver/tensor_map.h"
 #include "cuda/plan/forward.h"
+#include "cuda/plan/records.h"
 #include "cuda/plan/workspace.h"
 
 static fovea_status make_plan(const fv_attention *problem, const fovea_executor *on,
@@ -64,14 +65,23 @@ static fovea_status map_operands(const fv_driver *driver, const fv_attention_pla
 
 static fovea_status launch_tiled(fv_stream *stream, fv_attention_plan *plan, void *workspace) {
     bind_workspace(plan, workspace);
-    fv_hopper hopper = {.tiled = plan->tiled};
-    bool mapped = fv_variants[plan->kernel].family == FAMILY_HOPPER;
-    if (mapped) TRY(map_operands(stream->driver, plan, &hopper));
+    union {
+        fv_tiled tiled;
+        fv_hopper hopper;
+        fv_narrow narrow;
+    } params;
+    if (fv_variants[plan->kernel].family == FAMILY_HOPPER) {
+        params.hopper = (fv_hopper){.tiled = plan->tiled};
+        TRY(map_operands(stream->driver, plan, &params.hopper));
+    } else if (fv_variants[plan->kernel].family == FAMILY_NARROW) {
+        params.narrow = fv_narrow_params(&plan->tiled);
+    } else {
+        params.tiled = plan->tiled;
+    }
 
     TRY(fv_launch(stream, KERNEL_summarize, plan->grids.summarize, &plan->tiled));
     TRY(fv_launch(stream, KERNEL_schedule, plan->grids.schedule, &plan->tiled));
-    TRY(fv_launch(stream, plan->kernel, plan->grids.attention,
-                  mapped ? (const void *)&hopper : &plan->tiled));
+    TRY(fv_launch(stream, plan->kernel, plan->grids.attention, &params));
     return fv_launch(stream, KERNEL_combine, plan->grids.combine, &plan->tiled);
 }
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "cuda/plan/layouts.h"
+#include "cuda/plan/records.h"
 #include "cuda/plan/tuning.h"
 #include "cuda/shared/splits.h"
 
@@ -20,6 +21,7 @@ static bool takes_scales(const fv_variant *v, const fv_attention *a) {
 
 static bool takes_types(const fv_variant *v, const fv_attention *a) {
     if (v->family == FAMILY_PLAIN) return true;
+    if (v->family == FAMILY_NARROW) return fv_has_narrow_records(a, v->dim);
     if (v->decodes) return fv_cache_is_decodable(a);
     if (v->k_type == ANY_8_BIT) return type_is_in(a->k.dtype, TYPES_8_BIT);
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
@@ -150,7 +152,8 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
         if (breadth(v, a) < least_breadth)
             choice = (fv_choice){.kernel = KERNEL_plain, .fewest_keys = v->keys};
         least_breadth = breadth(v, a);
-        int32_t resident = fv_resident_blocks(v, r->gpu), workers = r->gpu->multiprocessors * resident;
+        int32_t resident = fv_resident_blocks(v, r->gpu) * fv_block_workers(v);
+        int32_t workers = r->gpu->multiprocessors * resident;
         choice.most_workers = max_i32(choice.most_workers, workers);
         choice.most_rows = max_i32(choice.most_rows, workers * v->rows);
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
@@ -180,6 +183,50 @@ static bool suits_decode_tile(const request *r, const fv_choice *portable, const
                (float)(SMALL_DECODE_STEPS * hopper->workers);
 }
 
+/* `chosen`, with bounds that also cover `other`, which other lengths may choose. */
+static fv_choice covering(fv_choice chosen, const fv_choice *other) {
+    chosen.most_rows = max_i32(chosen.most_rows, other->most_rows);
+    chosen.most_workers = max_i32(chosen.most_workers, other->most_workers);
+    chosen.fewest_keys = min_i32(chosen.fewest_keys, other->fewest_keys);
+    chosen.may_be_narrow |= other->may_be_narrow;
+    return chosen;
+}
+
+static fv_choice choose_beside_hopper(const request *r, fv_choice portable) {
+    const fv_attention *a = r->problem;
+    fv_choice hopper = choose_in_family(r, a->q.dtype == FOVEA_F32 ? FAMILY_HOPPER_F32 : FAMILY_HOPPER);
+    if (hopper.kernel == KERNEL_plain) return portable;
+    /* Lengths may not decide whether an operand is copied, or a smaller call could need more workspace. */
+    if (portable.kernel == KERNEL_plain || portable.repacked != hopper.repacked) return hopper;
+
+    bool small_boxes = a->q.dtype != FOVEA_F32 && hopper.tiling.box_keys < LEAST_BOX_KEYS;
+    return small_boxes || suits_decode_tile(r, &portable, &hopper) ? covering(portable, &hopper)
+                                                                   : covering(hopper, &portable);
+}
+
+/* A narrow kernel reads the keys again for every 16 rows, and gives one warp all the keys of a split. Where
+ * that leaves most warps idle, a tile whose warps divide the keys is done sooner, unless it decodes slowly.
+ */
+static bool suits_narrow_kernel(const request *r, const fv_choice *narrow, const fv_choice *other) {
+    const fv_attention *a = r->problem;
+    const fv_variant *rival = &fv_variants[other->kernel];
+    int64_t rows = (int64_t)r->typical.q.length * a->group;
+    if (rival->decodes) return rows <= MOST_NARROW_ROWS;
+    float steps = estimate_steps(a, &narrow->tiling, r->typical).steps * (float)a->batch;
+    return rows <= DECODE_ROWS && steps >= (float)(LEAST_NARROW_STEPS * narrow->workers);
+}
+
+static fv_choice choose_beside_narrow(const request *r, fv_choice other) {
+    const fv_attention *a = r->problem;
+    if (!type_is_in(a->k.dtype, TYPES_NARROW) || a->flags & FOVEA_BATCH_INVARIANT || other.repacked)
+        return other;
+    fv_choice narrow = choose_in_family(r, FAMILY_NARROW);
+    if (narrow.kernel == KERNEL_plain) return other;
+    narrow.may_be_narrow = true;
+    if (other.kernel == KERNEL_plain) return narrow;
+    return suits_narrow_kernel(r, &narrow, &other) ? covering(narrow, &other) : covering(other, &narrow);
+}
+
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin) {
     request r = {.problem = a,
                  .gpu = gpu,
@@ -189,15 +236,5 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
                  .cached = fv_keys_are_cached(a) ? FOVEA_OPERAND_K | FOVEA_OPERAND_V : 0};
     fv_choice portable = choose_in_family(&r, FAMILY_PORTABLE);
     if (a->flags & FOVEA_PORTABLE) return portable;
-    fv_choice hopper = choose_in_family(&r, a->q.dtype == FOVEA_F32 ? FAMILY_HOPPER_F32 : FAMILY_HOPPER);
-    if (hopper.kernel == KERNEL_plain) return portable;
-    /* Lengths may not decide whether an operand is copied, or a smaller call could need more workspace. */
-    if (portable.kernel == KERNEL_plain || portable.repacked != hopper.repacked) return hopper;
-
-    bool small_boxes = a->q.dtype != FOVEA_F32 && hopper.tiling.box_keys < LEAST_BOX_KEYS;
-    fv_choice choice = small_boxes || suits_decode_tile(&r, &portable, &hopper) ? portable : hopper;
-    choice.most_rows = max_i32(portable.most_rows, hopper.most_rows);
-    choice.most_workers = max_i32(portable.most_workers, hopper.most_workers);
-    choice.fewest_keys = min_i32(portable.fewest_keys, hopper.fewest_keys);
-    return choice;
+    return choose_beside_narrow(&r, choose_beside_hopper(&r, portable));
 }

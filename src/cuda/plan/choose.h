@@ -13,6 +13,7 @@ typedef struct {
     /* Over every kernel that the same problem could get with other lengths: the most workers, the
      * most rows in them, and the smallest block of keys. They bound the workspace. */
     int32_t most_workers, most_rows, fewest_keys;
+    bool may_be_narrow; /* one of those is a narrow kernel */
 } fv_choice;
 
 INLINE int64_t query_tokens(const fv_attention *a) {

@@ -94,7 +94,7 @@ static int32_t count_ranges(int32_t most, int32_t segments) {
     return most;
 }
 
-static void distribute_by_stream_k(fv_tiled *t, fv_grids *grids) {
+static void distribute_by_stream_k(fv_tiled *t, int32_t block_workers, fv_grids *grids) {
     const fv_attention *a = &t->problem;
     const fv_tiling *tiling = &t->tiling;
     int32_t workers = t->distribution.workers - t->distribution.workers / SPARE_WORKERS;
@@ -111,9 +111,14 @@ static void distribute_by_stream_k(fv_tiled *t, fv_grids *grids) {
     grids->attention = t->stream_k.ranges * range_workers;
     t->partial_rows = 2 * grids->attention * t->stream_k.buffer_rows;
 
+    /* Where a worker is a warp, so is what combines its rows, unless they have many splits. */
     int32_t lanes = filled_rows(tiling, queries) * fewest_row_lanes(a->dim_v);
+    bool by_warps =
+        block_workers > 1 && t->stream_k.ranges <= MOST_SPLITS_OF_A_WARP * a->batch * tile_segments;
+    int32_t threads = fv_variants[KERNEL_combine].threads, team = by_warps ? 32 : threads;
+    t->stream_k.combines_by_warps = by_warps;
     grids->combine =
-        grids->attention * min_i32(ceil_div(lanes, fv_variants[KERNEL_combine].threads), BLOCKS_PER_SM);
+        ceil_div_i64(grids->attention * min_i32(ceil_div(lanes, team), BLOCKS_PER_SM) * team, threads);
 }
 
 /* ---- With a schedule ---- */
@@ -151,7 +156,7 @@ static void distribute_by_schedule(fv_tiled *t, const fv_choice *choice, fv_grid
 int64_t fv_most_partial_rows(const fv_tiled *t, const fv_choice *choice) {
     const fv_attention *a = &t->problem;
     int64_t rows = most_split_rows(t, choice);
-    if (lengths_are_known(a) || !allows_stream_k(t)) return rows;
+    if ((lengths_are_known(a) && !choice->may_be_narrow) || !allows_stream_k(t)) return rows;
     int64_t buffered =
         min_i64(choice->most_rows, (int64_t)choice->most_workers * a->q_seqs.capacity * a->group);
     return max_i64(rows, 2 * buffered);
@@ -178,12 +183,15 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
                           .sorted_items = hides_keys_only_by(a, 0) ? 0 : SORTED_WAVES * choice->workers,
                           .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
                           .l2_prefetch = decodes && visits_whole_band(a) && !is_transposed(&a->v)};
-    if (uniform)
+    /* Warps need stream-K even for known lengths, as it gives neighbours the same keys. */
+    int32_t block_workers = fv_block_workers(&fv_variants[choice->kernel]);
+    if ((!uniform || block_workers > 1) && allows_stream_k(t) && suits_stream_k(t))
+        distribute_by_stream_k(t, block_workers, grids);
+    else if (uniform)
         distribute_uniformly(gpu, t, grids);
-    else if (allows_stream_k(t) && suits_stream_k(t))
-        distribute_by_stream_k(t, grids);
     else
         distribute_by_schedule(t, choice, grids);
+    grids->attention = ceil_div_i64(grids->attention, block_workers);
     if (t->partial_rows > MAX_EXTENT)
         return fv_fail(FOVEA_UNSUPPORTED,
                        "the call needs %lld rows of partial results, which is too many: "

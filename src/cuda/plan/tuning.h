@@ -27,6 +27,11 @@ enum {
     SMALL_DECODE_STEPS = 3,
     SMALL_DECODE_DIM = 256,
 
+    /* A narrow kernel takes up to this many rows of a KV head from a portable one that decodes. From one that
+     * does not, it takes a decode of at least this many steps for each worker. Both are estimates. */
+    MOST_NARROW_ROWS = 48,
+    LEAST_NARROW_STEPS = 4,
+
     /* Claims cost a launch of the schedule kernel and an uneven finish, which together take as long as this
      * many steps. From causal `prefill`. */
     CLAIMS_COST_STEPS = 5,
@@ -43,6 +48,9 @@ enum {
     SPARE_WORKERS = 32,
     /* With at least this many ranges, few workers are left over when they are divided among the ranges. */
     LEAST_RANGES = 16,
+    /* With up to this many ranges for each segment, one warp combines several rows in a few rounds of loads.
+     */
+    MOST_SPLITS_OF_A_WARP = 16,
 
     /* Thread blocks for each multiprocessor, in the kernels that stride over their work. From `decode`. */
     BLOCKS_PER_SM = 4

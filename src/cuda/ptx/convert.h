@@ -37,6 +37,17 @@ INLINE float unpack_pair(int dtype, uint32_t pair, int half) {
     return x;
 }
 
+/* These two take and give pairs of F16, and keep subnormal numbers. */
+INLINE uint32_t subtract_pairs(uint32_t x, uint32_t y) {
+    __asm__("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+    return x;
+}
+
+INLINE uint32_t multiply_pairs(uint32_t x, uint32_t y) {
+    __asm__("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+    return x;
+}
+
 /* Replaces an infinity or NaN in a pair of BF16 with a value of the largest magnitude, from sm_80. */
 INLINE uint32_t finite_bf16_pair(uint32_t pair) {
 #if PTX_ARCH >= 860
@@ -105,16 +116,14 @@ INLINE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
      * when 1 is added, and setting that bit makes it F16's NaN. */
     uint32_t tops = byte_permute(bytes, 0, 0x1404), magnitudes = tops >> 1 & 0x3f803f80u;
     pair = (tops & 0x80008000u) | magnitudes | ((magnitudes + 0x00800080u) & 0x40004000u);
-    __asm__("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00u));
+    pair = multiply_pairs(pair, 0x5c005c00u);
 #endif
     return pair;
 }
 
 INLINE uint32_t i8_pair_to_f16(uint16_t bytes) {
     /* Under the high byte 0x64, a low byte b reads as 1024 + b. */
-    uint32_t pair = byte_permute(bytes, 0x64u, 0x4140) ^ 0x00800080u;
-    __asm__("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480u));
-    return pair;
+    return subtract_pairs(byte_permute(bytes, 0x64u, 0x4140) ^ 0x00800080u, 0x64806480u);
 }
 
 /* From E4M3, E5M2 or I8 to F16 or BF16, exactly. F16 is much the cheaper. */

@@ -64,6 +64,12 @@ INLINE bool saw_nan(uint32_t witness) {
     return witness == INT32_MAX;
 }
 
+/* The bits of `x` that `mask` has, and the others of `y`. From C, this may take two instructions. */
+INLINE uint32_t select_bits(uint32_t mask, uint32_t x, uint32_t y) {
+    __asm__("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(x) : "r"(mask), "r"(y));
+    return x;
+}
+
 /* Nibble i of `selector` picks byte i of the result: 0 to 3 from `low`, 4 to 7 from `high`. */
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     return __byte_perm(low, high, selector);

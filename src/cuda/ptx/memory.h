@@ -56,6 +56,12 @@ INLINE void prefetch_line(const void *from) {
     __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
+INLINE uint32_t load_shared_8(uint32_t address) {
+    uint32_t x;
+    __asm__ volatile("ld.shared.u8 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+    return x;
+}
+
 /* Volatile, or ptxas keeps the value in a register rather than read it again. */
 INLINE uint32_t load_shared_16(uint32_t address) {
     uint32_t x;

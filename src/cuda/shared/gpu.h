@@ -16,9 +16,10 @@ typedef struct {
 /* Whether the kernel is in this build, is meant for the GPU's architecture and fits its shared memory. */
 static inline bool fv_kernel_runs_on(fv_kernel kernel, const fv_gpu *gpu) {
     const fv_variant *variant = &fv_variants[kernel];
+    bool is_direct = variant->family >= FAMILY_SHORT && variant->family <= FAMILY_STEP;
     return gpu->is_built[kernel] && gpu->arch >= variant->min_arch &&
            (!variant->max_arch || gpu->arch <= variant->max_arch) &&
-           (variant->family >= FAMILY_SHORT || variant->shared_kb * 1024 <= gpu->shared_bytes);
+           (is_direct || variant->shared_kb * 1024 <= gpu->shared_bytes);
 }
 
 /* A direct kernel makes do with what the GPU has. */

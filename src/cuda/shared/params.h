@@ -59,11 +59,12 @@ typedef struct {
 
 /* How the keys of a batch that only decodes are cut into equal ranges; see tile/stream_k.h. */
 typedef struct {
-    int32_t range_workers; /* workers that take the same range, each for another tile of heads */
-    int32_t ranges;        /* the most that the batch is cut into */
-    int32_t tile_segments; /* segments that cover all heads of the same queries */
-    int32_t least_range;   /* in blocks, unless every segment is shorter */
-    int32_t buffer_rows;   /* of one tile's partial results, which are in the tile's order */
+    int32_t range_workers;     /* workers that take the same range, each for another tile of heads */
+    int32_t ranges;            /* the most that the batch is cut into */
+    int32_t tile_segments;     /* segments that cover all heads of the same queries */
+    int32_t least_range;       /* in blocks, unless every segment is shorter */
+    int32_t buffer_rows;       /* of one tile's partial results, which are in the tile's order */
+    int32_t combines_by_warps; /* rather than by thread blocks; see support/combine/rows.h */
 } fv_stream_k;
 
 enum {

@@ -21,7 +21,8 @@ typedef enum {
 #define FAMILY_SHORT 5      /* this and the next two are the direct kernels */
 #define FAMILY_HOPPER_SHORT 6
 #define FAMILY_STEP 7
-#define FAMILY_LIMIT 8
+#define FAMILY_NARROW 8 /* decodes from caches of 8 or 4 bits; a worker is a warp */
+#define FAMILY_LIMIT 9
 
 #define PASS_FORWARD 1
 #define PASS_BACKWARD 2         /* holds keys, and gives dq, dk and dv */
@@ -46,6 +47,7 @@ enum {
     LATENT_FEATURES = SCORED_FEATURES | FEATURE_LATENT,
     DECODING_FEATURES = SCORED_FEATURES | FEATURE_SCALED_CACHE,
     DECODING_LATENT_FEATURES = DECODING_FEATURES | FEATURE_LATENT,
+    NARROW_FEATURES = DECODING_FEATURES & ~FEATURE_DROPOUT,
     DIRECT_FEATURES =
         WINDOW_FEATURES | FEATURE_MASK | FEATURE_BIAS | FEATURE_LSE | FEATURE_SINKS | FEATURE_OUT_SCALES,
     SHORT_FEATURES = DIRECT_FEATURES | FEATURE_DROPOUT,
@@ -94,6 +96,11 @@ typedef struct {
 } fv_variant;
 
 extern const fv_variant fv_variants[];
+
+/* The workers in one thread block of a persistent grid. */
+static inline int32_t fv_block_workers(const fv_variant *v) {
+    return v->family == FAMILY_NARROW ? v->threads / 32 : 1;
+}
 
 typedef struct {
     int32_t threads, shared_bytes;

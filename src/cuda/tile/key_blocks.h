@@ -80,6 +80,14 @@ INLINE block_set later_blocks(const fv_tiled *t, const fv_tile *tile, block_set 
     return find_blocks(t, tile, min_i32(set.first, tile->blocks.end));
 }
 
+/* Every lane has the same set already. The shuffles prove that to ptxas, which then keeps the loop's
+ * state in uniform registers and compiles no second path for a diverged warp. */
+INLINE block_set uniform_set(block_set set) {
+    block_set same = {shuffle(set.first, 0), (uint32_t)shuffle((int32_t)set.visit, 0),
+                      (uint32_t)shuffle((int32_t)set.edges, 0), (uint32_t)shuffle((int32_t)set.masked, 0)};
+    return same;
+}
+
 /* Clears the highest bit of a word that has one, and returns its index. */
 INLINE int32_t take_last(uint32_t *bits) {
     int32_t bit = 31 - leading_zeros(*bits);

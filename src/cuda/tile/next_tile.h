@@ -4,6 +4,16 @@
 
 #include "cuda/tile/stream_k.h"
 
+/* A worker is a thread block, or in a narrow kernel a warp. */
+INLINE int32_t worker_index(void) {
+    if (V_FAMILY != FAMILY_NARROW) return block_index();
+    return block_index() * (V_THREADS / 32) + shuffle(thread_index() / 32, 0);
+}
+
+INLINE int32_t worker_count(void) {
+    return block_count() * (V_FAMILY == FAMILY_NARROW ? V_THREADS / 32 : 1);
+}
+
 /* Where a worker is in its work.
  *
  * A worker looks for its first tile while the kernel before it may still be running. If that kernel may
@@ -20,11 +30,11 @@ enum { STAND_IN = -1 }; /* the speculative item when the schedule is not written
 
 /* The next item from the counter, or one past the last. */
 INLINE int32_t claim_item(const fv_tiled *t) {
-    bool from_back = block_index() >= t->claims->front_workers;
+    bool from_back = worker_index() >= t->claims->front_workers;
     int32_t item = 0;
     if (lane_index() == 0) {
         uint64_t counts = atomic_add(&t->claims->counts, from_back ? (uint64_t)1 << 32 : 1);
-        int32_t front = block_count() + (int32_t)(uint32_t)counts,
+        int32_t front = worker_count() + (int32_t)(uint32_t)counts,
                 back = t->claims->items - 1 - (int32_t)(counts >> 32);
         item = front > back ? (int32_t)MAX_EXTENT : from_back ? back : front;
     }
@@ -34,12 +44,12 @@ INLINE int32_t claim_item(const fv_tiled *t) {
 INLINE void start_cursor(const fv_tiled *t, cursor *c, bool speculative) {
     if (t->distribution.kind == STREAM_K) {
         work_line line = measure_line(t);
-        fv_interval range = find_key_range(t, line, block_index());
+        fv_interval range = find_key_range(t, line, worker_index());
         c->at = range.begin;
         c->end = range.end;
         c->lane_end = line.lane_end;
     } else {
-        c->at = speculative && t->schedule ? STAND_IN : block_index() << (t->distribution.kind == PAIRED);
+        c->at = speculative && t->schedule ? STAND_IN : worker_index() << (t->distribution.kind == PAIRED);
     }
 }
 
@@ -50,9 +60,9 @@ INLINE void move_cursor(const fv_tiled *t, cursor *c, int32_t turn) {
     if (turn <= 0)
         start_cursor(t, c, turn < 0);
     else if (kind == ROUND_ROBIN)
-        c->at += block_count();
+        c->at += worker_count();
     else if (kind == PAIRED)
-        c->at += c->at % 2 ? 2 * block_count() - 1 : 1;
+        c->at += c->at % 2 ? 2 * worker_count() - 1 : 1;
     else if (kind == CLAIMED)
         c->at = claim_item(t);
 }
@@ -98,7 +108,7 @@ INLINE bool find_stream_k_item(const fv_tiled *t, cursor *c, fv_item *item) {
     fv_interval rest = {c->at, c->end};
     if (rest.begin + SEGMENT_OVERHEAD >= rest.end) return false;
     segment next = find_segment(t, c->lane_end, rest.begin);
-    *item = item_of_segment(t, &next, rest, block_index());
+    *item = item_of_segment(t, &next, rest, worker_index());
     c->at = next.place.end;
     return true;
 }

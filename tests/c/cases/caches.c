@@ -228,11 +228,54 @@ static void large_cases(const format *f) {
         CASE ("caches/attend/%s/chunk-%d", f->name, p.dim) attend_to(p, f, f);
 }
 
+/* Any elements, with any kind of scales, in rows of any even alignment. */
+static format draw_format(int dim) {
+    if (one_in(2))
+        return formats[ONE_OF(Q8_0, Q4_0, NVFP4, MXFP4, I8_TOKEN, E4M3_TOKEN, E5M2_TOKEN, I4_TOKEN)];
+    format f = {"", ONE_OF(FOVEA_E4M3, FOVEA_E5M2, FOVEA_I8, FOVEA_I4, FOVEA_I4_BIASED, FOVEA_E2M1)};
+    f.scale_type = ONE_OF(0, FOVEA_F32, FOVEA_F16, FOVEA_E4M3, FOVEA_E8M0);
+    f.tensor_scale = f.dtype == FOVEA_E5M2 ? 1e-4f : 0.05f;
+    f.group = f.scale_type && f.dtype != FOVEA_E4M3 && f.dtype != FOVEA_E5M2
+                  ? ONE_OF(0, 32, dim % 64 ? 32 : 64)
+                  : 0;
+    f.scales = f.scale_type == FOVEA_F32 && one_in(2) ? BEHIND : APART;
+    f.spare_bytes = f.scales == BEHIND ? ONE_OF(0, 4, 12) : ONE_OF(0, 0, 2, 4, 16);
+    return f;
+}
+
+/* On a GPU, most of these are for the narrow kernels. */
+static void random_step(void) {
+    problem p = {.batch = 3, .kv_heads = ONE_OF(1, 2, 4), .q = {ONE_OF(FOVEA_BF16, FOVEA_F16, FOVEA_F32)}};
+    p.heads = p.kv_heads * ONE_OF(1, 3, 4, 8);
+    p.dim = ONE_OF(32, 64, 64, 96, 128, 128, 192, 256);
+    p.dim_v = one_in(4) ? ONE_OF(32, 64, 128) : p.dim;
+    p.q_gain = p.q.dtype == FOVEA_F32 ? 1 : ONE_OF(1, 3, 6); /* steep scores would show its rounding to F16 */
+    p.queries = (side){.lengths = LENGTHS(ONE_OF(1, 1, 2, 5), 1, ONE_OF(0, 1)),
+                       .form = ONE_OF(PADDED, PACKED),
+                       .hint = TRUE_HINT};
+    p.keys = (side){.lengths = LENGTHS((int32_t)draw(1, by_size(1200, 1200, 9000)), (int32_t)draw(0, 70), 32),
+                    .page_size = ONE_OF(0, 1, 16, 24),
+                    .left_padding = one_in(5)};
+    p.keys.two_tables = p.keys.page_size && one_in(3);
+    if (!p.keys.page_size && one_in(3)) p.keys = (side){p.keys.lengths[0]}, p.queries = (side){1};
+    p.flags = (uint32_t)ONE_OF(0, FOVEA_CAUSAL, FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT);
+    if (p.flags & FOVEA_HAS_WINDOW_LEFT) p.window_left = draw(0, 300);
+    if (one_in(6)) p.mask = (pattern){FOVEA_BOOL, .hidden_share = 40, .tile = 32};
+    if (one_in(6)) p.bias = (pattern){FOVEA_F32, .hidden_share = 10};
+    p.softcap = one_in(6) ? 20 : 0;
+    p.alibi = one_in(8), p.sinks = one_in(4), p.row_max = one_in(4), p.splits = ONE_OF(0, 0, 0, 3);
+    format k = draw_format(p.dim), v = draw_format(p.dim_v);
+    attend_to(p, &k, &v);
+}
+
 static void unusual_cases(void) {
     const format far_apart = {"", FOVEA_I8, FOVEA_F32, .octaves = 60};
     CASE ("caches/attend/far-apart-scales") /* each query sees one key, however small beside its neighbours */
         attend_to((problem){.queries = {80}, .keys = {80}, .flags = FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT},
                   NULL, &far_apart);
+    CASE ("caches/attend/far-apart-scales/step") /* here the weights are as far apart */
+        attend_to((problem){.heads = 4, .kv_heads = 1, .queries = {2}, .keys = {600}, .q_gain = 30},
+                  &formats[I8_TOKEN], &far_apart);
     const format small_groups = {"", FOVEA_I4, FOVEA_F16, 8, APART};
     CASE ("caches/attend/small-groups")
         attend_to((problem){.dim = 72, .queries = {3}, .keys = {50}}, &small_groups, &formats[E4M3_TOKEN]);
@@ -346,6 +389,8 @@ static void attention_cases(void) {
     large_cases(&formats[Q4_0]);
     large_cases(&formats[E4M3_TOKEN]);
     unusual_cases();
+    for (int i = 0; i < by_size(60, 60, 200); i++)
+        CASE ("caches/attend/random/%03d", i) random_step();
     CASE ("caches/attend/q8_0-and-q4_0") attend_to(step, &formats[Q8_0], &formats[Q4_0]);
     /* The CPU has a loop for each count of few rows, which may also follow full panels. */
     const int rows[] = {1, 2, 7, 50};

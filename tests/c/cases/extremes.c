@@ -130,6 +130,13 @@ static void long_sum_cases(void) {
         CASE ("extremes/long-sum/fp8-cache/%02d", queries)
             long_sum((problem){
                 .dim = 16, .q = {FOVEA_F16}, .k = {FOVEA_E4M3}, .queries = {queries}, .keys = {keys}});
+    CASE ("extremes/long-sum/narrow")
+        long_sum((problem){.dim = 32,
+                           .q = {FOVEA_F16},
+                           .k = {FOVEA_E5M2},
+                           .v = {FOVEA_E4M3},
+                           .queries = {2},
+                           .keys = {keys}});
     CASE ("extremes/long-sum/e4m3")
         long_sum((problem){.dim = 16, .q = {FOVEA_E4M3}, .queries = {2}, .keys = {keys}, .row_max = true});
     CASE ("extremes/long-sum/wide")
@@ -148,7 +155,8 @@ void extreme_cases(void) {
                   brief = {.queries = {20}, .keys = {40}, .q = {FOVEA_F16}},
                   f32 = {.queries = {40}, .keys = {100}, .q = {FOVEA_F32}},
                   e4m3 = {.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .no_lse = true},
-                  cache = {.queries = {70}, .keys = {200}, .k = {FOVEA_E4M3}};
+                  cache = {.queries = {70}, .keys = {200}, .k = {FOVEA_E4M3}},
+                  narrow = {.queries = {7}, .keys = {200}, .k = {FOVEA_E4M3}, .v = {FOVEA_E5M2}};
     nan_cases("prefill", prefill);
     nan_cases("split", split);
     nan_cases("brief", brief);
@@ -158,6 +166,7 @@ void extreme_cases(void) {
     nan_cases("split-row-max", (problem){.queries = {4}, .keys = {600}, .splits = 3, .row_max = true});
     nan_cases("e4m3", (problem){.queries = {70}, .keys = {200}, .q = {FOVEA_E4M3}, .row_max = true});
     nan_cases("e4m3-cache", cache);
+    nan_cases("narrow", narrow);
     nan_cases("linear", e4m3);
     score_cases("prefill", prefill);
     score_cases("split", split);
@@ -168,6 +177,7 @@ void extreme_cases(void) {
     factor_cases("f32", f32);
     factor_cases("e4m3", e4m3);
     factor_cases("e4m3-cache", cache);
+    factor_cases("narrow", narrow);
     infinity_cases("prefill", prefill);
     infinity_cases("split", split);
     infinity_cases("f32", f32);

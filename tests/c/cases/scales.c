@@ -81,7 +81,7 @@ static void extreme_factor_cases(const mode *m) {
 }
 
 /* The same for 16-bit queries on a cache, in one of two heads. */
-static void cache_factor_cases(void) {
+static void cache_factor_cases(const char *name, int queries, int v_type) {
     static const struct {
         const char *name;
         float k, v, scale;
@@ -92,16 +92,16 @@ static void cache_factor_cases(void) {
                     {"huge-values", 8, 1e35f, 0.1f}};
     for (int i = 0; i < COUNT_OF(extremes); i++) {
         for (int splits = 1; splits <= 2; splits++) {
-            CASE ("scales/cache/%s/splits-%d", extremes[i].name, splits) {
+            CASE ("scales/%s/%s/splits-%d", name, extremes[i].name, splits) {
                 fovea_attention_args a = make_attention(&(problem){.heads = 2,
                                                                    .dim = 128,
-                                                                   .queries = {70},
+                                                                   .queries = {queries},
                                                                    .keys = {600},
                                                                    .splits = splits,
                                                                    .flags = FOVEA_HAS_SCALE,
                                                                    .scale = extremes[i].scale,
                                                                    .k = {FOVEA_E4M3, .scale = HEAD_SCALE},
-                                                                   .v = {FOVEA_E4M3, .scale = HEAD_SCALE}});
+                                                                   .v = {v_type, .scale = HEAD_SCALE}});
                 multiply_entries(&a.k.scale, 0, 2, extremes[i].k);
                 multiply_entries(&a.v.scale, 0, 2, extremes[i].v);
                 check_attention(&a);
@@ -189,6 +189,7 @@ void scale_cases(void) {
         steep_cases(&modes[i]);
         key_contiguous_cases(&modes[i]);
     }
-    cache_factor_cases();
+    cache_factor_cases("cache", 70, FOVEA_E4M3);
+    cache_factor_cases("narrow", 7, FOVEA_I8);
     ordered_value_cases();
 }

@@ -15,6 +15,16 @@ INLINE float unpack_pair(int dtype, uint32_t pair, int half) {
     return dtype == FOVEA_BF16 ? bf16_to_float(code) : f16_to_float(code);
 }
 
+INLINE uint32_t subtract_pairs(uint32_t x, uint32_t y) {
+    return pack_pair(FOVEA_F16, unpack_pair(FOVEA_F16, x, 0) - unpack_pair(FOVEA_F16, y, 0),
+                     unpack_pair(FOVEA_F16, x, 1) - unpack_pair(FOVEA_F16, y, 1));
+}
+
+INLINE uint32_t multiply_pairs(uint32_t x, uint32_t y) {
+    return pack_pair(FOVEA_F16, unpack_pair(FOVEA_F16, x, 0) * unpack_pair(FOVEA_F16, y, 0),
+                     unpack_pair(FOVEA_F16, x, 1) * unpack_pair(FOVEA_F16, y, 1));
+}
+
 INLINE uint32_t finite_bf16_pair(uint32_t pair) {
     uint32_t low = pair & 0x7fffu, high = pair & 0x7fff0000u;
     return (pair & 0x80008000u) | (low < 0x7f7fu ? low : 0x7f7fu) | (high < 0x7f7f0000u ? high : 0x7f7f0000u);

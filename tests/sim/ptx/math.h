@@ -59,6 +59,10 @@ INLINE bool saw_nan(uint32_t witness) {
     return witness;
 }
 
+INLINE uint32_t select_bits(uint32_t mask, uint32_t x, uint32_t y) {
+    return (x & mask) | (y & ~mask);
+}
+
 INLINE uint32_t byte_permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = (uint64_t)high << 32 | low;
     uint32_t word = 0;

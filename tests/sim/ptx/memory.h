@@ -50,6 +50,10 @@ INLINE void prefetch_line(const void *from) {
     sim_require_allocated(from, 1);
 }
 
+INLINE uint32_t load_shared_8(uint32_t address) {
+    return *(const uint8_t *)sim_shared(address, 1, 1);
+}
+
 INLINE uint32_t load_shared_16(uint32_t address) {
     return *(const uint16_t *)sim_shared(address, 2, 2);
 }

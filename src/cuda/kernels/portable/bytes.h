@@ -8,19 +8,12 @@
 
 #include "core/rules/element.h"
 #include "cuda/kernels/portable/layout.h"
+#include "cuda/tile/codes.h"
 #include "cuda/tile/fragment.h"
-#include "ptx/convert.h"
 #include "ptx/memory.h"
 
 /* Keys that always share their scales. */
 enum { SCALE_KEYS = 32 };
-
-/* E5M2 is the high byte of an F16, so one permutation takes a pair straight from its word. */
-INLINE void widen_words(int dtype, uint32_t *pairs, const uint32_t *words, int count) {
-    FOR_UNROLLED (i, 2 * count)
-        pairs[i] = dtype == FOVEA_E5M2 ? byte_permute(words[i / 2], 0, i % 2 ? 0x3424 : 0x1404)
-                                       : widen_pair(FOVEA_F16, dtype, half_of(words[i / 2], i % 2));
-}
 
 /* Sixteen channels of a row of Q as pairs: of BF16 if that is Q's type, else of F16. */
 INLINE void load_query_pairs(uint32_t *pairs, const fv_view *q, int64_t row, int32_t channel) {

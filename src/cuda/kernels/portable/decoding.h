@@ -54,16 +54,6 @@ INLINE void store_piece(void *matrix, int pitch, int32_t row, int32_t piece, con
 
 /* ---- Wider values, as F16 times a power of two ---- */
 
-/* The power that leaves `largest` just below the top of F16's range. What is up to 2^28 times smaller then
- * keeps all of F16's precision. */
-INLINE float unit_for_f16(float largest) {
-    return bits_float((uint32_t)max_i32((int32_t)(float_bits(largest) >> 23) - 14, 1) << 23);
-}
-
-INLINE float inverse_power(float power) {
-    return bits_float((254u << 23) - float_bits(power));
-}
-
 INLINE void load_wide_piece(float *x, const fv_view *view, int64_t row, int32_t piece) {
     FOR_UNROLLED (i, 2)
         load_vec8(vec8_type(view), view, row, piece * PIECE_CHANNELS + i * VEC8, x + i * VEC8);

@@ -144,14 +144,6 @@ INLINE void move_warp_sums(warp_state *w, uint32_t moves, strip_aside *aside) {
 
 /* ---- Finding and loading blocks ---- */
 
-/* Every lane has the same set already. The shuffles prove that to ptxas, which then keeps the loop's
- * state in uniform registers and compiles no second path for a diverged warp. */
-INLINE block_set uniform_set(block_set set) {
-    block_set same = {shuffle(set.first, 0), (uint32_t)shuffle((int32_t)set.visit, 0),
-                      (uint32_t)shuffle((int32_t)set.edges, 0), (uint32_t)shuffle((int32_t)set.masked, 0)};
-    return same;
-}
-
 INLINE listed_block next_block(const warp_state *w, block_set *set) {
     listed_block block = {NO_BLOCK, 1, 0};
     if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set));

@@ -50,15 +50,19 @@ INLINE split_row find_split_row(const fv_tiled *t, uint32_t row) {
     return r;
 }
 
-/* With stream-K, a few blocks for each worker divide the rows of the tile that it began and did not end. */
+/* With stream-K, a few teams for each worker divide the rows of the tile that it began and did not end. A
+ * team is a block or a warp. */
 INLINE row_list list_stream_k_rows(const fv_tiled *t) {
-    uint32_t workers = (uint32_t)(t->stream_k.ranges * t->stream_k.range_workers),
-             block = (uint32_t)block_index();
-    int32_t worker = (int32_t)(block % workers);
+    uint32_t workers = (uint32_t)(t->stream_k.ranges * t->stream_k.range_workers);
+    int32_t warp = shuffle(thread_index() / 32, 0), team_warps = t->stream_k.combines_by_warps ? 1 : WARPS;
+    uint32_t team = (uint32_t)(team_warps == 1 ? block_index() * WARPS + warp : block_index());
+    uint32_t teams = (uint32_t)(team_warps == 1 ? block_count() * WARPS : block_count());
+    int32_t worker = (int32_t)(team % workers);
     row_list list = {0};
     list.together = 32;
-    list.warp = (int32_t)(block / workers) * WARPS + thread_index() / 32;
-    list.warps = (int32_t)((uint32_t)block_count() / workers) * WARPS;
+    list.warp = (int32_t)(team / workers) * team_warps + (team_warps == 1 ? 0 : warp);
+    list.warps = (int32_t)(teams / workers) * team_warps;
+    if (list.warp >= list.warps) return list; /* the last block may have warps to spare */
 
     work_line line = measure_line(t);
     fv_interval range = find_key_range(t, line, worker);

@@ -1,0 +1,13 @@
+/* Describing a cache to the narrow kernels. */
+#ifndef FOVEA_CUDA_PLAN_RECORDS_H
+#define FOVEA_CUDA_PLAN_RECORDS_H
+
+#include "cuda/shared/narrow.h"
+
+/* Whether a narrow kernel for heads of `dim` channels can read the problem's Q, K and V. */
+bool fv_has_narrow_records(const fv_attention *a, int32_t dim);
+
+/* For a problem of which that is true. */
+fv_narrow fv_narrow_params(const fv_tiled *t);
+
+#endif
