@@ -6,15 +6,13 @@ from typing import Any
 
 import cupy
 
-from fovea import _native
+from fovea._arrays.direct import Direct
 from fovea._arrays.numpy import resolve
-from fovea._results import allocate
-from fovea._types import Arguments, Array, DType, Results, Wanted, require_type
+from fovea._types import Array, DType, require_type
 
 MUTABLE = True
 xp: Any = cupy
 
-_THIS: Any = sys.modules[__name__]
 _SAME_STREAM = -1  # tells a DLPack producer that there is nothing to synchronise
 
 
@@ -26,10 +24,6 @@ def empty(like: Array, shape: Sequence[int], dtype: DType) -> Array:
 def convert(like: Array, values: Any, dtype: DType) -> Array:
     with like.device:
         return cupy.asarray(values, resolve(dtype))
-
-
-def prepare(arguments: Arguments) -> None:
-    """CuPy has no modes that change a call."""
 
 
 def export(array: Array, name: str) -> object:
@@ -47,15 +41,5 @@ def workspace(like: Array, size: int) -> Array:
     return empty(like, (size,), "uint8")
 
 
-def run(operation: str, arguments: Arguments) -> None:
-    getattr(_native, operation)(_THIS, arguments)
-
-
-def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
-    results = allocate(_THIS, operation, arguments, wanted, dtype)
-    run(operation, arguments)
-    return results
-
-
-def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:
-    return None
+_calls = Direct(sys.modules[__name__])
+prepare, run, compute, shortcut = _calls.prepare, _calls.run, _calls.compute, _calls.shortcut

@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from fovea import _native
-from fovea._results import allocate
-from fovea._types import Arguments, Array, DType, Results, Wanted, require_type
+from fovea._arrays.direct import Direct
+from fovea._types import Arguments, Array, DType, require_type
 
 MUTABLE = False
 xp: Any = jnp
 
-_THIS: Any = sys.modules[__name__]
 _DLPACK_CUDA = 2
 
 
@@ -39,10 +38,6 @@ def convert(like: Array, values: Any, dtype: DType) -> Array:
     return jax.device_put(jnp.asarray(values, dtype), _device_of(like))
 
 
-def prepare(arguments: Arguments) -> None:
-    """JAX has no modes that change a call."""
-
-
 def export(array: Array, name: str) -> object:
     require_type(array, name, jax.Array, "JAX")
     _device_of(array)
@@ -57,18 +52,13 @@ def workspace(like: Array, size: int) -> None:
     return None
 
 
-def run(operation: str, arguments: Arguments) -> None:
-    getattr(_native, operation)(_THIS, arguments)
-    kind, ordinal = jax.tree.leaves(list(arguments.values()))[0].__dlpack_device__()
-    if kind == _DLPACK_CUDA:
-        _native.synchronize(1 + ordinal)
+class _Waiting(Direct):
+    def run(self, operation: str, arguments: Arguments) -> None:
+        super().run(operation, arguments)
+        kind, ordinal = jax.tree.leaves(list(arguments.values()))[0].__dlpack_device__()
+        if kind == _DLPACK_CUDA:
+            _native.synchronize(1 + ordinal)
 
 
-def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
-    results = allocate(_THIS, operation, arguments, wanted, dtype)
-    run(operation, arguments)
-    return results
-
-
-def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:
-    return None
+_calls = _Waiting(sys.modules[__name__])
+prepare, run, compute, shortcut = _calls.prepare, _calls.run, _calls.compute, _calls.shortcut

@@ -7,14 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fovea import _native
-from fovea._results import allocate
-from fovea._types import Arguments, Array, Description, DType, Results, Wanted, require_type
+from fovea._arrays.direct import Direct
+from fovea._types import Array, Description, DType, require_type
 
 MUTABLE = True
 xp: Any = np
-
-_THIS: Any = sys.modules[__name__]
 
 
 def resolve(dtype: DType) -> DType:
@@ -34,10 +31,6 @@ def convert(like: Array, values: Any, dtype: DType) -> Array:
     return np.asarray(values, resolve(dtype))
 
 
-def prepare(arguments: Arguments) -> None:
-    """NumPy has no modes that change a call."""
-
-
 def export(array: Array, name: str) -> Description:
     require_type(array, name, np.ndarray, "NumPy")
     if isinstance(array, np.ma.MaskedArray):
@@ -48,15 +41,5 @@ def export(array: Array, name: str) -> Description:
     return array.ctypes.data, array.dtype.name, 0, array.shape, strides, array.flags.writeable
 
 
-def run(operation: str, arguments: Arguments) -> None:
-    getattr(_native, operation)(_THIS, arguments)
-
-
-def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
-    results = allocate(_THIS, operation, arguments, wanted, dtype)
-    run(operation, arguments)
-    return results
-
-
-def shortcut(q: Array, k: Array, v: Array, out: Array | None, options: Any) -> Array | None:
-    return None
+_calls = Direct(sys.modules[__name__])
+prepare, run, compute, shortcut = _calls.prepare, _calls.run, _calls.compute, _calls.shortcut
