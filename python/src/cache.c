@@ -22,6 +22,9 @@ static const format formats[] = {
     {"int8_token", FOVEA_I8, FOVEA_F32, BEHIND, 1, 1, 4},
     {"e4m3_token", FOVEA_E4M3, FOVEA_F32, BEHIND, 1, 1, 4},
     {"int4_token", FOVEA_I4, FOVEA_F32, BEHIND, 2, 1, 4},
+    {"mxfp8_record", FOVEA_E4M3, FOVEA_E8M0, BEHIND, 32, 33, 0},
+    {"nvfp4_record", FOVEA_E2M1, FOVEA_E4M3, BEHIND, 16, 9, 0},
+    {"mxfp8_64", FOVEA_E4M3, FOVEA_E8M0, APART, 64, 64, 0},
     {"flash_mla", FOVEA_E4M3, FOVEA_F32, BEHIND, 128, 132, 128}, /* that is V; the tail is K, in bf16 */
     {NULL, 0, 0, APART, 0, 0, 0},
 };
@@ -103,7 +106,7 @@ static fv_cache view_records(fv_call *call, const char *name, fovea_tensor bytes
         .elements = field(call, name, bytes, f->scales == IN_BLOCKS ? scale_bytes : 0, f->dtype, channels)};
     if (f->scales == BEHIND)
         cache.row_scales = field(call, name, bytes, channels * bits_of(f->dtype) / 8, f->scale_type,
-                                 tail_is_key ? blocks : 1);
+                                 f->tail_bytes == scale_bytes ? 1 : blocks);
     if (f->scales == IN_BLOCKS) {
         cache.elements.layout = bits_of(f->dtype) == 4 ? FOVEA_FOLDED_32 : FOVEA_BLOCKED_32;
         cache.elements.stride[3] = (int64_t)f->block_bytes * 8 / bits_of(f->dtype);

@@ -44,12 +44,19 @@ def nvfp4(rows, scales):
     return in_groups(E2M1[nibbles(rows)], as_type(scales, torch.float8_e4m3fn))
 
 
+def mxfp8(rows, scales):
+    return in_groups(as_type(rows, torch.float8_e4m3fn), 2 ** (scales - 127.0))
+
+
 # How to decode it; the type and group of scales in an array of their own; and its error on normal values.
 FORMATS = {
     "q8_0": (q8_0, None, 0.006),
     "q4_0": (q4_0, None, 0.09),
     "nvfp4": (nvfp4, (torch.uint8, 16), 0.1),
     "mxfp4": (lambda x, s: in_groups(E2M1[nibbles(x)], 2 ** (s - 127.0)), (torch.uint8, 32), 0.12),
+    "nvfp4_record": (lambda x, _: nvfp4(x[..., :32], x[..., 32:]), None, 0.1),
+    "mxfp8_record": (lambda x, _: mxfp8(x[..., :64], x[..., 64:]), None, 0.03),
+    "mxfp8_64": (mxfp8, (torch.uint8, 64), 0.03),
     "int4": (lambda x, s: in_groups(int4(x), s.float()), (torch.float16, 16), 0.08),
     "int8_token": (lambda x, _: as_type(x[..., :-4], torch.int8) * token_scale(x), None, 0.007),
     "e4m3_token": (lambda x, _: as_type(x[..., :-4], torch.float8_e4m3fn) * token_scale(x), None, 0.03),
