@@ -30,6 +30,33 @@ def scores(
     return x if bias is None else x + bias.double()
 
 
+def times_listed(
+    entries: Tensor,
+    counts: Tensor | None,
+    queries: Tensor,
+    shape: Sequence[int],
+    query_block: int = 1,
+    key_block: int = 1,
+) -> Tensor:
+    """How often the given queries' lists name each key. Its logarithm is a bias that does what they do.
+
+    `entries` is [..., lists, heads, n], and `shape` ends in [heads, queries, keys], as the result does.
+    """
+    heads, _, keys = shape[-3:]
+    blocks = -(-keys // key_block)
+    is_used = (entries >= 0) & (entries < blocks)
+    if counts is not None:
+        is_used = is_used & (torch.arange(entries.shape[-1], device=entries.device) < counts[..., None])
+    columns = entries.where(is_used, blocks).long()  # the last one takes those that are skipped
+    lists = (queries // query_block).clamp(max=columns.shape[-3] - 1)  # a single one is broadcast
+    columns = columns[..., lists, :, :].transpose(-3, -2)
+    times = columns.new_zeros(*columns.shape[:-1], blocks + 1).scatter_add(
+        -1, columns, torch.ones_like(columns)
+    )
+    times = times.double().repeat_interleave(key_block, -1)[..., :keys]
+    return times.repeat_interleave(heads // times.shape[-3], -3)
+
+
 def weigh(
     x: Tensor, v: Tensor, sinks: Tensor | None = None, dropout: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

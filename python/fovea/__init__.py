@@ -8,10 +8,11 @@ from fovea._attention import Plan, attention, plan
 from fovea._backward import Gradients, attention_backward
 from fovea._formats import row_bytes
 from fovea._info import Device, devices, kernels
+from fovea._lists import lists_from_block_mask, lists_from_blocks
 from fovea._masks import alibi_slopes, pack_mask
 from fovea._merge import merge
 from fovea._native import DeviceError, UnsupportedError
-from fovea._options import AttentionOptions, Scale
+from fovea._options import AttentionOptions, Scale, SecondCache
 from fovea._quantize import Quantized, quantize
 from fovea._sdpa import scaled_dot_product_attention
 
@@ -28,6 +29,7 @@ __all__ = [
     "Plan",
     "Quantized",
     "Scale",
+    "SecondCache",
     "UnsupportedError",
     "alibi_slopes",
     "append",
@@ -35,6 +37,8 @@ __all__ = [
     "attention_backward",
     "devices",
     "kernels",
+    "lists_from_block_mask",
+    "lists_from_blocks",
     "merge",
     "pack_mask",
     "plan",

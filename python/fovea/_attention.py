@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fovea import _native
 from fovea._arrays import library_of, widen
-from fovea._options import AttentionOptions, require_options
+from fovea._options import AttentionOptions, SecondCache, require_options, require_second_cache
 from fovea._quantize import quantize_operands
 from fovea._results import allocate, require_mutable, require_output
 from fovea._types import Arguments, Array, DType, Library, Results, Wanted
@@ -36,6 +36,7 @@ def attention(
     return_lse: bool = False,
     return_max: bool = False,
     append: Mapping[str, Any] | None = None,
+    second_cache: SecondCache | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Any:
     """softmax(scale * q @ k.T) @ v for each head, without the score matrix ever being stored.
@@ -52,17 +53,19 @@ def attention(
         return_lse: Also returns the logarithm of each row's sum, float32 [batch, queries, heads].
         return_max: Also returns each row's largest visible score, likewise.
         append: The arguments of an append() to run first, by name. Both are checked before either writes.
-        **options: Masks, scores, lengths, paging, scales and tuning; see `AttentionOptions`.
+        second_cache: Another `k` and `v` for the same softmax, with their own options; see `SecondCache`.
+        **options: Masks, key lists, scores, lengths, paging, scales and tuning; see `AttentionOptions`.
 
     Returns:
         The result; or a tuple of it, then the lse, then the maximum, as far as they were asked for.
     """
     library = library_of(q, "q")
-    if out_dtype is None and quantize is None and append is None and not (return_lse or return_max):
+    is_one_step = quantize is None and append is None and second_cache is None
+    if is_one_step and out_dtype is None and not (return_lse or return_max):
         result = library.shortcut(q, k, v, out, options)
         if result is not None:
             return result
-    arguments = _gather(library, q, k, v, out, out_dtype, append, options)
+    arguments = _gather(library, q, k, v, out, out_dtype, append, second_cache, options)
     wanted = True, return_lse, return_max
     if quantize is None:
         results = library.compute("attention", arguments, wanted, out_dtype)
@@ -84,13 +87,14 @@ def plan(
     return_lse: bool = False,
     return_max: bool = False,
     append: Mapping[str, Any] | None = None,
+    second_cache: SecondCache | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Plan:
     """Tells what attention() would do with these arguments, or raises what it would. Reads no array."""
     library = library_of(q, "q")
     if options.get("dropout_seed") is None:
         options["dropout_seed"] = 0  # drawing one would advance the library's generator
-    arguments = _gather(library, q, k, v, out, out_dtype, append, options)
+    arguments = _gather(library, q, k, v, out, out_dtype, append, second_cache, options)
     allocate(library, "attention", arguments, (True, return_lse, return_max), out_dtype)
     if quantize is not None:
         quantize_operands(library, arguments, quantize, run=False)
@@ -107,6 +111,7 @@ def _gather(
     out: Array | None,
     out_dtype: DType,
     append: Mapping[str, Any] | None,
+    second_cache: SecondCache | None,
     options: AttentionOptions,
 ) -> Arguments:
     """The extension's arguments, but for the results that are still to be allocated."""
@@ -118,6 +123,9 @@ def _gather(
     if append is not None:
         require_mutable(library, "k_cache")
         arguments["append"] = dict(append)
+    if second_cache is not None:
+        require_second_cache(second_cache)
+        arguments["second_cache"] = dict(second_cache)
     if "sinks" in arguments:
         arguments["sinks"] = widen(library, arguments["sinks"])
     library.prepare(arguments)
@@ -127,8 +135,6 @@ def _gather(
 def _attend_quantized(
     library: Library, arguments: Arguments, wanted: Wanted, out_dtype: DType, quantize: str
 ) -> Results:
-    if "append" in arguments:
-        raise ValueError("quantize= would read the cache before the append: call append() first")
     out, *statistics = allocate(library, "attention", arguments, wanted, out_dtype)
     shift = quantize_operands(library, arguments, quantize)
     library.run("attention", arguments)

@@ -1,10 +1,11 @@
 """Helpers that make attention's mask and score arguments."""
 
 import importlib
+import sys
 
 from fovea import _native
 from fovea._arrays import library_of
-from fovea._types import Array
+from fovea._types import Array, Arrays
 
 
 def alibi_slopes(heads: int, like: Array | None = None) -> Array:
@@ -15,6 +16,16 @@ def alibi_slopes(heads: int, like: Array | None = None) -> Array:
     return library_of(like, "like").convert(like, slopes, "float32")
 
 
+def require_booleans(arrays: Arrays, array: Array, name: str, axes: str, ranks: range) -> None:
+    if array.dtype != arrays.empty(array, (0,), "bool").dtype or array.ndim not in ranks:
+        raise TypeError(f"{name} must be a bool array {axes}, not {array.dtype} {list(array.shape)}")
+
+
+def contiguous(array: Array) -> Array:
+    """A result has the order of its operands in memory, and kernels need the last axis to be adjacent."""
+    return array.flatten().reshape(array.shape)
+
+
 def pack_mask(mask: Array) -> Array:
     """A boolean mask [..., keys] as attention's `mask_bits`: uint8, with key j at bit j % 8 of byte j // 8.
 
@@ -22,8 +33,7 @@ def pack_mask(mask: Array) -> Array:
     one column applies to any number of keys, which bits cannot say, so it is returned as it is.
     """
     library = library_of(mask, "mask")
-    if mask.dtype != library.empty(mask, (0,), "bool").dtype or mask.ndim == 0:
-        raise TypeError(f"mask must be a bool array [..., keys], not {mask.dtype} {list(mask.shape)}")
+    require_booleans(library, mask, "mask", "[..., keys]", range(1, sys.maxsize))
     if mask.shape[-1] == 1:
         return mask
     padding = library.xp.zeros_like(library.empty(mask, (*mask.shape[:-1], -mask.shape[-1] % 32), "uint8"))
@@ -31,5 +41,4 @@ def pack_mask(mask: Array) -> Array:
     packed = bits[..., 0::8]
     for bit in range(1, 8):
         packed = packed | bits[..., bit::8] << bit
-    # The last result has the order of the mask in memory, and kernels need adjacent bytes.
-    return packed.flatten().reshape(packed.shape)
+    return contiguous(packed)

@@ -1,7 +1,7 @@
 """The options that attention(), plan() and attention_backward() share."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypedDict
 
 from fovea._types import Array
 
@@ -16,7 +16,60 @@ class Scale(NamedTuple):
     """Tokens that share a factor; 0 means all. For keys and values, a multiple of 32."""
 
 
-class AttentionOptions(TypedDict, total=False):
+class CacheOptions(TypedDict, total=False):
+    """The options that describe `k` and `v`, of which a second cache has its own."""
+
+    # Where sequences lie. The arrays are int32.
+    kv_offsets: Array | None
+    """[batch + 1]: k and v are packed."""
+    kv_lengths: Array | None
+    """[batch]: how many of its rows of k and v a sequence uses, left padding included."""
+    kv_starts: Array | None
+    """[batch]: left padding, the rows before a sequence's first key."""
+    kv_slots: Array | None
+    """[batch]: which batch entry of k and v, or row of the page table, a sequence owns."""
+    page_table: Array | None
+    """[batch, pages]: k and v are pools, [pages, page size, kv_heads, dim]."""
+    v_page_table: Array | None
+    """A table of v's own."""
+    max_kv_length: int | None
+    """A hint: a wrong one can cost speed, never correctness."""
+
+    # Each is a number, a float32 array [], [heads] or [batch, heads], or a Scale.
+    k_scale: float | Array | Scale | None
+    """The real value of an 8-bit k is the stored one times this."""
+    v_scale: float | Array | Scale | None
+
+    # Scaled caches.
+    k_format: str | None
+    """k holds raw bytes, [entries, rows, kv_heads, row_bytes(k_format, dim)], in a format such as "q4_0"."""
+    v_format: str | None
+    k_row_scales: Array | None
+    """[entries, rows, kv_heads, groups]: a factor for each group of channels in each row of a narrow k."""
+    v_row_scales: Array | None
+
+    # Sparse attention: a key is visible only if the query's list names it.
+    key_lists: Array | None
+    """int32 [batch, query blocks, 1 or kv_heads or heads, n]: numbers of key blocks, in any order. A negative
+    or too large one is skipped, and a repeated one counts each time."""
+    key_counts: Array | None
+    """int32 [batch, query blocks, heads]: how many of a list's entries count. Axes of size 1 broadcast."""
+    query_block: int | None
+    """Queries that share a list; by default 1."""
+    key_block: int | None
+    """Keys that an entry names; by default 1."""
+    whole_cache: bool
+    """Lists name rows of all pages, not of the sequence: key j is k[j // k.shape[1], j % k.shape[1]]."""
+
+
+class SecondCache(CacheOptions, total=False):
+    """More keys that join the same softmax. Only its own lengths and lists hide any of them."""
+
+    k: Array
+    v: Array
+
+
+class AttentionOptions(CacheOptions, total=False):
     """Keyword arguments of attention(). Query i of a sequence stands at position p, and j is a key."""
 
     # Which keys a query sees: those that every rule in use allows.
@@ -52,6 +105,8 @@ class AttentionOptions(TypedDict, total=False):
     """[batch, heads, queries, keys], broadcast: x += bias. -inf hides a key."""
     sinks: Array | None
     """[heads]: the score of an extra key whose value is zero."""
+    lse_without_sink: bool
+    """The sink weighs on the result, but the lse is that of the keys alone."""
 
     # Dropout.
     dropout_p: float | None
@@ -59,43 +114,19 @@ class AttentionOptions(TypedDict, total=False):
     dropout_seed: int | Array | None
     """An integer, or int64 [2], a seed and an offset. For tensors the default is from PyTorch's generator."""
 
-    # Where sequences lie. The arrays are int32.
+    # Where the queries lie. The arrays are int32.
     q_offsets: Array | None
     """[batch + 1]: q is packed, [tokens, heads, dim], and so is all that has a row for each query."""
-    kv_offsets: Array | None
-    """[batch + 1]: k and v are packed."""
     q_lengths: Array | None
     """[batch]: how many of its queries a sequence uses."""
-    kv_lengths: Array | None
-    """[batch]: how many of its rows of k and v a sequence uses, left padding included."""
-    kv_starts: Array | None
-    """[batch]: left padding, the rows before a sequence's first key."""
-    kv_slots: Array | None
-    """[batch]: which batch entry of k and v, or row of the page table, a sequence owns."""
-    page_table: Array | None
-    """[batch, pages]: k and v are pools, [pages, page size, kv_heads, dim]."""
-    v_page_table: Array | None
-    """A table of v's own."""
     max_q_length: int | None
-    """A hint: a wrong one can cost speed, never correctness."""
-    max_kv_length: int | None
-    """Likewise."""
+    """A hint, as max_kv_length is."""
 
-    # Each is a number, a float32 array [], [heads] or [batch, heads], or a Scale.
+    # Each is given as k_scale is.
     q_scale: float | Array | Scale | None
     """The real value of an 8-bit q is the stored one times this."""
-    k_scale: float | Array | Scale | None
-    v_scale: float | Array | Scale | None
     out_scale: float | Array | Scale | None
     """Multiplies the result before it is rounded."""
-
-    # Scaled caches.
-    k_format: str | None
-    """k holds raw bytes, [entries, rows, kv_heads, row_bytes(k_format, dim)], in a format such as "q4_0"."""
-    v_format: str | None
-    k_row_scales: Array | None
-    """[entries, rows, kv_heads, groups]: a factor for each group of channels in each row of a narrow k."""
-    v_row_scales: Array | None
 
     # How it runs.
     splits: int | None
@@ -118,8 +149,28 @@ class AttentionOptions(TypedDict, total=False):
     """CPU: how many threads to use; by default all."""
 
 
-CACHE_OPTIONS = ("k_format", "v_format", "k_row_scales", "v_row_scales")
+FORMAT_OPTIONS = ("k_format", "v_format", "k_row_scales", "v_row_scales")
+DIFFERENTIABLE = frozenset(
+    {"q", "k", "v", "heads_first", "out_heads_first", "causal", "top_left", "window", "chunk"}
+    | {"row_starts", "row_ends", "mask", "mask_bits", "tree_mask"}
+    | {"key_lists", "key_counts", "query_block", "key_block"}
+    | {"scale", "softcap", "alibi_slopes", "bias", "sinks", "dropout_p", "dropout_seed"}
+    | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "max_q_length", "max_kv_length"}
+    | {"splits", "batch_invariant", "keep_padding", "portable", "exact_exp", "check", "workspace"}
+    | {"sm_margin", "threads"}
+)
+"""The arguments of attention that its backward pass serves."""
+
 _NAMES = frozenset(AttentionOptions.__annotations__)
+_SECOND_CACHE_NAMES = frozenset(SecondCache.__annotations__)
+
+
+def require_second_cache(cache: Any) -> None:
+    if not isinstance(cache, Mapping) or cache.get("k") is None or cache.get("v") is None:
+        raise TypeError("second_cache must be a dict with k and v")
+    for name in cache:
+        if name not in _SECOND_CACHE_NAMES:
+            raise TypeError(f"second_cache got an unexpected keyword argument '{name}'")
 
 
 def require_options(function: str, names: Iterable[str]) -> None:

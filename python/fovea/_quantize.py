@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from fovea._arrays import library_of
 from fovea._native import UnsupportedError
-from fovea._options import CACHE_OPTIONS, Scale
-from fovea._types import Array, Library
+from fovea._options import FORMAT_OPTIONS, Scale
+from fovea._types import Array, Library, is_given
 
 _DTYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 # The shortest that Hopper's fastest kernel for the type takes.
@@ -15,7 +15,14 @@ _SHARED_OPTIONS = (
     *("max_q_length", "max_kv_length", "check", "threads"),
 )
 # With any of these, a query may be blind to a key of its sequence.
-_HIDING_OPTIONS = ("window", "chunk", "row_starts", "row_ends", "mask", "mask_bits", "tree_mask", "bias")
+_HIDING_OPTIONS = (
+    *("window", "chunk", "row_starts", "row_ends", "mask", "mask_bits", "tree_mask"),
+    *("key_lists", "bias"),
+)
+_EXCLUDED_OPTIONS = (
+    *("page_table", "kv_slots", "whole_cache", "second_cache", "q_v", "q_scale", "k_scale", "v_scale"),
+    *FORMAT_OPTIONS,
+)
 # A scale of a packed array may spend this much on blocks that its sequences may not have: so many entries,
 # or one for so many of the array's elements.
 _SPARE_ENTRIES, _ELEMENTS_PER_ENTRY = 1 << 18, 32
@@ -111,8 +118,10 @@ def quantize_operands(
     library: Library, arguments: dict[str, Any], dtype: str, run: bool = True
 ) -> Array | None:
     """Replaces attention's q, k and v by 8-bit ones. Returns what to add to its lse and row_max."""
-    for name in ("page_table", "kv_slots", "q_v", "q_scale", "k_scale", "v_scale", *CACHE_OPTIONS):
-        if arguments.get(name) is not None:
+    if "append" in arguments:
+        raise ValueError("quantize= would read the cache before the append: call append() first")
+    for name in _EXCLUDED_OPTIONS:
+        if is_given(arguments.get(name)):
             raise UnsupportedError(f"quantize does not combine with {name}")
     # Moving all the scores of a row would change what a softcap or a sink does to them.
     smooth_k = not arguments.get("softcap") and arguments.get("sinks") is None

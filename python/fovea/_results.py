@@ -24,6 +24,12 @@ def require_output(arrays: Arrays, name: str, output: Array, dtype: DType, dtype
         raise ValueError(f"{dtype_name} is {dtype}, but {name} has dtype {output.dtype}")
 
 
+def result_type(q: Array, requested: DType) -> DType:
+    if requested is not None:
+        return requested
+    return q.dtype if q.itemsize > 1 else "bfloat16"
+
+
 def _channels(v: Array, packed: bool) -> int:
     """A last axis beyond the usual ones holds a block of 32 channels."""
     try:
@@ -54,9 +60,7 @@ def _attention(arrays: Arrays, arguments: Arguments, wanted: Wanted, dtype: DTyp
         out = arguments["out"] = _in_order_of(arrays, q, channels)
         arguments["out_heads_first"] = True
     elif out is None:
-        if dtype is None:
-            dtype = q.dtype if q.itemsize > 1 else "bfloat16"
-        out = arguments["out"] = arrays.empty(q, (*rows, channels), dtype)
+        out = arguments["out"] = arrays.empty(q, (*rows, channels), result_type(q, dtype))
     lse = arguments["lse"] = arrays.empty(q, rows, "float32") if wanted[1] else None
     row_max = arguments["row_max"] = arrays.empty(q, rows, "float32") if wanted[2] else None
     return out, lse, row_max

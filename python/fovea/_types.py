@@ -63,6 +63,10 @@ class Library(Arrays, Protocol):
         """The commonest calls of attention() in as few steps as can be; None for any other."""
 
 
+def is_given(option: Any) -> bool:
+    return option is not None and option is not False
+
+
 def require_type(array: Array, name: str, expected: type, library: str) -> None:
     """Libraries do not order their streams with each other, so a call cannot mix them."""
     if not isinstance(array, expected):

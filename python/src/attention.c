@@ -62,6 +62,40 @@ static void take_dropout(fv_call *call, fovea_attention_args *a) {
     }
 }
 
+static fovea_key_lists take_key_lists(fv_call *call, bool packed) {
+    fovea_key_lists lists = {.entries = fv_take_indices(call, "key_lists", axes_of(packed, "blhn"))};
+    lists.counts = fv_take_indices(call, "key_counts", axes_of(packed, "blh"));
+    lists.query_block = fv_take_integer(call, "query_block");
+    lists.key_block = fv_take_integer(call, "key_block");
+    return lists;
+}
+
+/* All that a call says about one cache. A second cache's struct has just those fields, so it serves both.
+ * `axes` are those of an array that is not packed. */
+static fovea_second_cache take_keys(fv_call *call, const fovea_attention_args *a, const char *axes) {
+    fovea_second_cache keys = {.size = sizeof keys};
+    int64_t batch = a->batch;
+    keys.kv_seqs.offsets = take_per_sequence(call, "kv_offsets", batch + 1);
+    axes = axes_of(keys.kv_seqs.offsets, axes);
+    fv_cache k = fv_take_cache(call, "k", axes, READ), v = fv_take_cache(call, "v", axes, READ);
+    keys.k = k.elements;
+    keys.v = v.elements;
+    keys.k_row_scales = k.row_scales;
+    keys.v_row_scales = v.row_scales;
+    keys.k.scale = fv_take_scale(call, "k_scale", batch, READ);
+    keys.v.scale = fv_take_scale(call, "v_scale", batch, READ);
+
+    keys.kv_seqs.lengths = take_per_sequence(call, "kv_lengths", batch);
+    keys.kv_seqs.starts = take_per_sequence(call, "kv_starts", batch);
+    keys.kv_seqs.slots = take_per_sequence(call, "kv_slots", batch);
+    keys.kv_seqs.pages = fv_take_page_table(call);
+    keys.kv_seqs.max_length = fv_take_integer(call, "max_kv_length");
+
+    keys.key_lists = take_key_lists(call, a->q_seqs.offsets);
+    keys.flags = fv_take_flag(call, "whole_cache", FOVEA_WHOLE_CACHE);
+    return keys;
+}
+
 static call_axes take_operands(fv_call *call, fovea_attention_args *a, fv_access results) {
     /* The first array that is read names the call's device, so it must be `q`. */
     fv_array q = fv_read_array(call, "q", fv_take(call, "q"), READ);
@@ -69,10 +103,19 @@ static call_axes take_operands(fv_call *call, fovea_attention_args *a, fv_access
     a->q_seqs.offsets = fv_take_offsets(call, "q_offsets", &a->batch);
     int64_t batch = a->batch;
     bool packed = a->q_seqs.offsets;
-    a->kv_seqs.offsets = take_per_sequence(call, "kv_offsets", batch + 1);
     /* PyTorch's order of axes, which spares its scaled_dot_product_attention four transposes. */
     const char *in = fv_take_flag(call, "heads_first", 1) ? "bhtc" : "bthc";
     const char *out = fv_take_flag(call, "out_heads_first", 1) ? "bhtc" : "bthc";
+
+    fovea_second_cache keys = take_keys(call, a, in);
+    a->flags |= keys.flags;
+    a->k = keys.k;
+    a->v = keys.v;
+    a->k_row_scales = keys.k_row_scales;
+    a->v_row_scales = keys.v_row_scales;
+    a->kv_seqs = keys.kv_seqs;
+    a->key_lists = keys.key_lists;
+
     call_axes axes = {.q = axes_of(packed, in),
                       .kv = axes_of(a->kv_seqs.offsets, in),
                       .out = axes_of(packed, out),
@@ -84,24 +127,11 @@ static call_axes take_operands(fv_call *call, fovea_attention_args *a, fv_access
     a->q_seqs.lengths = take_per_sequence(call, "q_lengths", batch);
     a->q_seqs.max_length = fv_take_integer(call, "max_q_length");
 
-    fv_cache k = fv_take_cache(call, "k", axes.kv, READ), v = fv_take_cache(call, "v", axes.kv, READ);
-    a->k = k.elements;
-    a->v = v.elements;
-    a->k_row_scales = k.row_scales;
-    a->v_row_scales = v.row_scales;
-    a->kv_seqs.lengths = take_per_sequence(call, "kv_lengths", batch);
-    a->kv_seqs.starts = take_per_sequence(call, "kv_starts", batch);
-    a->kv_seqs.slots = take_per_sequence(call, "kv_slots", batch);
-    a->kv_seqs.pages = fv_take_page_table(call);
-    a->kv_seqs.max_length = fv_take_integer(call, "max_kv_length");
-
     a->out = fv_take_tensor(call, "out", axes.out, results);
     a->lse = fv_take_tensor(call, "lse", axes.lse, results);
     a->row_max = fv_take_tensor(call, "row_max", axes.lse, results);
 
     a->q.scale = fv_take_scale(call, "q_scale", batch, READ);
-    a->k.scale = fv_take_scale(call, "k_scale", batch, READ);
-    a->v.scale = fv_take_scale(call, "v_scale", batch, READ);
     a->out_scale = fv_take_scale(call, "out_scale", batch, READ);
     return axes;
 }
@@ -128,6 +158,7 @@ static call_axes take_attention(fv_call *call, fovea_attention_args *a, fv_acces
     a->alibi_slopes = fv_take_tensor(call, "alibi_slopes", "b|h", READ);
     a->bias = fv_take_tensor(call, "bias", axes.bias, READ);
     a->sinks = fv_take_vector(call, "sinks", FOVEA_F32, a->q.shape[2], READ);
+    a->flags |= fv_take_flag(call, "lse_without_sink", FOVEA_LSE_WITHOUT_SINK);
     take_dropout(call, a);
 
     a->splits = fv_take_integer(call, "splits");
@@ -153,12 +184,19 @@ static fovea_executor take_executor(fv_call *call) {
     return on;
 }
 
-/* Comes after attention's own arguments, whose place the append's take. */
+/* These two come after attention's own arguments, whose place theirs take. */
+
+static void add_second_cache(fv_call *call, PyObject *arguments, fv_passes *passes) {
+    fv_load_arguments(call, "second_cache", arguments);
+    passes->second = take_keys(call, &passes->forward, "bthc");
+    fv_refuse_others(call, "second_cache");
+    passes->forward.second_cache = &passes->second;
+}
+
 static void chain_append(fv_call *call, PyObject *arguments, fv_passes *passes) {
-    if (!PyDict_Check(arguments)) fv_refuse(call, PyExc_TypeError, "append must be a dict of arguments");
     fovea_append_args *a = &passes->append;
     *a = (fovea_append_args){.size = sizeof *a};
-    fv_load_arguments(call, arguments);
+    fv_load_arguments(call, "append", arguments);
     fv_take_append(call, a);
     a->on = (fovea_executor){0}; /* attention's runs both */
     passes->forward.append = a;
@@ -168,8 +206,9 @@ static void take_forward(fv_call *call, fv_passes *passes) {
     passes->forward = (fovea_attention_args){.size = sizeof passes->forward};
     passes->backward.size = 0;
     take_attention(call, &passes->forward, WRITE);
-    PyObject *append = fv_take(call, "append");
+    PyObject *append = fv_take(call, "append"), *second_cache = fv_take(call, "second_cache");
     passes->forward.on = take_executor(call);
+    if (second_cache) add_second_cache(call, second_cache, passes);
     if (append) chain_append(call, append, passes);
 }
 

@@ -7,21 +7,22 @@ void fv_open_call(fv_call *call, const char *function, PyObject *args) {
     memset(call, 0, offsetof(fv_call, arguments));
     call->function = function;
     PyObject *arguments = NULL;
-    call->failed = !PyArg_ParseTuple(args, "OO!", &call->library, &PyDict_Type, &arguments);
-    fv_load_arguments(call, arguments);
+    call->failed = !PyArg_ParseTuple(args, "OO", &call->library, &arguments);
+    if (!call->failed) fv_load_arguments(call, "arguments", arguments);
 }
 
-void fv_load_arguments(fv_call *call, PyObject *arguments) {
+void fv_load_arguments(fv_call *call, const char *name, PyObject *arguments) {
+    if (!PyDict_Check(arguments)) fv_refuse(call, PyExc_TypeError, "%s must be a dict", name);
     PyObject *key = NULL, *value = NULL;
     call->count = 0;
     for (Py_ssize_t at = 0; !call->failed && PyDict_Next(arguments, &at, &key, &value);) {
-        const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
-        if (!name)
+        const char *text = PyUnicode_AsUTF8AndSize(key, NULL);
+        if (!text)
             call->failed = true;
         else if (call->count == MAX_ARGUMENTS)
             fv_refuse(call, PyExc_TypeError, "%s() got too many arguments", call->function);
         else
-            call->arguments[call->count++] = (fv_argument){name, value};
+            call->arguments[call->count++] = (fv_argument){text, value};
     }
 }
 
@@ -71,7 +72,7 @@ PyObject *fv_hold(fv_call *call, PyObject *object) {
     return call->failed ? NULL : object;
 }
 
-/* A call names a handful of the forty options, so a scan of those is quicker than hashing each name. */
+/* A call names a handful of the fifty options, so a scan of those is quicker than hashing each name. */
 PyObject *fv_take(fv_call *call, const char *name) {
     for (int i = 0; i < call->count && !call->failed; i++) {
         fv_argument *argument = &call->arguments[i];
@@ -115,12 +116,16 @@ PyObject *fv_as_pair(fv_call *call, PyObject *value) {
     return value && PyTuple_Check(value) && PyTuple_Size(value) == 2 ? value : NULL;
 }
 
-fovea_executor fv_take_executor(fv_call *call) {
-    fovea_executor on = {.device = call->device, .threads = fv_take_integer(call, "threads")};
+void fv_refuse_others(fv_call *call, const char *owner) {
     for (int i = 0; i < call->count; i++)
         if (call->arguments[i].value)
-            fv_refuse(call, PyExc_TypeError, "%s() got an unexpected keyword argument '%s'", call->function,
-                      call->arguments[i].name);
+            fv_refuse(call, PyExc_TypeError, "%s%s got an unexpected keyword argument '%s'",
+                      owner ? owner : call->function, owner ? "" : "()", call->arguments[i].name);
+}
+
+fovea_executor fv_take_executor(fv_call *call) {
+    fovea_executor on = {.device = call->device, .threads = fv_take_integer(call, "threads")};
+    fv_refuse_others(call, NULL);
     if (call->failed || on.device == FOVEA_CPU) return on;
 
     PyObject *ordinal = PyLong_FromLong(on.device - FOVEA_CUDA(0));

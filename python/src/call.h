@@ -11,7 +11,7 @@
 #include "dlpack.h"
 #include "fovea.h"
 
-enum { MAX_ARGUMENTS = 64, MAX_RANK = 5 };
+enum { MAX_ARGUMENTS = 96, MAX_RANK = 5 };
 
 typedef struct {
     const char *name;
@@ -45,7 +45,7 @@ extern PyObject *fv_exchange_name, *fv_stream_name;
 /* `args` is (library, dict of arguments). */
 void fv_open_call(fv_call *call, const char *function, PyObject *args);
 /* Puts the entries of a dict in place of the arguments. */
-void fv_load_arguments(fv_call *call, PyObject *arguments);
+void fv_load_arguments(fv_call *call, const char *name, PyObject *arguments);
 /* Releases what the call holds. Returns a list of the arrays that it wrote, or null if it failed. */
 PyObject *fv_close_call(fv_call *call);
 
@@ -67,7 +67,9 @@ double fv_as_double(fv_call *call, const char *name, PyObject *value);
 /* A tuple or list of two as a tuple, borrowed; null for anything else, which does not fail the call. */
 PyObject *fv_as_pair(fv_call *call, PyObject *value);
 
-/* Comes last: refuses any argument that nothing took. */
+/* Refuses any argument that nothing took. `owner` names their dict, or is null for the call's own. */
+void fv_refuse_others(fv_call *call, const char *owner);
+/* Comes last, and refuses the others. */
 fovea_executor fv_take_executor(fv_call *call);
 
 /* Runs an operation of the library without the GIL, unless the call has failed. */
@@ -108,11 +110,13 @@ bool fv_require_dtype(fv_call *call, const char *name, const fv_array *array, in
 
 /* ---- view.c ----
  *
- * `axes` spells an array's axes in order: b(atch), t(oken), h(ead), c(hannel) or k(ey). Those before
- * a '|' may be left out, from the left, as broadcasting allows. */
+ * `axes` spells an array's axes in order: b(atch), t(oken) or l(ist), h(ead), and c(hannel), k(ey) or n for
+ * a list's entries. Those before a '|' may be left out, from the left, as broadcasting allows. */
 
 fovea_tensor fv_as_tensor(fv_call *call, const char *name, fv_array array, const char *axes);
 fovea_tensor fv_take_tensor(fv_call *call, const char *name, const char *axes, fv_access access);
+/* The same for an input that must be of int32. */
+fovea_tensor fv_take_indices(fv_call *call, const char *name, const char *axes);
 /* A mask of bools, or of bits if the array is of uint8. */
 fovea_tensor fv_as_mask(fv_call *call, const char *name, fv_array array, const char *axes);
 /* A number, an array [batch, heads] or a fovea.Scale. */
@@ -149,7 +153,8 @@ PyObject *fv_py_formats(PyObject *module, PyObject *args);
 typedef struct {
     fovea_attention_args forward;
     fovea_backward_args backward; /* its size is 0 in a forward call */
-    fovea_append_args append;     /* used if forward.append points to it */
+    fovea_append_args append;     /* used if `forward` points to it */
+    fovea_second_cache second;    /* likewise */
 } fv_passes;
 
 fovea_plan fv_plan(fv_call *call, fv_passes *passes);

@@ -43,14 +43,15 @@ static PyObject *alibi_slopes(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static bool add_unless_scalar(PyObject *list, PyObject *value) {
-    bool is_scalar = value == Py_None || PyLong_Check(value) || PyFloat_CheckExact(value);
+    bool is_scalar =
+        value == Py_None || PyLong_Check(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value);
     return is_scalar || PyList_Append(list, value) == 0;
 }
 
-/* Most of a call's arguments are None or numbers, and Python would take a microsecond to pass over them. */
-static PyObject *objects_in(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *objects = PyList_New(0), *name = NULL, *value = NULL;
-    bool ok = objects;
+/* A dict among the arguments holds those of an append or of a second cache, and has no such dict itself. */
+static bool add_arguments(PyObject *objects, PyObject *arguments, bool opens_dicts) {
+    PyObject *name = NULL, *value = NULL;
+    bool ok = true;
     for (Py_ssize_t at = 0; ok && PyDict_Next(arguments, &at, &name, &value);) {
         if (PyTuple_Check(value))
             for (Py_ssize_t i = 0; ok && i < PyTuple_Size(value); i++)
@@ -58,10 +59,18 @@ static PyObject *objects_in(PyObject *Py_UNUSED(module), PyObject *arguments) {
         else if (PyList_Check(value))
             for (Py_ssize_t i = 0; ok && i < PyList_Size(value); i++)
                 ok = add_unless_scalar(objects, PyList_GetItem(value, i));
+        else if (opens_dicts && PyDict_Check(value))
+            ok = add_arguments(objects, value, false);
         else
             ok = add_unless_scalar(objects, value);
     }
-    if (!ok) Py_CLEAR(objects);
+    return ok;
+}
+
+/* Most of a call's arguments are None or numbers, and Python would take a microsecond to pass over them. */
+static PyObject *objects_in(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *objects = PyList_New(0);
+    if (objects && !add_arguments(objects, arguments, true)) Py_CLEAR(objects);
     return objects;
 }
 

@@ -31,6 +31,9 @@ static bool is_large(const fovea_attention_args *a) {
     double keys = (double)a->k.shape[1];
     if (kv->pages.k) keys *= (double)kv->pages.columns;
     if (kv->offsets) keys /= (double)(a->batch ? a->batch : 1);
+    const fovea_key_lists *lists = &a->key_lists;
+    if (lists->entries.dtype)
+        keys = (double)lists->entries.shape[3] * (double)(lists->key_block ? lists->key_block : 1);
     double rows = (double)a->q.shape[0] * (double)a->q.shape[1] * (double)a->q.shape[2];
     return rows * keys * (double)(a->q.shape[3] + a->v.shape[3]) >= large_work;
 }
@@ -50,7 +53,16 @@ static void remake(fv_passes *passes, fovea_dtype dtype, int64_t dim) {
     if (dtype) a->k_row_scales = a->v_row_scales = (fovea_tensor){0};
 }
 
-typedef enum { LAYOUT, D_BIAS, DROPOUT, BIAS, HEAD_SIZE, LATENT, TYPE, BUILD } cause;
+/* Where the lists named rows of the whole cache, each sequence then owns one page. */
+static void remove_lists(fovea_attention_args *a) {
+    fovea_tensor *pools[] = {&a->k, &a->v, &a->k_row_scales, &a->v_row_scales};
+    for (size_t i = 0; i < sizeof pools / sizeof pools[0]; i++)
+        if (a->flags & FOVEA_WHOLE_CACHE && pools[i]->dtype) pools[i]->shape[0] = a->batch;
+    a->flags &= ~(uint32_t)FOVEA_WHOLE_CACHE;
+    a->key_lists = (fovea_key_lists){0};
+}
+
+typedef enum { LAYOUT, D_BIAS, DROPOUT, BIAS, LISTS, HEAD_SIZE, LATENT, TYPE, BUILD } cause;
 
 static const char *const advice[] = {
     [LAYOUT] =
@@ -60,6 +72,8 @@ static const char *const advice[] = {
         "no faster kernel for these inputs gives the gradient of a bias. Detach the bias if it is fixed",
     [DROPOUT] = "no faster kernel for these inputs has dropout. Leave out dropout_p if you can",
     [BIAS] = "no faster kernel for these inputs takes a bias. Pass a mask or alibi_slopes if either will do",
+    [LISTS] =
+        "no faster kernel for these inputs takes such key lists. Use blocks of 64 or 128, or pass a mask",
     [HEAD_SIZE] =
         "no faster kernel for its type and options has this head size. Use smaller heads, padded to a "
         "multiple of 16 bytes",
@@ -75,6 +89,7 @@ static void remove_cause(fv_passes *passes, cause which) {
     case D_BIAS: passes->backward.d_bias = (fovea_tensor){0}; break;
     case DROPOUT: passes->forward.dropout_p = 0; break;
     case BIAS: passes->forward.bias = (fovea_tensor){0}; break;
+    case LISTS: remove_lists(&passes->forward); break;
     case HEAD_SIZE: remake(passes, 0, USUAL_DIM); break;
     case LATENT: passes->forward.q_v = (fovea_tensor){0}; break;
     case TYPE: remake(passes, FOVEA_F16, 0); break;

@@ -25,10 +25,13 @@ static const row attention[] = {
     {"scratch", "workspace"},
     {"input", "k_row_scales v_row_scales"},
     {"name", "k_format v_format"},
+    {"input", "key_lists key_counts"},
+    {"int setting", "query_block key_block"},
+    {"bool setting", "whole_cache lse_without_sink"},
     {NULL, NULL},
 };
 
-/* The options of `attention` follow these, but for those of scaled caches. */
+/* Those options of `attention` that have a backward pass follow these. */
 static const row attention_backward[] = {
     {"input", "q k v out lse d_out d_lse"},
     {"result", "dq dk dv d_bias d_sinks"},

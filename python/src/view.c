@@ -2,12 +2,15 @@
  * what lies behind a bare pointer, so those arrays are checked here. */
 #include "call.h"
 
-static const char axis_letters[] = "bthck";
-static const char *const axis_words[] = {"batch", "tokens", "heads", "dim", "keys"};
+typedef struct {
+    int place; /* in a fovea_tensor */
+    const char *word;
+} axis_meaning;
 
-static int axis_index(char letter) {
-    return (int)(strchr(axis_letters, letter) - axis_letters);
-}
+static const axis_meaning meanings[] = {
+    ['b'] = {0, "batch"}, ['t'] = {1, "tokens"}, ['l'] = {1, "query blocks"}, ['h'] = {2, "heads"},
+    ['c'] = {3, "dim"},   ['k'] = {3, "keys"},   ['n'] = {3, "entries"},
+};
 
 static void refuse_rank(fv_call *call, const char *name, int rank, const char *axes) {
     char words[64] = "";
@@ -15,10 +18,10 @@ static void refuse_rank(fv_call *call, const char *name, int rank, const char *a
     for (const char *letter = axes; *letter; letter++)
         if (*letter != '|')
             used += (size_t)snprintf(words + used, sizeof words - used, "%s%s", used ? ", " : "",
-                                     axis_words[axis_index(*letter)]);
-    const char *hint = strchr(axes, '|')             ? ", or broadcast to that"
-                       : axes[0] == 'b' && rank == 3 ? "; a packed array needs its offsets"
-                                                     : "";
+                                     meanings[(int)*letter].word);
+    const char *hint = "";
+    if (axes[0] == 'b' && axes[1] != 'l' && rank == 3) hint = "; a packed array needs its offsets";
+    if (strchr(axes, '|')) hint = ", or broadcast to that";
     fv_refuse(call, PyExc_ValueError, "%s has %d axes, but must be [%s]%s", name, rank, words, hint);
 }
 
@@ -48,7 +51,7 @@ fovea_tensor fv_as_tensor(fv_call *call, const char *name, fv_array array, const
         } else if (unplaced == 0) {
             missing |= required;
         } else {
-            int axis = axis_index(axes[i] == 'k' ? 'c' : axes[i]);
+            int axis = meanings[(int)axes[i]].place;
             tensor.shape[axis] = array.shape[--unplaced];
             tensor.stride[axis] = array.stride[unplaced];
         }
@@ -61,6 +64,14 @@ fovea_tensor fv_take_tensor(fv_call *call, const char *name, const char *axes, f
     PyObject *object = fv_take(call, name);
     if (!object) return (fovea_tensor){0};
     return fv_as_tensor(call, name, fv_read_array(call, name, object, access), axes);
+}
+
+fovea_tensor fv_take_indices(fv_call *call, const char *name, const char *axes) {
+    PyObject *object = fv_take(call, name);
+    if (!object) return (fovea_tensor){0};
+    fv_array array = fv_read_array(call, name, object, READ);
+    fv_require_dtype(call, name, &array, FOVEA_I32);
+    return fv_as_tensor(call, name, array, axes);
 }
 
 fovea_tensor fv_as_mask(fv_call *call, const char *name, fv_array array, const char *axes) {

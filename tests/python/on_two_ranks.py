@@ -27,6 +27,15 @@ def merged(q, k, v, bias, sinks):
     return fovea.merge(*zip(*parts, strict=True), sinks=sinks)[0]
 
 
+def listed(q, k, v, bias, sinks, whole_cache=False):
+    lists = (torch.arange(2 * 6 * 6 * 3).view(2, 6, 6, 3) % 11).int()
+    return fovea.attention(q, k, v, key_lists=lists, key_counts=lists[..., 0] % 4, whole_cache=whole_cache)
+
+
+def two_caches(q, k, v, bias, sinks):
+    return fovea.attention(q, k, v, bias=bias, sinks=sinks, second_cache={"k": v, "v": k})
+
+
 def check(mesh, call, placement, kv_heads, expected_placement):
     shapes = (2, 6, 6, 8), (2, 10, kv_heads, 8), (2, 10, kv_heads, 8), (6, 6, 10), (6,)
     whole = [torch.randn(shape, requires_grad=True) for shape in shapes]
@@ -52,13 +61,18 @@ def main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
-    for call in (attention, sdpa, merged):
+    for call in (attention, sdpa, merged, listed, two_caches):
         check(mesh, call, HEADS, 2, HEADS)
         check(mesh, call, HEADS, 1, HEADS)
         check(mesh, call, HEADS, 3, Replicate())
         check(mesh, call, BATCH, 2, BATCH)
         check(mesh, call, TOKENS, 2, Replicate())
     check(mesh, torch.compile(attention, backend="aot_eager", fullgraph=True), HEADS, 2, HEADS)
+
+    # Any sequence may name any page, so the pool is not cut with the batch.
+    whole = torch.randn(3, 2, 6, 6, 8).unbind()
+    out = listed(*[distribute_tensor(x, mesh, [BATCH]) for x in whole], None, None, whole_cache=True)
+    torch.testing.assert_close(out.full_tensor(), listed(*whole, None, None, whole_cache=True))
 
     x = distribute_tensor(torch.ones(2, 4, 2, 8), mesh, [HEADS])
     first_head, second_head = fovea.attention(x, x, x, dropout_p=0.5).full_tensor().unbind(2)

@@ -49,6 +49,21 @@ def attend(q, k, v, visible=None, *, sinks=None, dropout=None, **options):
     return float64.weigh(scores(q, k, visible, **options), v.cpu(), on_cpu(sinks), on_cpu(dropout))
 
 
+def random_lists(shape, keys, query_block=1, key_block=1, counted=True, device="cpu"):
+    """Options for lists of this shape, with repeats, and with entries and counts past both ends."""
+    entries = torch.randint(-1, -(-keys // key_block) + 1, shape).int().to(device)
+    counts = torch.randint(-1, shape[-1] + 3, shape[:-1]).int().to(device) if counted else None
+    return {"key_lists": entries, "key_counts": counts, "query_block": query_block, "key_block": key_block}
+
+
+def listing_bias(q, k, key_lists, key_counts=None, query_block=1, key_block=1):
+    """The bias [..., heads, queries, keys] that does what key lists do."""
+    queries, shape = torch.arange(q.shape[-3]), (q.shape[-2], q.shape[-3], k.shape[-3])
+    return float64.times_listed(
+        key_lists.cpu(), on_cpu(key_counts), queries, shape, query_block, key_block
+    ).log()
+
+
 def attend_each(qs, ks, vs, **options):
     """Sequences of different lengths, with the results packed."""
     outs, lses = zip(

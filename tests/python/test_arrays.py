@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def exercise(convert, convert_back):
-    """Masks, lengths, sinks, a merge and gradients, on arrays of the library that `convert` makes."""
+    """Masks, sinks, a merge, lists and gradients, on arrays of the library that `convert` makes."""
     tensors = operands("cpu", dtype=torch.float16)
     visible, sinks = torch.rand(37, 70) < 0.5, torch.randn(4).half()
     q, k, v, mask = (convert(tensor.numpy()) for tensor in (*tensors, visible))
@@ -36,6 +36,14 @@ def exercise(convert, convert_back):
     result = fovea.merge(*zip(*parts, strict=True), sinks=convert(sinks.numpy()), out_dtype=q.dtype)
     assert type(result[0]) is type(q)
     assert_matches([torch.tensor(convert_back(x)) for x in result], attend(*tensors, visible, sinks=sinks))
+
+    blocks = torch.rand(4, 5, 9) < 0.5
+    lists = fovea.lists_from_blocks(convert(blocks.numpy()), 8, 8)
+    out = fovea.attention(q, k, v, **lists, second_cache={"k": k[:, :5], "v": v[:, :5]})
+    listed = blocks.repeat_interleave(8, 1).repeat_interleave(8, 2)[:, :37, :70]
+    both = [torch.cat([x, x[:, :5]], 1) for x in tensors[1:]]
+    expected = attend(tensors[0], *both, torch.nn.functional.pad(listed, (0, 5), value=True))[0]
+    assert_close(torch.tensor(convert_back(out)), expected)
 
     dropout = {"dropout_p": 0.25, "dropout_seed": 7}
     out, lse = fovea.attention(q, k, v, return_lse=True, **dropout)

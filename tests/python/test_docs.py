@@ -11,15 +11,16 @@ import torch
 import fovea
 
 ROOT = Path(__file__).parents[2]
+ILLUSTRATED = (ROOT / "docs/masks.md").read_text() + (ROOT / "docs/sparse.md").read_text()
 PICTURES = re.findall(
-    r"^## ([^\n]+)\n(?:(?!\n## ).)*?```python\n(.*?)```\n\n```text\n(.*?)```",
-    (ROOT / "docs/masks.md").read_text(),
+    r"^## ([^\n]+)\n(?:(?!\n## ).)*?```python\n((?:(?!```).)*)```\n\n```text\n(.*?)```",
+    ILLUSTRATED,
     re.DOTALL | re.MULTILINE,
 )
 
 
 def test_every_picture_is_found():
-    assert len(PICTURES) == (ROOT / "docs/masks.md").read_text().count("```text")
+    assert len(PICTURES) == ILLUSTRATED.count("```text") == ILLUSTRATED.count("```python")
 
 
 @pytest.mark.parametrize(("title", "code", "picture"), PICTURES, ids=[row[0] for row in PICTURES])

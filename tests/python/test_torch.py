@@ -65,6 +65,13 @@ def test_the_shortcut_agrees_with_the_general_way(device):
         assert_same(out, fovea.attention(*inputs, causal=True, out_dtype=q.dtype))
 
 
+def test_the_backward_pass_refuses_alike_through_its_operator():
+    q, k, v = operands("meta")
+    with pytest.raises(fovea.UnsupportedError, match="no backward pass for k_format"):
+        fovea.attention_backward(q, q, k, v, q, q[..., 0].float(), k_format="q8_0")
+    assert fovea.attention_backward(q, q, k, v, q, q[..., 0].float(), k_format=None).dq.shape == q.shape
+
+
 def test_options_agree_with_the_extension():
     """Each is in the signatures, which the operators follow, and is read by the C code."""
     internal = {"q", "k", "v", "out", "lse", "row_max", "heads_first", "out_heads_first"}
@@ -104,17 +111,20 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.compiler
 def test_opcheck(device):
     q, k, v, k_cache, v_cache, lengths = decode_inputs(device)
+    options = {"causal": True, **fovea.lists_from_blocks(torch.ones(2, 2, device=device).tril().bool(), 2, 2)}
     with Recorder() as recorder:
         fovea.append(k, v, k_cache, v_cache, lengths=lengths)
         fovea.quantize(k=k, smooth_k=True)
         for out in (None, torch.empty_like(q)):
-            part, lse = fovea.attention(q, k, v, out=out, causal=True, return_lse=True)
-            fovea.attention_backward(q, q, k, v, part.clone(), lse, dq=out, causal=True)
+            part, lse = fovea.attention(q, k, v, out=out, return_lse=True, **options)
+            fovea.attention_backward(q, q, k, v, part.clone(), lse, dq=out, **options)
             fovea.merge([part.clone()], [lse], out=out)
     assert len(recorder.calls) == 8
     for name, (operator, args, kwargs) in recorder.calls.items():
         if name.startswith(("attention_functional", "merge_functional")):
-            args = tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(), args)
+            args = tree_map_only(
+                torch.Tensor, lambda x: x.clone().requires_grad_(x.is_floating_point()), args
+            )
         torch.library.opcheck(operator, args, kwargs)
 
 

@@ -57,6 +57,13 @@ def test_vmap(device, mapped):
         assert_matches((out[i].bfloat16(), lse[i]), call(some))
 
 
+def test_vmap_over_the_last_axis_of_page_tables(device):
+    q, k, v = operands(device)
+    tables = torch.randint(2, (2, 2, 3), device=device).int()
+    out = torch.vmap(lambda table: fovea.attention(q, k, v, page_table=table), in_dims=2)(tables)
+    assert_same(out[1], fovea.attention(q, k, v, page_table=tables[..., 1].contiguous()))
+
+
 def test_vmap_of_the_other_calls(device):
     offsets = ints([0, 5, 37], device)
 

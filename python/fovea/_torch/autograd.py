@@ -13,19 +13,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fovea._arrays.torch import resolve
+from fovea._options import DIFFERENTIABLE
 from fovea._results import GRADIENTS
 from fovea._torch.calls import BY_OPERATOR, DIRECTLY, Way, named_tensors, plain_tensors, written_tensors
 from fovea._torch.schemas import RESULTS
-from fovea._types import Arguments, DType, Results, Wanted
-
-# The arguments of attention that its backward pass serves. Any other is refused.
-_SERVED = frozenset(
-    {"q", "k", "v", "heads_first", "causal", "top_left", "window", "chunk", "row_starts", "row_ends"}
-    | {"mask", "mask_bits", "tree_mask", "scale", "softcap", "alibi_slopes", "bias", "sinks"}
-    | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "max_q_length", "max_kv_length"}
-    | {"dropout_p", "dropout_seed", "splits", "batch_invariant", "portable", "check", "sm_margin", "threads"}
-    | {"keep_padding", "exact_exp", "workspace"}
-)
+from fovea._types import Arguments, DType, Results, Wanted, is_given
 
 # The caches that hold tokens which need a gradient. A cache stays outside the graph, since joining it would
 # keep every step's graph alive and is not allowed for some views. Attention to one is refused instead.
@@ -97,7 +89,7 @@ def _obstacle(operation: str, arguments: Arguments, dtype: DType) -> str | None:
     if dtype is not None and resolve(dtype).itemsize == 1:
         return "an 8-bit result"
     for name, value in arguments.items():
-        if value is not None and name not in _SERVED:
+        if is_given(value) and name not in DIFFERENTIABLE:
             return name
         if name not in GRADIENTS and getattr(value, "requires_grad", False):
             return f"the values of {name}"
@@ -125,7 +117,7 @@ class _Attention(_Node):
             if isinstance(value, Tensor):
                 # A model may keep a mask that it made in inference mode, and autograd would not save that.
                 tensors[name] = value.clone() if value.is_inference() else value
-            elif value is not None:
+            elif value is not None and name in DIFFERENTIABLE:
                 options[name] = value
         results = way.compute("attention", arguments, (True, True, with_max), dtype)
         ctx.options = {name: _snapshot(value) for name, value in options.items()}

@@ -6,7 +6,7 @@ or transforms, goes to the extension directly, and every other call goes through
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -31,11 +31,14 @@ ARRAYS: Any = sys.modules[fovea._arrays.torch.__name__]
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
+Compute: TypeAlias = Callable[[str, Arguments, Wanted, DType], Results]
+
+
 class Way(NamedTuple):
     """The `run` and `compute` of a `Library`, with no regard for gradients."""
 
     run: Callable[[str, Arguments], None]
-    compute: Callable[[str, Arguments, Wanted, DType], Results]
+    compute: Compute
 
 
 def named_tensors(arguments: Arguments) -> Iterator[tuple[str, Tensor]]:

@@ -16,6 +16,7 @@ from fovea._results import allocate
 from fovea._torch import autograd, splitting
 from fovea._torch.calls import ARRAYS, BY_OPERATOR, DIRECTLY, plain_tensors
 from fovea._torch.schemas import RESULTS
+from fovea._torch.second_cache import attend_to_each_cache, require_mergeable
 from fovea._types import Arguments, DType, Results, Wanted
 
 __all__ = [
@@ -40,6 +41,7 @@ _SHORTCUT_OPTIONS = frozenset(
     | {"q_v", "scale", "softcap", "alibi_slopes", "bias", "dropout_p", "q_scale", "k_scale", "v_scale"}
     | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "page_table"}
     | {"v_page_table", "max_q_length", "max_kv_length", "workspace"}
+    | {"key_lists", "key_counts", "query_block", "key_block", "whole_cache"}
     | {"splits", "batch_invariant", "keep_padding", "portable", "exact_exp", "check", "sm_margin", "threads"}
 )
 
@@ -56,10 +58,18 @@ def prepare(arguments: Arguments) -> None:
 def _autocast(arguments: Arguments) -> None:
     device = "cuda" if arguments["q"].is_cuda else "cpu"
     if torch.is_autocast_enabled(device):
-        for name in ("q", "k", "v", "q_v"):
-            tensor = arguments.get(name)
-            if isinstance(tensor, Tensor) and tensor.dtype in _AUTOCAST_TYPES:
-                arguments[name] = tensor.to(torch.get_autocast_dtype(device))
+        arguments.update(_cast(arguments, torch.get_autocast_dtype(device)))
+
+
+def _cast(arguments: Arguments, dtype: torch.dtype) -> Arguments:
+    cast = dict(arguments)
+    for name in ("q", "k", "v", "q_v"):
+        tensor = arguments.get(name)
+        if isinstance(tensor, Tensor) and tensor.dtype in _AUTOCAST_TYPES:
+            cast[name] = tensor.to(dtype)
+    if "second_cache" in arguments:
+        cast["second_cache"] = _cast(arguments["second_cache"], dtype)
+    return cast
 
 
 def run(operation: str, arguments: Arguments) -> None:
@@ -74,16 +84,24 @@ def run(operation: str, arguments: Arguments) -> None:
         DIRECTLY.run(operation, arguments)
 
 
-def _attend_after_append(arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
-    """The library runs the chain, unless PyTorch traces, differentiates or casts it: that sees two calls."""
+def _attend_in_steps(arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
+    """A call with an append or a second cache. The library runs it whole, unless PyTorch traces or
+    differentiates it, or casts a cache after the append: that sees a call for each step."""
+    tensors = plain_tensors(arguments)
+    casts_later = "append" in arguments and _is_any_autocast_enabled()
+    if tensors is not None and not (casts_later or autograd.needs_gradient(tensors)):
+        results = allocate(ARRAYS, "attention", arguments, wanted, dtype)
+        DIRECTLY.run("attention", arguments)
+        return results
+    if "append" not in arguments:
+        return attend_to_each_cache(compute, arguments, wanted, dtype)
+
+    # What attention refuses must not append.
     append = arguments.pop("append")
-    appended, attended = plain_tensors(append), plain_tensors(arguments)
-    if appended is not None and attended is not None:
-        if not (autograd.needs_gradient(appended + attended) or _is_any_autocast_enabled()):
-            results = allocate(ARRAYS, "attention", arguments, wanted, dtype)
-            DIRECTLY.run("attention", arguments | {"append": append})
-            return results
-        trial = dict(arguments)  # what attention refuses must not append
+    if "second_cache" in arguments and (tensors is None or autograd.needs_gradient(tensors)):
+        require_mergeable(arguments, dtype)
+    if tensors is not None:
+        trial = dict(arguments)
         prepare(trial)
         allocate(ARRAYS, "attention", trial, wanted, dtype)
         _native.plan(ARRAYS, trial)
@@ -93,8 +111,8 @@ def _attend_after_append(arguments: Arguments, wanted: Wanted, dtype: DType) -> 
 
 
 def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) -> Results:
-    if "append" in arguments:
-        return _attend_after_append(arguments, wanted, dtype)
+    if "append" in arguments or "second_cache" in arguments:
+        return _attend_in_steps(arguments, wanted, dtype)
     for name in RESULTS[operation]:
         if name in arguments:
             results = allocate(ARRAYS, operation, arguments, wanted, dtype)

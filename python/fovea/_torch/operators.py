@@ -23,6 +23,7 @@ from fovea._torch.calls import (
     ARRAYS,
     BY_OPERATOR,
     DIRECTLY,
+    Compute,
     Way,
     named_tensors,
     plain_tensors,
@@ -158,7 +159,7 @@ def _register_writing(operation: str) -> None:
 def _register_functional(operation: str) -> None:
     signature = Signature(operation, omitted=(*RESULTS[operation], "out_heads_first"))
 
-    def adapt(kernel: Callable[[str, Arguments, Wanted, DType], Results]) -> Callable[..., Results]:
+    def adapt(kernel: Compute) -> Callable[..., Results]:
         return lambda *values, wanted, dtype=None: kernel(
             operation, signature.unflatten(values), wanted, dtype
         )

@@ -2,6 +2,9 @@
 
 A schema has no tuples or unions, so a window or a scale takes several places in it. `flatten` and
 `unflatten` translate between those places and the extension's arguments.
+
+A schema has at most 64 places, and attention's has them all. Its last, `settings`, is a string that holds any
+number of integers and flags, as in "query_block=64 whole_cache=1".
 """
 
 import operator
@@ -15,8 +18,8 @@ from torch.compiler import is_compiling
 
 from fovea import _native
 from fovea._arrays.torch import require_dense
-from fovea._options import CACHE_OPTIONS, Scale
-from fovea._types import Arguments, is_causal_bias
+from fovea._options import DIFFERENTIABLE, Scale
+from fovea._types import Arguments, is_causal_bias, is_given
 
 _READ, _WRITTEN = "Tensor? {0}=None", "Tensor({0}!)? {0}=None"
 _INTEGER, _FLOAT = "SymInt? {0}=None", "float? {0}=None"
@@ -36,15 +39,16 @@ _PLACES = {
     "bool": {"": "bool {0}=False"},
     "name": {"": "str? {0}=None"},
     "scratch": {},  # an operator has none, since a compiler plans memory itself
+    "int setting": {},
+    "bool setting": {},
 }
 
 KINDS = {
     operation: {name: kind for kind, names in rows for name in names.split()}
     for operation, rows in _native.signatures().items()
 }
-# Scaled caches have no gradients, and a schema has at most 64 places.
 KINDS["attention_backward"] |= {
-    name: kind for name, kind in KINDS["attention"].items() if kind != "result" and name not in CACHE_OPTIONS
+    name: kind for name, kind in KINDS["attention"].items() if name in DIFFERENTIABLE
 }
 
 
@@ -64,12 +68,18 @@ class Signature:
         kinds = {name: kind for name, kind in KINDS[operation].items() if name not in omitted}
         self.places = [(name, suffix) for name, kind in kinds.items() for suffix in _PLACES[kind]]
         self.text = ", ".join(_PLACES[kinds[name]][end].format(name + end) for name, end in self.places)
+        if any(kind.endswith("setting") for kind in kinds.values()):
+            self.places.append(("settings", ""))
+            self.text += ", str? settings=None"
 
     def unflatten(self, values: Iterable[Any]) -> Arguments:
         """From the operator's positional arguments, of which the dispatcher leaves out trailing defaults."""
         arguments: Arguments = {}
         for (name, suffix), value in zip(self.places, values, strict=False):
             if value is None or value is False:
+                continue
+            if name == "settings":
+                arguments |= {key: int(number) for key, number in (term.split("=") for term in value.split())}
                 continue
             if suffix == "_left":
                 value = value, None
@@ -113,12 +123,21 @@ def _pair(name: str, value: Any) -> Any:
     return value
 
 
+def _refuse_unknown(operation: str, name: str, value: Any) -> None:
+    """But for an idle option of attention, which its backward pass may be given too."""
+    if operation != "attention_backward" or name not in KINDS["attention"]:
+        raise TypeError(f"{operation}() got an unexpected keyword argument '{name}'")
+    if is_given(value):
+        raise _native.UnsupportedError(f"Fovea has no backward pass for {name}")
+
+
 def flatten(operation: str, arguments: Arguments) -> dict[str, Any]:
     """An operator's keyword arguments."""
     flat: dict[str, Any] = {}
     for name, value in arguments.items():
         if name not in KINDS[operation]:
-            raise TypeError(f"{operation}() got an unexpected keyword argument '{name}'")
+            _refuse_unknown(operation, name, value)
+            continue
         kind = KINDS[operation][name]
         if value is None or kind == "scratch":
             continue
@@ -126,6 +145,9 @@ def flatten(operation: str, arguments: Arguments) -> dict[str, Any]:
             continue  # a compiled graph could read such a hint only by waiting for the device
         if kind == "list":
             flat[name] = [_tensor(name, part) for part in value]
+        elif kind.endswith("setting"):
+            number = (1 if value else 0) if kind == "bool setting" else operator.index(as_integer(value))
+            flat["settings"] = f"{flat.get('settings', '')} {name}={number}".lstrip()
         elif kind == "window":
             flat[name + "_left"], flat[name + "_right"] = [as_integer(side) for side in _pair(name, value)]
         elif kind in ("int", "hint"):

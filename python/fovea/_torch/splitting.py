@@ -1,6 +1,6 @@
 """vmap and DTensor. Both rest on sequences, and groups of heads, being independent of each other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from fovea._native import UnsupportedError
-from fovea._torch.calls import BY_OPERATOR, named_tensors
+from fovea._torch.calls import BY_OPERATOR, Compute, named_tensors
 from fovea._torch.schemas import RESULTS, WRITTEN, Signature
 from fovea._types import Arguments, DType, Results, Wanted
 
@@ -24,17 +24,19 @@ _ROW_RANGES = ("row_starts", "row_ends")
 _LENGTHS = ("q_lengths", "kv_lengths", "kv_starts")
 _PLACES = ("q_offsets", "kv_offsets", "kv_slots", "page_table", "v_page_table")
 
+_NEVER_SHORTENED = (*_VECTORS, "key_lists", "key_counts")  # the others may leave out leading axes
+
 _BATCH_AXES: Axes = {
-    **dict.fromkeys(_VECTORS + _SCORES, -4),
-    **dict.fromkeys(_STATISTICS, -3),
+    **dict.fromkeys((*_VECTORS, *_SCORES, "key_lists"), -4),
+    **dict.fromkeys((*_STATISTICS, "key_counts"), -3),
     **dict.fromkeys((*_ROW_RANGES, "alibi_slopes"), -2),
     **dict.fromkeys(_LENGTHS, -1),
     **dict.fromkeys(("sinks", "dropout_seed")),
 }
 _HEAD_AXES: Axes = {
     **dict.fromkeys(_SCORES, -3),
-    **dict.fromkeys(_VECTORS, -2),
-    **dict.fromkeys((*_STATISTICS, "alibi_slopes", "sinks"), -1),
+    **dict.fromkeys((*_VECTORS, "key_lists"), -2),
+    **dict.fromkeys((*_STATISTICS, "key_counts", "alibi_slopes", "sinks"), -1),
     **dict.fromkeys((*_ROW_RANGES, *_LENGTHS, *_PLACES, "dropout_seed")),
 }
 
@@ -46,6 +48,11 @@ def _length(tensor: Tensor, axis: int | None) -> int:
 def _is_listed(name: str, tensor: Tensor, axes: Axes) -> bool:
     """8-bit arrays may have an extra axis, and their scales are not listed."""
     return name in axes and (name not in _VECTORS or tensor.itemsize > 1)
+
+
+def _shares_keys(arguments: Arguments) -> bool:
+    """Whether the first axis of k and v counts pages that any sequence may name, with no table to say so."""
+    return bool(arguments.get("whole_cache"))
 
 
 # ---- vmap ----
@@ -61,22 +68,22 @@ def _slices(size: int, dims: Any, values: Any) -> Iterator[Any]:
 
 
 def _move_to_front(value: Any, dim: int | None) -> Any:
-    """Lengths, offsets and sinks must be contiguous for each index."""
+    """A mapped last axis would leave gaps in what must have adjacent elements: lengths, tables and lists."""
     if dim is None:
         return value
-    return value.movedim(dim, 0).contiguous() if value.ndim == 2 else value.movedim(dim, 0)
+    return value.movedim(dim, 0).contiguous() if dim in (-1, value.ndim - 1) else value.movedim(dim, 0)
 
 
 def _joins_batch(arguments: Arguments, mapped: set[str], wanted: Wanted) -> bool:
     """Whether one call can serve the mapped axis as more sequences."""
     # Dropout depends on a sequence's index, and the gradients of bias and sinks are sums over sequences.
-    if "q" not in arguments or arguments.get("dropout_p") or any(wanted[3:]):
+    if "q" not in arguments or arguments.get("dropout_p") or any(wanted[3:]) or _shares_keys(arguments):
         return False
     for name, tensor in named_tensors(arguments):
         if not _is_listed(name, tensor, _BATCH_AXES):
             return False
         axis, rank = _BATCH_AXES[name], tensor.ndim - (name in mapped)
-        if name in mapped if axis is None else rank > -axis or (name in _VECTORS and rank < -axis):
+        if name in mapped if axis is None else rank > -axis or (name in _NEVER_SHORTENED and rank < -axis):
             return False
     return True
 
@@ -141,7 +148,7 @@ def _choose_cuts(arguments: Arguments, mesh: Any) -> list[Axes | None]:
     tensors = list(named_tensors(arguments))
     first_name, first = tensors[0]
     heads = {**_HEAD_AXES, **dict.fromkeys(_VECTORS, -3)} if arguments.get("heads_first") else _HEAD_AXES
-    tables = [heads] if arguments.get("stacked") else [heads, _BATCH_AXES]
+    tables = [heads] if arguments.get("stacked") or _shares_keys(arguments) else [heads, _BATCH_AXES]
     shards = [1] * len(tables)
     cuts: list[Axes | None] = []
     for dim, placement in enumerate(getattr(first, "placements", [Replicate()] * mesh.ndim)):
@@ -162,7 +169,7 @@ def _choose_cuts(arguments: Arguments, mesh: Any) -> list[Axes | None]:
 
 
 def compute_on_shards(
-    compute: Callable[[str, Arguments, Wanted, DType], Results],
+    compute: Compute,
     mesh: Any,
     operation: str,
     arguments: Arguments,
