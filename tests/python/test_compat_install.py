@@ -10,13 +10,13 @@ import torch
 from reference import assert_close, assert_same, ints, operands, randn, rotate
 
 import fovea.compat
-from fovea.compat import fa2, fa3
+from fovea.compat import fa2, fa3, flash_mla
 
 
 @pytest.fixture(autouse=True)
 def without_flash_attn():
     def remove():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flash_attn")}
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flash_")}
 
     before = remove()
     yield
@@ -60,6 +60,19 @@ def test_an_installed_flash_attn_is_hidden_only_on_request(tmp_path, monkeypatch
 def installed(name):
     fovea.compat.install(replace=True)
     return importlib.import_module(name)
+
+
+def test_flash_mla():
+    for name in ("flash_mla", "flash_mla.flash_mla_interface"):
+        assert installed(name).flash_mla_with_kvcache is flash_mla.flash_mla_with_kvcache
+
+
+def test_a_program_keeps_the_flash_mla_that_it_has_imported():
+    original = sys.modules["flash_mla"] = types.ModuleType("flash_mla")
+    with pytest.warns(UserWarning, match="flash_mla is installed, and stays"):
+        fovea.compat.install()
+    assert sys.modules["flash_mla"] is original
+    assert sys.modules["flash_attn"].flash_attn_func is fa2.flash_attn_func
 
 
 def test_package_metadata():

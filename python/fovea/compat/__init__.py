@@ -1,4 +1,4 @@
-"""FlashAttention's Python functions, computed by Fovea: `fovea.compat.fa2` and `fovea.compat.fa3`."""
+"""Other libraries' Python functions, computed by Fovea: the modules `fa2`, `fa3` and `flash_mla`."""
 
 from fovea.compat._install import install
 

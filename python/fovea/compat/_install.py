@@ -1,4 +1,4 @@
-"""install(): modules and package metadata under FlashAttention's names."""
+"""install(): modules and package metadata under the names of FlashAttention and FlashMLA."""
 
 import sys
 import warnings
@@ -28,6 +28,7 @@ _MODULES = {
         "flash_attn_3.flash_attn_interface": ["fa3", "_fa3_passes"],
         "flash_attn_interface": ["fa3", "_fa3_passes"],
     },
+    "flash_mla": {"flash_mla": ["flash_mla"], "flash_mla.flash_mla_interface": ["flash_mla"]},
 }
 
 
@@ -37,6 +38,10 @@ def _top_level(distribution: str) -> list[str]:
 
 def _is_ours(name: str) -> bool:
     return getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None) == _ORIGIN
+
+
+def _is_foreign(name: str) -> bool:
+    return not _is_ours(name) and (name in sys.modules or find_spec(name) is not None)
 
 
 class _Metadata(Distribution):
@@ -83,21 +88,22 @@ def _add_module(name: str, sources: list[str]) -> None:
 
 
 def install(*, replace: bool = False) -> None:
-    """Makes `import flash_attn` and `import flash_attn_interface` give Fovea's functions.
+    """Makes importing `flash_attn`, `flash_attn_interface` and `flash_mla` give Fovea's functions.
 
     It lasts for this process and changes nothing on disk. Call it before anything imports those names, or
     a library that looks for them.
 
     Args:
-        replace: Also hides a FlashAttention that is installed. By default that one stays, with a warning.
+        replace: Also hides an original that is installed. By default that one stays, with a warning.
     """
     for distribution in _MODULES:
         for name in _top_level(distribution):
-            if name in sys.modules and not _is_ours(name):
+            # A program may use FlashMLA itself, and call this for FlashAttention's sake.
+            if name in sys.modules and not _is_ours(name) and (replace or name != "flash_mla"):
                 raise RuntimeError(f"{name} is imported already; call fovea.compat.install() before that")
 
     for distribution, modules in _MODULES.items():
-        if not replace and any(not _is_ours(name) and find_spec(name) for name in _top_level(distribution)):
+        if not replace and any(_is_foreign(name) for name in _top_level(distribution)):
             warnings.warn(
                 f"{distribution} is installed, and stays; install(replace=True) hides it", stacklevel=2
             )
