@@ -1,4 +1,4 @@
-"""Every architecture of the installed Transformers gives eager attention's result, or is refused.
+"""Every architecture of the installed Transformers gives eager attention's result.
 
 By default this takes a sample. FOVEA_ARCHITECTURES is `all`, or names with commas between them. An
 architecture is skipped if it cannot be built small, or if eager attention fails on the inputs made for it.
@@ -21,8 +21,6 @@ SAMPLE = (
 SAMPLE += "pegasus_x,qwen3_vl,t5,xglm"
 REQUESTED = os.environ.get("FOVEA_ARCHITECTURES", SAMPLE).split(",")
 CHOSEN = [name for name in ARCHITECTURES if REQUESTED == ["all"] or name in REQUESTED]
-# With the keyword that each is refused for. docs/transformers.md has the same list.
-REFUSED = {"minimax_m3_vl_text": "block_indices"}
 NONE, LEFT, RIGHT = slice(0), slice(5), slice(-7, None)
 
 
@@ -98,13 +96,9 @@ def eager_results(architecture):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("architecture", CHOSEN)
-def test_architecture_matches_eager_or_is_refused(architecture):
+def test_architecture_matches_eager(architecture):
     blueprint, expected = eager_results(architecture)
     model = build(*blueprint, fovea.transformers.NAME)
-    if architecture in REFUSED:
-        with pytest.raises(fovea.UnsupportedError, match=REFUSED[architecture]):
-            run("no padding", model)
-        return
     for scenario, results in expected.items():
         for ours, theirs in zip(run(scenario, model), results, strict=True):
             assert ours.shape == theirs.shape, scenario

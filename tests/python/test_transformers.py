@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 import fovea.transformers  # noqa: E402
 from examples import finetune, real_model  # noqa: E402
+from fovea.transformers._lazy_mask import lazy_mask  # noqa: E402
 
 TOKENS, WINDOW = 24, 7
 # Weights large enough that attention is far from uniform, and that the softcap and the sinks matter.
@@ -291,6 +292,22 @@ def test_listed_keys_narrow_the_mask():
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, visible))
 
 
+@pytest.mark.parametrize(("queries", "form"), [(1, "key_lists"), (30, "mask")])
+def test_chosen_keys_go_as_lists_where_that_reads_less(queries, form, monkeypatch):
+    """A key that is chosen twice counts once, and the layer's additive mask is never built."""
+    q, (k, v) = torch.randn(2, 2, queries, 16), torch.randn(2, 2, 2, 30, 16)
+    indices = torch.randint(-1, 6, (2, queries, 9))
+    mask = lazy_mask(indices, False, (2, 1, queries, 30), q.dtype, q.device)
+    calls, attention = [], fovea.attention
+    monkeypatch.setattr(
+        fovea, "attention", lambda *x, **options: calls.append(options) or attention(*x, **options)
+    )
+    out, _ = fovea.transformers.attend(torch.nn.Module(), q, k, v, mask, indices=indices)
+    assert calls[0].keys() == {"scale", form}
+    assert mask.dense is None
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, mask.build()))
+
+
 def test_a_model_that_cannot_use_fovea_says_so():
     config = transformers.BloomConfig(vocab_size=9, hidden_size=8, n_layer=1, n_head=1)
     with pytest.warns(UserWarning, match="bloom compute attention themselves"):
@@ -313,7 +330,7 @@ def test_the_mask_takes_its_cheapest_form(monkeypatch):
             batch_size=1, q_length=3, kv_length=4, q_offset=1, attention_mask=mask
         )
 
-    monkeypatch.setattr(fovea.transformers, "_ENTRIES_AT_A_TIME", 8)
+    monkeypatch.setattr("fovea.transformers._masks._ENTRIES_AT_A_TIME", 8)
     assert make(1, 1, 1, 1) is None
     assert make(0, 0, 1, 1).tolist() == [[[[0, 0], [2, 3], [2, 4]]]]
     assert make(1, 1, 0, 1).tolist() == [[[[1, 1, 0, 0], [1, 1, 0, 0], [1, 1, 0, 1]]]]

@@ -9,6 +9,8 @@ from fovea.transformers._batching import attend_step, take_step
 from fovea.transformers._keywords import check_keywords
 from fovea.transformers._lazy_mask import LazyMask
 from fovea.transformers._loading import EAGER_ONLY
+from fovea.transformers._masks import make_mask
+from fovea.transformers._sparse import Blocks, describe_padding, keep_listed_blocks, keep_listed_keys
 
 
 def _form_options(form: torch.Tensor, keys: int) -> dict[str, Any]:
@@ -28,9 +30,16 @@ def _mask_options(mask: torch.Tensor, queries: int, keys: int) -> dict[str, Any]
     if mask.dense is None:
         if mask.form is None and not mask.causal:
             return {}
-        if mask.shape[2:] == (queries, keys):
+        if mask.shape[2:] == (queries, keys) and (mask.form is None or mask.form.ndim == 4):
             return {"causal": True} if mask.form is None else _form_options(mask.form, keys)
     return _form_options(mask.build(), keys)
+
+
+def _listed_in(mask: torch.Tensor, indices: torch.Tensor | None) -> torch.Tensor | None:
+    """The keys of each query, if a mask says no more than that and the layer passes no others."""
+    if not isinstance(mask, LazyMask) or mask.dense is not None or mask.form is None or mask.form.ndim != 3:
+        return None
+    return mask.form if indices is None or indices is mask.form else None
 
 
 def _flag_options(module: torch.nn.Module, causal: bool | None, window: int | None) -> dict[str, Any]:
@@ -55,15 +64,6 @@ def _keep_within_documents(
     options["row_ends"] = ends.minimum(options.get("row_ends", ends))
 
 
-def _keep_listed_keys(options: dict[str, Any], indices: torch.Tensor, keys: int) -> None:
-    """Hides all keys but those of `indices`, [batch, queries, count], where -1 names none."""
-    if indices.ndim != 3:
-        raise fovea.UnsupportedError(f"indices is {list(indices.shape)}, not [batch, queries, count]")
-    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    listed = indices.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool).scatter_(2, columns, True)
-    options["mask"] = listed[:, None, :, :keys] & options.get("mask", True)
-
-
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -81,6 +81,7 @@ def attend(
     sliding_window: int | None = None,
     indices: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    block_indices: torch.Tensor | Blocks | None = None,
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
     """The attention function: [batch, heads, tokens, dim] in, and [batch, tokens, heads, dim] out.
@@ -92,12 +93,21 @@ def attend(
     check_keywords(module, extras)
     batch, queries, keys = max(query.shape[0], key.shape[0]), query.shape[2], key.shape[2]
 
-    if attention_mask is None:
+    options: dict[str, Any]
+    if isinstance(block_indices, Blocks):
+        form = make_mask(**describe_padding(block_indices.token_counts, queries, keys))
+        options = {"causal": True} if form is None else _form_options(form, keys)
+        block_indices = block_indices.indices
+    elif attention_mask is None:
+        if block_indices is not None:
+            raise fovea.UnsupportedError("block_indices comes without a mask that would tell of padding")
         options = _flag_options(module, is_causal, sliding_window)
+    elif (listed := _listed_in(attention_mask, indices)) is not None:
+        options, indices = {}, listed
     else:
         options = _mask_options(attention_mask, queries, keys)
     if step is not None:
-        if not all(x is None for x in (attention_mask, indices, position_bias, sinks)):
+        if not all(x is None for x in (attention_mask, indices, block_indices, position_bias, sinks)):
             raise fovea.UnsupportedError(
                 "continuous batching takes no attention_mask, indices, position_bias or sinks for each query"
             )
@@ -110,8 +120,10 @@ def attend(
         _keep_within_documents(options, cu_seq_lens_q.to(query.device), kv_offsets.to(query.device), queries)
     elif cu_seq_lens_k is not None:
         raise ValueError("cu_seq_lens_k is given without cu_seq_lens_q")
+    if block_indices is not None:
+        keep_listed_blocks(options, module, block_indices)
     if indices is not None:
-        _keep_listed_keys(options, indices, keys)
+        keep_listed_keys(options, indices, keys, group=query.shape[1] // key.shape[1])
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if dropout and module.training:

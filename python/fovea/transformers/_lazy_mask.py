@@ -20,11 +20,20 @@ def _needs_no_values(func: Callable[..., Any]) -> bool:
     return func not in _VIEWS if func.__name__ == "__get__" else func.__name__ in _QUESTIONS
 
 
+def listed_keys(indices: torch.Tensor, keys: int) -> torch.Tensor:
+    """bool [batch, 1, queries, keys], from `indices` [batch, queries, n], where -1 names no key."""
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    listed = indices.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool).scatter_(2, columns, True)
+    return listed[:, None, :, :keys]
+
+
 def _build(form: torch.Tensor | None, causal: bool, like: torch.Tensor) -> torch.Tensor:
     queries, keys = like.shape[2:]
     key = torch.arange(keys, device=like.device)
     if form is None:
         visible = key <= (torch.arange(keys - queries, keys, device=like.device)[:, None] if causal else keys)
+    elif form.ndim == 3:
+        visible = listed_keys(form, keys)
     else:
         visible = form if form.dtype == torch.bool else (form[..., :1] <= key) & (key < form[..., 1:])
     hidden = torch.full(like.shape, torch.finfo(like.dtype).min, dtype=like.dtype, device=like.device)
@@ -40,7 +49,7 @@ class LazyMask(torch.Tensor):
     """
 
     form: torch.Tensor | None
-    """As `make_mask` returns it."""
+    """As `make_mask` returns it; or with three axes, the `indices` of a layer that chooses its keys."""
     causal: bool
     """Whether a `form` of None is causal attention."""
     dense: torch.Tensor | None

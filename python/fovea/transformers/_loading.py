@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from fovea.transformers._keywords import learn_inputs
+from fovea.transformers._sparse import adapt
 
 EAGER_ONLY: set[str] = set()
 """The files of models that were written for eager attention alone. Nothing else has ever read their layers'
@@ -33,6 +34,7 @@ def _prepare(model: type[PreTrainedModel], name: str) -> None:
     if not (model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend):
         EAGER_ONLY.add(model.__module__)
     namespace = getattr(sys.modules.get(model.__module__), "__dict__", {})
+    adapt(namespace, name)
     for key, table in namespace.items():
         # Some layers are chosen by name from a table of classes. They get the eager one.
         if key.endswith("ATTENTION_CLASSES") and "eager" in table:
