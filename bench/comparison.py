@@ -37,6 +37,7 @@ class Result:
     live: dict[str, float]  # microseconds by peer
     recorded: dict[str, float]
     builds: dict[str, float] = dataclasses.field(default_factory=dict)  # microseconds by path
+    note: str = dataclasses.field(default="", kw_only=True)
 
     @property
     def flop(self) -> float:
@@ -88,7 +89,9 @@ class Result:
         speedup = f"{self.speedup:5.3f}x" if self.rival else ""
         peers = " ".join(f"{peer} {us:.1f}{MARKS[self.source(peer)]}" for peer, us in self.peer_us.items())
         builds = "".join(f"  {us / self.us:.3f}x beside {path}" for path, us in self.builds.items())
-        return f"{figures} {speedup:6}  {self.error:.1e}  {self.kernel}  {peers}{builds}"
+        return (
+            f"{figures} {speedup:6}  {self.error:.1e}  {self.kernel}  {peers}{builds}  {self.note}".rstrip()
+        )
 
 
 # Takes the command's arguments, the problem, and its recorded times by peer.

@@ -22,9 +22,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import fovea
 from bench.harness import Contender, Guard, device_name, make_parser, say
+from bench.peers import compiled_flex
 from bench.problems import SUITES, Inputs, Problem, read_problems, rotation
 from bench.reference import PEER_SLACK, QUANTIZED_BOUND, Reference, ScoreRule, WrongResultError
 from bench.timing import FULL, Call, race, synchronize
@@ -103,17 +105,14 @@ def masks(args: argparse.Namespace, guard: Guard) -> None:
 
 
 def _beside_flex(name: str, copies: Sequence[Inputs], starts: torch.Tensor, ends: torch.Tensor) -> None:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
     def visible(batch: object, head: object, i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
         return (starts[i] <= j) & (j < ends[i])
 
     def flex_call(inputs: Inputs) -> Any:
         q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
-        return compiled(q, k, v, block_mask=blocks, enable_gqa=True)
+        return compiled_flex()(q, k, v, block_mask=blocks, enable_gqa=True)
 
     device = copies[0].device
-    compiled = torch.compile(flex_attention, dynamic=False)
     blocks = create_block_mask(visible, None, None, len(ends), len(ends), device=device)
     reference = Reference(copies[0], lambda x, p, j: x.masked_fill(~visible(0, 0, p, j), -torch.inf))
     ours = Contender(copies, reference, row_starts=starts, row_ends=ends)

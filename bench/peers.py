@@ -14,9 +14,10 @@ from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from bench.harness import first_line, say
-from bench.problems import HERE, Inputs, Problem
+from bench.problems import HERE, MAX_COPIES, Inputs, Problem
 
 Run = Callable[[Inputs], torch.Tensor]
 
@@ -138,6 +139,35 @@ def _fa3(inputs: Inputs) -> torch.Tensor:
 
 
 @functools.cache
+def compiled_flex() -> Callable[..., torch.Tensor]:
+    return torch.compile(flex_attention, dynamic=False)
+
+
+@functools.lru_cache(maxsize=MAX_COPIES)
+def _block_mask(lists: torch.Tensor, block: int, keys: int) -> BlockMask:
+    """Every listed block is marked full, which spares FlexAttention its mask_mod."""
+    listed = lists.transpose(1, 2)
+    indices = torch.nn.functional.pad(listed, (0, keys // block - listed.shape[-1])).contiguous()
+    counts = torch.full_like(indices[..., 0], listed.shape[-1]).contiguous()
+    return BlockMask.from_kv_blocks(
+        torch.zeros_like(counts), indices.clone(), counts, indices, BLOCK_SIZE=block
+    )
+
+
+def _flex_takes(problem: Problem) -> bool:
+    return bool(problem.sparse_block) and _sdpa_takes(problem.without_lists) and not problem.causal
+
+
+def _flex(inputs: Inputs) -> torch.Tensor:
+    q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
+    block = inputs.problem.sparse_block
+    # Its tiles must divide the blocks, and its own choices are for blocks of 128.
+    tiles: Any = {f"BLOCK_{side}": block for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_warps": 4}
+    mask, options = _block_mask(inputs.lists, block, k.shape[2]), tiles if block < 128 else None
+    return compiled_flex()(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options).transpose(1, 2)
+
+
+@functools.cache
 def _live_peers(device_type: str) -> dict[str, Peer]:
     if device_type == "cpu":
         return {"sdpa": Peer(_sdpa_takes, _sdpa)}
@@ -146,6 +176,7 @@ def _live_peers(device_type: str) -> dict[str, Peer]:
         "efficient": Peer(_sdpa_takes, functools.partial(_sdpa_on, SDPBackend.EFFICIENT_ATTENTION)),
         "math": Peer(_math_takes, functools.partial(_sdpa_on, SDPBackend.MATH)),
         "fa2": Peer(_fa2_takes, _fa2),
+        "flex": Peer(_flex_takes, _flex),
     }
     for name, module, run in (("fa3", FA3, _fa3), ("fa4", FA4, functools.partial(_flash, FA4))):
         with contextlib.suppress(ImportError):

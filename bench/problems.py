@@ -11,7 +11,7 @@ from typing import Any, get_type_hints
 
 import torch
 
-from bench import ggml
+from bench import formats
 
 HERE = Path(__file__).parent
 SUITES = (HERE / "suite.csv", HERE / "odd.csv")
@@ -25,7 +25,7 @@ COLUMNS = "group,name,sequences,heads,kv_heads,dim,dim_v,causal,window_left,dtyp
 
 
 def row_bytes(dtype: str, dim: int) -> int:
-    return dim * DTYPES[dtype].itemsize if dtype in DTYPES else dim // ggml.BLOCK * ggml.BLOCK_BYTES[dtype]
+    return dim * DTYPES[dtype].itemsize if dtype in DTYPES else formats.row_bytes(dtype, dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Problem:
     q_spread: float = 1
 
     # The rest are named in a row's `options` column.
-    cache_dtype: str = ""  # of K and V, where it is not Q's; also q8_0 or q4_0
+    cache_dtype: str = ""  # of K and V, where it is not Q's; also a name from formats.py
     device_lengths: bool = False  # passes kv_lengths even without paging, as a serving engine does
     shared_keys: int = 0  # this many first keys of every sequence are the same pages
     layout: str = ""  # "heads_first", or "fused" for slices of one projection's output
@@ -52,6 +52,9 @@ class Problem:
     unaligned_bias: bool = False  # rows of the bias are not padded to 16 bytes
     mask: str = ""  # a boolean mask: "padding" hides up to half of the keys, and "causal" the future too
     sparse_block: int = 0  # each head sees a random share of the square blocks of this size
+    top: int = 0  # each query lists this many random keys for each KV head; not with a mask or packing
+    top_block: int = 0  # or blocks of this many keys
+    whole_cache: bool = False  # those lists name rows of the pool, and the call has no page table
     softcap: float = 0
     quantize: str = ""
     dropout: float = 0
@@ -82,11 +85,20 @@ class Problem:
     @property
     def without_extras(self) -> "Problem":
         """As many visible pairs, without the options that no peer takes: Fovea's own yardstick."""
-        kept = SPARSITY if self.sparse_block else 1
-        lengths = tuple((queries, keys // kept) for queries, keys in self.lengths)
-        return dataclasses.replace(
-            self, lengths=lengths, cache_dtype="", sparse_block=0, softcap=0, quantize=""
-        )
+        lengths = tuple((queries, self.listed(keys)) for queries, keys in self.lengths)
+        is_scaled = self.cache_dtype in formats.FORMATS and self.dim != LATENT_DIM
+        extras: dict[str, Any] = {"softcap": 0, "quantize": "", "cache_dtype": "e4m3" if is_scaled else ""}
+        return dataclasses.replace(self.without_lists, lengths=lengths, **extras)
+
+    @property
+    def without_lists(self) -> "Problem":
+        return dataclasses.replace(self, sparse_block=0, top=0, top_block=0, whole_cache=False)
+
+    def listed(self, keys: int) -> int:
+        """How many of a sequence's keys one query's list names."""
+        if self.top:
+            return self.top * (self.top_block or 1)
+        return keys // SPARSITY if self.sparse_block else keys
 
     def key_range(self, positions: torch.Tensor, keys: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The half-open interval of keys that the query at each position sees."""
@@ -100,15 +112,18 @@ class Problem:
         pairs = 0
         for queries, keys in set(self.lengths):
             starts, ends = self.key_range(torch.arange(keys - queries, keys), keys)
-            pairs += int((ends - starts).sum()) * self.lengths.count((queries, keys))
-        return 2 * pairs * self.heads * (self.dim + self.dim_v) // (SPARSITY if self.sparse_block else 1)
+            in_band = int((ends - starts).sum()) * self.lengths.count((queries, keys))
+            pairs += in_band * self.listed(keys) // max(keys, 1)
+        return 2 * pairs * self.heads * (self.dim + self.dim_v)
 
     @property
     def bytes_moved(self) -> int:
-        """With each of Q, K, V and the result moved once."""
+        """With each of Q, the result, and what the queries can reach of K and V moved once."""
         query = self.dim * DTYPES[self.dtype].itemsize + self.dim_v * DTYPES[self.out_dtype].itemsize
-        key = row_bytes(self.kv_dtype, self.dim + (0 if self.dim == LATENT_DIM else self.dim_v))
-        keys = sum(self.kv_lengths) - self.shared_keys * (len(self.lengths) - 1)
+        key = row_bytes(self.kv_dtype, self.dim)
+        key += 0 if self.dim == LATENT_DIM else row_bytes(self.kv_dtype, self.dim_v)
+        keys = sum(min(keys, queries * self.listed(keys)) for queries, keys in self.lengths)
+        keys -= self.shared_keys * (len(self.lengths) - 1)
         return sum(self.q_lengths) * self.heads * query + keys * self.kv_heads * key
 
     def csv_row(self) -> str:
@@ -176,27 +191,28 @@ class Inputs:
         q_rows = self._lay_out(problem.q_lengths, "q")
         kv_rows = self._lay_out_pages() if problem.page else self._lay_out(problem.kv_lengths, "kv")
         self.q = self._operand(q_rows, problem.heads, problem.dim, problem.dtype, problem.q_spread)
-        self.k = self._operand(kv_rows, problem.kv_heads, problem.dim, problem.kv_dtype)
-        if problem.dim == LATENT_DIM:
-            self.v = self.k[..., : problem.dim_v]
+        self.k = self._cache("k", kv_rows, problem.dim)
+        if problem.dim != LATENT_DIM:
+            self.v = self._cache("v", kv_rows, problem.dim_v)
+        elif problem.kv_dtype == "flash_mla":  # both are the records, and the latent channels go apart
+            self.v, self.options["v_format"] = self.k, "flash_mla"
+            self.q, self.options["q_v"] = self.q[..., problem.dim_v :], self.q[..., : problem.dim_v]
         else:
-            self.v = self._operand(kv_rows, problem.kv_heads, problem.dim_v, problem.kv_dtype)
+            self.v = self.k[..., : problem.dim_v]
         self.out = torch.empty(
             (*q_rows, problem.heads, problem.dim_v), dtype=DTYPES[problem.out_dtype], device=device
         )
 
-        if problem.kv_dtype in ggml.BLOCK_BYTES:
-            self.options.update(k_format=problem.kv_dtype, v_format=problem.kv_dtype)
         if problem.window_left is not None:
             self.options["window"] = (problem.window_left, None)
-        if problem.page or (problem.device_lengths and not problem.packed):
+        if problem.device_lengths and not (problem.packed or problem.page):
             self.options["kv_lengths"] = self._int32(problem.kv_lengths)
         if problem.bias:
             self.options["bias"] = self._bias()
         if problem.mask:
             self.options["mask"] = self._mask()
-        if problem.sparse_block:
-            self.options["mask_bits"] = self._sparse_bits()
+        if problem.sparse_block or problem.top:
+            self._list_keys()
         scalars = {
             "softcap": problem.softcap,
             "quantize": problem.quantize,
@@ -209,14 +225,15 @@ class Inputs:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def _normal(self, shape: tuple[int, ...], dtype: str, spread: float = 1) -> torch.Tensor:
-        count = math.prod(shape) if dtype in DTYPES else math.prod(shape) // ggml.BLOCK
-        draws = min(count, MAX_CPU_DRAWS) if self.device.type == "cpu" else count
+        unit = 1 if dtype in DTYPES else shape[-1]  # a format is drawn in whole rows
+        count = math.prod(shape) // unit
+        draws = min(count, MAX_CPU_DRAWS // unit) if self.device.type == "cpu" else count
         if dtype in DTYPES:
             drawn_as = torch.bfloat16 if dtype == "e4m3" else DTYPES[dtype]
             values = torch.empty(draws, dtype=drawn_as, device=self.device)
             values = values.normal_(std=spread, generator=self._random).to(DTYPES[dtype])
         else:
-            values = ggml.random_blocks(dtype, draws, self._random)
+            values = formats.random_rows(dtype, draws, unit, self._random)
         if draws < count:
             values = torch.cat([values] * (count // draws) + [values[: count % draws]])
         return values.view(*shape[:-1], -1)
@@ -234,6 +251,16 @@ class Inputs:
         )
         return self._normal((*rows, stored_heads, dim), dtype, spread)[..., :heads, :]
 
+    def _cache(self, name: str, rows: tuple[int, ...], dim: int) -> torch.Tensor:
+        dtype = self.problem.kv_dtype
+        cache = self._operand(rows, self.problem.kv_heads, dim, dtype)
+        if dtype in formats.FORMATS:
+            cache, scales = formats.separate(dtype, cache, dim)
+            self.options[f"{name}_format"] = dtype
+            if scales is not None:
+                self.options[f"{name}_row_scales"] = scales
+        return cache
+
     def _lay_out(self, lengths: list[int], side: str) -> tuple[int, ...]:
         if not self.problem.packed:
             return len(lengths), lengths[0]
@@ -248,7 +275,9 @@ class Inputs:
         pages = torch.randperm(sum(counts), generator=self._random, dtype=torch.int32, device=self.device)
         shared, *own = pages.split(counts)
         table = torch.cat([shared.expand(len(own), -1), torch.nn.utils.rnn.pad_sequence(own, True)], dim=1)
-        self.options.update(page_table=table, max_kv_length=max(lengths))
+        self._page_table = table
+        if not self.problem.whole_cache:
+            self.options.update(page_table=table, kv_lengths=self._int32(lengths), max_kv_length=max(lengths))
         return sum(counts), page
 
     def _bias(self) -> torch.Tensor:
@@ -265,11 +294,21 @@ class Inputs:
         visible = j < keys * (1 + self._uniform(len(self.problem.lengths), 1, 1, 1)) / 2
         return visible & (j <= j[keys - queries :, None]) if self.problem.mask == "causal" else visible
 
-    def _sparse_bits(self) -> torch.Tensor:
-        block = self.problem.sparse_block
-        rows, columns = (length // block for length in self.problem.lengths[0])
-        kept = self._uniform(1, self.problem.heads, rows, columns).argsort(-1) < columns // SPARSITY
-        return (kept.to(torch.uint8) * 255).repeat_interleave(block // 8, 3).repeat_interleave(block, 2)
+    def _list_keys(self) -> None:
+        """Sets `lists`, which name each sequence's own keys, and the options that say the same."""
+        problem = self.problem
+        (queries, keys), batch = problem.lengths[0], len(problem.lengths)
+        query_block, key_block = problem.sparse_block or 1, problem.sparse_block or problem.top_block or 1
+        heads = problem.heads if problem.sparse_block else problem.kv_heads
+        ranks = self._uniform(batch, queries // query_block, heads, keys // key_block)
+        self.lists = entries = ranks.topk(problem.listed(keys) // key_block).indices.int()
+        if problem.sparse_block:  # a block map gives them in order, and an indexer by their scores
+            self.lists = entries = entries.sort().values
+        if problem.whole_cache:
+            per_page = problem.page // key_block
+            pages = self._page_table.gather(1, (entries // per_page).flatten(1).long()).view_as(entries)
+            entries, self.options["whole_cache"] = pages * per_page + entries % per_page, True
+        self.options.update(key_lists=entries, query_block=query_block, key_block=key_block)
 
     @property
     def differentiable(self) -> list[torch.Tensor]:
@@ -282,14 +321,28 @@ class Inputs:
         other.options = self.options | ({"bias": bias[0]} if bias else {})
         return other
 
-    def keys_of(self, sequence: int, tensor: torch.Tensor) -> torch.Tensor:
-        """One sequence's [keys, kv_heads, channels] of `k` or `v`."""
+    def keys_of(self, sequence: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """One sequence's K and V as float64 [keys, kv_heads, channels]."""
+        problem = self.problem
+
+        def real(name: str, cache: torch.Tensor, dim: int) -> torch.Tensor:
+            rows = self._rows_of(sequence, cache)
+            if (scales := self.options.get(f"{name}_row_scales")) is not None:
+                rows = torch.cat([rows, self._rows_of(sequence, scales)], -1)
+            return (
+                rows if problem.kv_dtype in DTYPES else formats.decode(problem.kv_dtype, rows, dim)
+            ).double()
+
+        k = real("k", self.k, problem.dim)
+        return k, k[..., : problem.dim_v] if self.v is self.k else real("v", self.v, problem.dim_v)
+
+    def _rows_of(self, sequence: int, tensor: torch.Tensor) -> torch.Tensor:
         lengths, page = self.problem.kv_lengths, self.problem.page
         if not page and not self.problem.packed:
             return tensor[sequence]
         if not page:
             return tensor.narrow(0, sum(lengths[:sequence]), lengths[sequence])
-        pages = self.options["page_table"][sequence, : math.ceil(lengths[sequence] / page)]
+        pages = self._page_table[sequence, : math.ceil(lengths[sequence] / page)]
         gathered = tensor.view(torch.uint8)[pages].view(tensor.dtype)  # FP8 cannot be indexed everywhere
         return gathered.flatten(0, 1)[: lengths[sequence]]
 

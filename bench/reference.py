@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from bench import float64, ggml
+from bench import float64
 from bench.problems import DTYPES, Inputs
 
 # For the rounding of the inputs, and then of the weights.
@@ -26,7 +26,7 @@ def _spread(length: int, count: int) -> list[int]:
 
 
 def _apply_options(inputs: Inputs, sequence: int, rows: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """Scores [heads, rows, keys] after the problem's bias and explicit masks."""
+    """Scores [heads, rows, keys] after the problem's bias, explicit masks and key lists."""
     problem, options = inputs.problem, inputs.options
 
     def part(name: str) -> torch.Tensor:
@@ -37,8 +37,10 @@ def _apply_options(inputs: Inputs, sequence: int, rows: torch.Tensor, scores: to
         scores = scores + part("bias")
     if problem.mask:
         scores = scores.masked_fill(~part("mask"), -torch.inf)
-    if problem.sparse_block:  # the bits of a byte are all alike
-        scores = scores.masked_fill(part("mask_bits").repeat_interleave(8, -1) == 0, -torch.inf)
+    if "key_lists" in options:
+        blocks = options["query_block"], options["key_block"]
+        times = float64.times_listed(inputs.lists[sequence], None, rows, scores.shape, *blocks)
+        scores = scores + times.log()
     return scores
 
 
@@ -46,11 +48,10 @@ def _attend(inputs: Inputs, sequence: int, rows: list[int], rule: ScoreRule | No
     problem = inputs.problem
     queries, keys = problem.lengths[sequence]
     index = torch.tensor(rows, device=inputs.device)
-    q = inputs.q.flatten(0, -3).narrow(0, sum(problem.q_lengths[:sequence]), queries).double()[index]
-    k, v = (inputs.keys_of(sequence, tensor) for tensor in (inputs.k, inputs.v))
-    if problem.kv_dtype in ggml.BLOCK_BYTES:
-        k, v = (ggml.decode(problem.kv_dtype, stored) for stored in (k, v))
-    k, v = k.double(), v.double()
+    parts = [inputs.options["q_v"], inputs.q] if "q_v" in inputs.options else [inputs.q]
+    first = sum(problem.q_lengths[:sequence])
+    q = torch.cat([part.flatten(0, -3).narrow(0, first, queries).double()[index] for part in parts], -1)
+    k, v = inputs.keys_of(sequence)
 
     scores = float64.scores(q, k, softcap=problem.softcap)
     p, j = index[:, None] + keys - queries, torch.arange(keys, device=inputs.device)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fovea
-from bench import chart, comparison, features, random_calls, suite, training, workloads
+from bench import chart, comparison, features, random_calls, sparse, suite, training, workloads
 from bench.peers import recorded_times
 from bench.problems import COLUMNS, HERE, Inputs, read_problems
 from bench.reference import GradientReference, Reference, WrongResultError
@@ -34,7 +34,16 @@ extras,q8_0,3x1:70,2,1,64,64,1,-1,bf16,16,1,cache_dtype=q8_0
 extras,q4_0,3x1:70,2,1,64,64,1,-1,bf16,0,1,cache_dtype=q4_0 layout=heads_first
 extras,softcap,1x20:20,2,1,32,32,1,-1,bf16,0,4,softcap=2
 extras,quantize,1x70:70,2,2,64,64,1,-1,bf16,0,1,quantize=e4m3
+extras,e4m3_token,3x1:70,2,1,64,64,1,-1,bf16,16,1,cache_dtype=e4m3_token
+extras,int4_token,3x1:70,2,1,64,64,1,-1,bf16,16,1,cache_dtype=int4_token
+extras,nvfp4,3x1:70,2,1,64,64,1,-1,bf16,16,1,cache_dtype=nvfp4
 extras,sparse,1x128:128,2,2,32,32,0,-1,bf16,0,1,sparse_block=8
+"""
+SPARSE = f"""{COLUMNS}
+blocks,blocks-64,1x128:512,2,2,32,32,0,-1,bf16,0,1,sparse_block=64
+top-k,prefill,1x9:70,4,1,576,512,0,-1,bf16,0,1,top=20
+top-k,records,3x2:64,4,1,576,512,0,-1,bf16,16,1,cache_dtype=flash_mla top=20 whole_cache
+top-k,top-blocks,3x1:64,4,2,32,32,0,-1,bf16,0,1,top=3 top_block=8
 """
 
 
@@ -86,7 +95,7 @@ def test_every_option_agrees_with_the_reference_and_with_sdpa(tiny):
     tiny.write_text(OPTIONS)
     status, rows = run_suite(tiny, "--only=.", "--quick")
     assert status == 0
-    assert [row["rival"] for row in rows.values()] == ["sdpa"] * 5 + [""] + ["same_work"] * 6
+    assert [row["rival"] for row in rows.values()] == ["sdpa"] * 5 + [""] + ["same_work"] * 9
 
 
 def test_a_problem_is_read_back_from_its_row(tiny):
@@ -117,6 +126,20 @@ def test_training(tiny):
     assert training.main([*flags, "--quick"]) == 0
     rows = csv.DictReader((tiny.parent / "results.csv").read_text().splitlines())
     assert {row["name"]: row["rival"] for row in rows} == dict.fromkeys(("bias", "padded", "dropped"), "sdpa")
+
+
+def test_sparse(tiny, capsys):
+    tiny.write_text(SPARSE)
+    assert [problem.flop / problem.without_lists.flop for problem in read_problems([tiny])] == pytest.approx(
+        [1 / 8, 20 / 70, 20 / 64, 24 / 64]
+    )
+    for flags, lines, published in [([], 4, 1), (["--backward"], 1, 0)]:
+        assert sparse.main(["--device=cpu", f"--problems={tiny}", "--quick", *flags]) == 0
+        printed = capsys.readouterr().out
+        assert (printed.count("the dense rate"), printed.count("published, not measured")) == (
+            lines,
+            published,
+        )
 
 
 def test_a_wrong_gradient_fails_the_check(tiny):
