@@ -34,10 +34,17 @@ static bool allows_linear(const fv_attention *a) {
            query_tokens(a) * a->group >= (int64_t)LEAST_LINEAR_ROWS * a->batch;
 }
 
+/* No block that a forward kernel visits may hold keys of two entries. */
+static bool takes_block_lists(const fv_variant *v, const fv_attention *a) {
+    if (v->family == FAMILY_PLAIN || v->pass != PASS_FORWARD) return true;
+    if (a->features & FEATURE_BLOCK_LISTS) return a->lists.key_block % v->keys == 0;
+    return v->family != FAMILY_HOPPER || !(v->features & FEATURE_BLOCK_LISTS);
+}
+
 static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
     bool lacks_latent = v->features & FEATURE_LATENT && !(a->features & FEATURE_LATENT);
     return v->pass == pass && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
-           uses_only(a, v->features) && !lacks_latent && takes_scales(v, a) &&
+           uses_only(a, v->features) && !lacks_latent && takes_scales(v, a) && takes_block_lists(v, a) &&
            (!v->streams_bias || fv_bias_is_streamable(a, v)) && (!v->linear || allows_linear(a));
 }
 
@@ -48,17 +55,27 @@ int32_t fv_keys_per_box(const fv_sequences *seqs, int32_t keys) {
     return both & -both;
 }
 
+/* With block lists, a tile's queries share a list. They are a power of two, or make_tile would not start them
+ * at multiples of their number. */
+static int32_t tile_queries(const fv_attention *a, int32_t room) {
+    if (!(a->features & FEATURE_BLOCK_LISTS)) return room;
+    int32_t queries = a->lists.query_block & -a->lists.query_block;
+    while (queries > room) queries /= 2;
+    return queries;
+}
+
 static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32_t pack) {
     return (fv_tiling){.keys = v->keys,
                        .pack = pack,
                        .pack_inverse = ceil_div(1 << 16, pack),
-                       .queries = v->rows / pack,
+                       .queries = tile_queries(a, v->rows / pack),
                        .group_tiles = ceil_div(a->group, pack),
                        .box_keys = fv_keys_per_box(&a->kv_seqs, v->keys)};
 }
 
 /* Heads of a group share a tile, and so one pass over K and V, unless that takes more tiles. */
 static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t queries) {
+    if (a->features & FEATURE_BLOCK_LISTS && a->lists.heads_per_list == 1) return packed_tiling(v, a, 1);
     fv_tiling packed = packed_tiling(v, a, ceil_div(a->group, ceil_div(a->group, v->rows)));
     /* Where long sums are set aside depends on a tile's rows, so then lengths must not choose them. */
     if (a->flags & FOVEA_BATCH_INVARIANT && a->kv_seqs.capacity > SUMMED_KEYS) return packed;
@@ -84,10 +101,11 @@ int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
 }
 
 /* How much a kernel offers that a problem may not need: first its head sizes, then its features. Only the
- * leanest kernels compete. Dropout does not count, as it costs a call without it one branch.
- * In batch-invariant mode a kernel with more features may have the better tile. */
+ * leanest kernels compete. Dropout and lists do not count, as they cost a call without them one branch.
+ * In batch-invariant mode, and with block lists, a kernel with more features may have the better tile. */
 static int32_t breadth(const fv_variant *v, const fv_attention *a) {
-    uint32_t counted = a->flags & FOVEA_BATCH_INVARIANT ? 0 : ~(uint32_t)FEATURE_DROPOUT;
+    bool tile_decides = a->flags & FOVEA_BATCH_INVARIANT || (a->features & FEATURE_BLOCK_LISTS && v->pass == PASS_FORWARD);
+    uint32_t counted = tile_decides ? 0 : ~(uint32_t)(FEATURE_DROPOUT | FEATURE_BLOCK_LISTS);
     return 32 * (v->dim + v->dim_v) + __builtin_popcount((uint32_t)v->features & counted);
 }
 

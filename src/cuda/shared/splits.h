@@ -4,6 +4,7 @@
 #ifndef FOVEA_CUDA_SHARED_SPLITS_H
 #define FOVEA_CUDA_SHARED_SPLITS_H
 
+#include "core/rules/lists.h"
 #include "cuda/shared/work.h"
 
 enum {
@@ -49,7 +50,10 @@ typedef struct {
 INLINE int32_t tile_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t query) {
     int32_t last = min_i32(query + tiling->queries, s.q.length) - 1;
     fv_interval blocks = blocks_of(band_union(a, s, query, last), tiling->keys);
-    return max_i32(blocks.end - blocks.begin, 1);
+    int32_t steps = blocks.end - blocks.begin;
+    if (RARELY(a->features & FEATURE_BLOCK_LISTS))
+        steps = min_i32(steps, most_listed_keys(&a->lists) / tiling->keys);
+    return max_i32(steps, 1);
 }
 
 INLINE fv_estimate estimate_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {

@@ -67,10 +67,17 @@
 #define V_SERVES(features) ((V_FEATURES & (features)) != 0)
 #define V_SCORED V_SERVES(SCORE_FEATURES)
 #define V_LATENT V_SERVES(FEATURE_LATENT)
+#define V_LISTED V_SERVES(FEATURE_BLOCK_LISTS)
 
 /* Whether a problem has one of `features`. In a kernel that serves none of them it is a constant. */
 INLINE bool uses(const fv_attention *a, int32_t features) {
     return a->features & (uint32_t)(V_FEATURES & features);
+}
+
+/* Whether a problem has block lists. A forward kernel of Hopper's that serves them takes nothing else. */
+INLINE bool follows_lists(const fv_attention *a) {
+    if (V_FAMILY == FAMILY_HOPPER && V_PASS == PASS_FORWARD) return V_LISTED;
+    return RARELY(uses(a, FEATURE_BLOCK_LISTS));
 }
 
 #endif

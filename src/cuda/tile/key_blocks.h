@@ -3,13 +3,15 @@
 #ifndef FOVEA_CUDA_TILE_KEY_BLOCKS_H
 #define FOVEA_CUDA_TILE_KEY_BLOCKS_H
 
+#include "core/rules/lists.h"
 #include "core/rules/mask.h"
 #include "cuda/tile/rows.h"
 
-/* 32 consecutive blocks of keys, a bit each. They are visited from the last to the first: under
+/* The blocks of keys at 32 consecutive places, a bit each. A place is a block's number or, with block lists,
+ * its position in the tile's list; see block_at. Places are visited from the last to the first: under
  * causality that deals with the edge first, and with ALiBi it finds the largest scores first. */
 typedef struct {
-    int32_t first;
+    int32_t first; /* a multiple of 32 */
     uint32_t visit;
     uint32_t edges;  /* those in which some row does not see some key */
     uint32_t masked; /* the edges that need the mask as well as the rows' intervals */
@@ -45,39 +47,97 @@ INLINE void classify_blocks(const fv_tiled *t, const fv_tile *tile, block_set *s
     if (summary->dtype) set->masked = ~warp_and(open);
 }
 
-/* The last of a tile's sets that starts before block `below`; nothing to visit if there is none. */
-INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t below) {
+/* Fills in the set of the 32 consecutive blocks from its `first`, by every rule but the lists. */
+INLINE void apply_rules(const fv_tiled *t, const fv_tile *tile, block_set *set) {
     const fv_attention *a = &t->problem;
     int32_t size = block_keys(t);
-    block_set set = {below, 0, 0, 0};
-    while (!set.visit && set.first > tile->blocks.begin) {
+    set->visit = bit_range(tile->blocks.begin - set->first, tile->blocks.end - set->first);
+    if (a->mask.dtype) set->masked = ~low_bits(mask_origin(a, tile->sequence) / size - set->first);
+    if (!hides_keys_only_by(a, BAND_FEATURES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_BLOCK_LISTS) ||
+        t->mask_summary.dtype) {
+        classify_blocks(t, tile, set);
+    } else { /* all rows see from where the last one begins to where the first one ends */
+        fv_interval common = band_union(a, tile->sequence, tile->query + tile->queries - 1, tile->query);
+        set->edges = ~blocks_within(common, set->first, size);
+    }
+    set->edges |= set->masked;
+}
+
+/* The block after a sequence's end, where nothing is loaded and every key is hidden. */
+INLINE int32_t block_beyond(const fv_tiled *t, const fv_tile *tile) {
+    return ceil_div(tile->sequence.kv.length, block_keys(t));
+}
+
+/* ---- Block lists ---- */
+
+/* The plan gives a tile only rows that share a list. */
+INLINE fv_list list_of_tile(const fv_attention *a, const fv_tile *tile) {
+    return find_list(a, tile->index, tile->sequence, tile->query, tile->head);
+}
+
+/* Each entry of a list stands for this many of the kernel's blocks, at consecutive places. */
+INLINE int32_t places_per_entry(const fv_tiled *t) {
+    return (int32_t)((uint32_t)t->problem.lists.key_block / (uint32_t)block_keys(t));
+}
+
+/* The block at a place of a list; block_beyond for a bad entry, or a place outside the list. Each lane may ask
+ * about another. */
+INLINE int32_t block_at(const fv_tiled *t, const fv_tile *tile, fv_list list, int32_t place) {
+    uint32_t places = (uint32_t)places_per_entry(t), i = quotient((uint32_t)place, places);
+    int64_t entry = i < (uint32_t)list.count ? (uint32_t)list.entries[i] : UINT32_MAX;
+    return (int32_t)min_i64(entry * places + ((uint32_t)place - i * places), block_beyond(t, tile));
+}
+
+/* Fills in the set of the 32 places from its `first`, a lane for each. The other rules classify consecutive
+ * blocks, so they are asked about each run of 32 that holds a listed one. */
+INLINE void apply_list(const fv_tiled *t, const fv_tile *tile, fv_list list, block_set *set) {
+    int32_t own = block_at(t, tile, list, set->first + lane_index());
+    set->edges = set->masked = 0;
+    NO_UNROLL for (uint32_t left = ballot(own >= tile->blocks.begin && own < tile->blocks.end); left;) {
+        block_set run = {shuffle(own, 31 - leading_zeros(left)) & ~31, 0, 0, 0};
+        apply_rules(t, tile, &run);
+        uint32_t bit = (own & ~31) == run.first ? 1u << (own & 31) : 0;
+        set->visit |= ballot(run.visit & bit);
+        set->edges |= ballot(run.edges & bit);
+        set->masked |= ballot(run.masked & bit);
+        left &= ~ballot(bit);
+    }
+}
+
+INLINE block_set find_listed_blocks(const fv_tiled *t, const fv_tile *tile, int32_t below) {
+    fv_list list = list_of_tile(&t->problem, tile);
+    block_set set = {min_i32(below, list.count * places_per_entry(t)), 0, 0, 0};
+    while (!set.visit && set.first > 0) {
         set.first = (set.first - 1) & ~31;
-        set.visit = bit_range(tile->blocks.begin - set.first, tile->blocks.end - set.first);
-        if (a->mask.dtype) set.masked = ~low_bits(mask_origin(a, tile->sequence) / size - set.first);
-        if (!hides_keys_only_by(a, BAND_FEATURES | FEATURE_MASK | FEATURE_TREE_MASK) ||
-            t->mask_summary.dtype) {
-            classify_blocks(t, tile, &set);
-        } else { /* all rows see from where the last one begins to where the first one ends */
-            fv_interval common = band_union(a, tile->sequence, tile->query + tile->queries - 1, tile->query);
-            set.edges = ~blocks_within(common, set.first, size);
-        }
-        set.edges |= set.masked;
+        apply_list(t, tile, list, &set);
     }
     return set;
 }
 
-/* A tile that sees nothing visits the block after its sequence's end, where nothing is loaded and
- * every key is hidden, so that it needs no code of its own. */
+/* ---- A tile's sets, from the last to the first ---- */
+
+/* The last that starts before place `below`; nothing to visit if there is none. */
+INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t below) {
+    if (follows_lists(&t->problem)) return find_listed_blocks(t, tile, below);
+    block_set set = {min_i32(below, tile->blocks.end), 0, 0, 0};
+    while (!set.visit && set.first > tile->blocks.begin) {
+        set.first = (set.first - 1) & ~31;
+        apply_rules(t, tile, &set);
+    }
+    return set;
+}
+
+/* A tile that sees nothing visits block_beyond, so that it needs no code of its own. */
 INLINE block_set first_blocks(const fv_tiled *t, const fv_tile *tile) {
-    block_set set = find_blocks(t, tile, tile->blocks.end);
-    int32_t beyond = ceil_div(tile->sequence.kv.length, block_keys(t));
-    block_set nothing = {beyond & ~31, 1u << beyond % 32, ~0u, 0};
+    block_set set = find_blocks(t, tile, INT32_MAX);
+    int32_t place = follows_lists(&t->problem) ? -32 : block_beyond(t, tile);
+    block_set nothing = {place & ~31, 1u << place % 32, ~0u, 0};
     return set.visit ? set : nothing;
 }
 
 /* The set after `set`, which came from first_blocks or from here. */
 INLINE block_set later_blocks(const fv_tiled *t, const fv_tile *tile, block_set set) {
-    return find_blocks(t, tile, min_i32(set.first, tile->blocks.end));
+    return find_blocks(t, tile, set.first);
 }
 
 /* Every lane has the same set already. The shuffles prove that to ptxas, which then keeps the loop's

@@ -55,6 +55,7 @@ typedef struct {
 
 static_assert(V_KEYS % 32 == 0 && V_KEYS <= 128, "a lane's visible columns fit a word");
 static_assert(!V_WIDENS || !V_STREAMS_BIAS, "the two share their barriers' memory");
+static_assert(!V_LISTED || !(V_WIDENS || V_STREAMS_BIAS), "their warps take places for blocks");
 static_assert(V_WIDENS || STAGED_PANELS >= 1, "two blocks of K and V, and some staging");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
@@ -243,15 +244,16 @@ INLINE void run_biased_step(consumer *c, int32_t first_key, bool accumulate, boo
 /* Blocks that need no test, nearly all, have a loop of their own, where every instruction counts. */
 INLINE void run_open_blocks(consumer *c, bool *accumulate, bool only_capped) {
     uint32_t open = take_open_blocks(&c->reader);
-    int32_t first = current_job(&c->reader)->blocks.first, last = !tile_has_blocks(&c->reader);
+    const job *current = current_job(&c->reader);
+    int32_t first = current->blocks.first, last = !tile_has_blocks(&c->reader);
     NO_UNROLL for (int32_t count = count_bits(open); count > 0; count--, *accumulate = true) {
         if (only_capped) {
             run_capped_step(c, *accumulate, count == last);
         } else if (V_STREAMS_BIAS) {
-            run_biased_step(c, (first + take_last(&open)) * V_KEYS, *accumulate, count == last);
+            run_biased_step(c, key_at(current, first + take_last(&open)), *accumulate, count == last);
         } else {
             bool needs_keys = V_SERVES(FEATURE_ALIBI | FEATURE_DROPOUT);
-            key_block block = {needs_keys ? (first + take_last(&open)) * V_KEYS : 0, false, {{0, 0}}};
+            key_block block = {needs_keys ? key_at(current, first + take_last(&open)) : 0, false, {{0, 0}}};
             issue_step(c, *accumulate);
             finish_step(c, block, count == last);
         }

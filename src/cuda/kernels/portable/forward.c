@@ -62,6 +62,7 @@ INLINE void post_job(const fv_tiled *t, cursor *work, job *next) {
     next->tile = tile;
     next->blocks = blocks;
     next->live = band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
+    if (follows_lists(a)) next->list = list_of_tile(a, &tile);
 }
 
 INLINE void begin_rows(warp_state *w) {
@@ -150,6 +151,8 @@ INLINE listed_block next_block(const warp_state *w, block_set *set) {
     if (!set->visit) return block;
     int32_t bit = take_last(&set->visit);
     block.index = set->first + bit, block.edge = set->edges >> bit & 1, block.masked = set->masked >> bit & 1;
+    if (follows_lists(&w->t->problem))
+        block.index = shuffle(block_at(w->t, &w->job->tile, w->job->list, block.index), 0);
     return block;
 }
 

@@ -48,6 +48,7 @@ typedef struct {
     fv_tile tile;
     block_set blocks; /* nothing to visit when no work is left */
     fv_interval live; /* the keys that may be read */
+    fv_list list;     /* with block lists */
 } job;
 
 typedef struct {

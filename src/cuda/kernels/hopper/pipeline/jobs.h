@@ -13,7 +13,13 @@ typedef struct {
     sloped_band band;
     int32_t ends_tile;
     uint32_t sum_moves; /* to be made before its first block; see tile/long_sums.h */
+    int32_t listed[V_LISTED ? 32 : 1]; /* the block at each place of `blocks` */
 } job;
+
+/* The first key of the block at a place of a job. */
+INLINE int32_t key_at(const job *j, int32_t place) {
+    return (V_LISTED ? j->listed[place & 31] : place) * V_KEYS;
+}
 
 typedef struct {
     ring_barriers barriers;
@@ -114,7 +120,7 @@ INLINE key_block take_block(job_reader *reader, const fv_tiled *t, int32_t warp_
     const job *current = current_job(reader);
     int32_t bit = take_last(&reader->visit);
     key_block block;
-    block.first_key = (current->blocks.first + bit) * keys;
+    block.first_key = key_at(current, current->blocks.first + bit);
     block.is_edge = any_lane(current->blocks.edges >> bit & 1);
     block.visible.row[0] = block.visible.row[1] = 0;
     if (!block.is_edge) return block;

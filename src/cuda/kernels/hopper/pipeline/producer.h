@@ -25,14 +25,19 @@ INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel
     advance(q);
 }
 
-INLINE void publish(const fv_attention *a, job_board *board, ring *jobs, const fv_tile *tile,
+INLINE void publish(const fv_tiled *t, job_board *board, ring *jobs, const fv_tile *tile,
                     block_set blocks, bool ends_tile, uint32_t sum_moves) {
     await_empty(jobs);
+    if (V_LISTED && tile) {
+        board->jobs[ring_stage(jobs)].listed[lane_index()] =
+            block_at(t, tile, list_of_tile(&t->problem, tile), blocks.first + lane_index());
+        sync_warp();
+    }
     if (elect_one()) {
         job *next = &board->jobs[ring_stage(jobs)];
         if (tile) {
             next->tile = *tile;
-            next->band = find_band(a, tile);
+            next->band = find_band(&t->problem, tile);
         }
         next->blocks = blocks;
         next->ends_tile = ends_tile;
@@ -70,14 +75,14 @@ INLINE void run_scheduler(const fv_hopper *p, job_board *board, ring q, panel_la
         sum_length summed = {0, 0};
         for (bool first = true; blocks.visit; first = false) {
             block_set later = later_blocks(t, &tile, blocks);
-            publish(&t->problem, board, &jobs, &tile, blocks, !later.visit,
+            publish(t, board, &jobs, &tile, blocks, !later.visit,
                     plan_moves(&summed, count_bits(blocks.visit) * V_KEYS, !later.visit));
             if (first) load_queries(p, &tile, &q, layout, latent);
             blocks = later;
         }
         barrier_wait(shared_address(&board->tile_wanted), (uint32_t)turn % 2);
     }
-    publish(&t->problem, board, &jobs, NULL, none, true, 0);
+    publish(t, board, &jobs, NULL, none, true, 0);
 }
 
 /* K or V, as its loader sees it. */
@@ -129,7 +134,8 @@ INLINE void load_in_boxes(const fv_hopper *p, const fv_tile *tile, ring *to, key
     advance(to);
 }
 
-/* A whole block of up to 32 boxes. Blocks come in falling order, so a new window ends with this one. */
+/* A whole block of up to 32 boxes. Blocks come in falling order, so a new window ends with this one. Listed
+ * ones come in any order, and each has a window of its own. */
 INLINE void load_pages(const fv_hopper *p, const fv_tile *tile, ring *to, key_source source,
                        box_window *window, int32_t first_key, uint64_t policy) {
     enum { BURST = 4 }; /* boxes that are issued after one round of shuffles */
@@ -137,8 +143,8 @@ INLINE void load_pages(const fv_hopper *p, const fv_tile *tile, ring *to, key_so
     const fv_map *map = &source.maps->boxes;
     int32_t keys = source.layout.rows, box = p->tiled.tiling.box_keys;
     fv_interval whole = {0, box};
-    if (first_key < window->first_key) {
-        window->first_key = max_i32(first_key + keys - 32 * box, 0);
+    if (V_LISTED || first_key < window->first_key) {
+        window->first_key = V_LISTED ? first_key : max_i32(first_key + keys - 32 * box, 0);
         int32_t key = min_i32(window->first_key + lane_index() * box, first_key + keys - box);
         window->offset =
             find_corner(map, find_token(seqs, source.pages, tile->sequence.kv, key), 0, whole).offset;
@@ -223,7 +229,7 @@ INLINE job_loads begin_loads(const fv_tiled *t, const job_reader *reader, bool a
 INLINE block_load next_load(job_reader *reader, const job_loads *loads) {
     if (count_bits(reader->visit) == loads->ask_at)
         barrier_arrive_elected(shared_address(&reader->board->tile_wanted));
-    int32_t first_key = (loads->job->blocks.first + take_last(&reader->visit)) * V_KEYS;
+    int32_t first_key = key_at(loads->job, loads->job->blocks.first + take_last(&reader->visit));
     block_load block = {first_key, {loads->live.begin - first_key, loads->live.end - first_key}};
     return block;
 }
