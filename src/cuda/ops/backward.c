@@ -29,6 +29,12 @@ static void bind_workspace(fv_backward_plan *plan, void *workspace) {
     t->blocks = within(workspace, at->blocks);
     t->surveys.data = within(workspace, at->surveys);
     t->dq_sums = within(workspace, at->dq_sums);
+    t->inversions.is_made = within(workspace, at->inversions.is_made);
+    t->inversions.tiles = within(workspace, at->inversions.tiles);
+    t->inversions.rows = within(workspace, at->inversions.rows);
+    t->inversions.visits = within(workspace, at->inversions.visits);
+    t->inversions.tallies = within(workspace, at->inversions.tallies);
+    t->inversions.sort_keys = within(workspace, at->inversions.sort_keys);
     for (int i = 0; i < WALKS; i++) t->walks[i].schedule = within(workspace, at->schedules[i]);
     for (int i = 0; i < GRADIENTS; i++)
         if (target_of(t, i)->parts) target_of(t, i)->view.data = within(workspace, at->targets[i]);
@@ -50,8 +56,9 @@ static fovea_status map_operands(const fv_driver *driver, const fv_variant *v, f
     TRY(fv_map_view(driver, &p->q, &b->forward.q, 1, v->rows));
     TRY(fv_map_view(driver, &p->d_out, &b->d_out, 1, v->rows));
     if (p->tiled.dq_is_staged) TRY(fv_map_view(driver, &p->dq, &b->dq, 1, 16));
-    TRY(fv_map_keys(driver, &p->k, &b->forward.k, v->keys, cuts_keys_twice(&b->forward)));
-    return fv_map_keys(driver, &p->v, &b->forward.v, v->keys, cuts_keys_twice(&b->forward));
+    bool single_rows = cuts_keys_twice(&b->forward) || has_lists(&b->forward); /* see readable_keys */
+    TRY(fv_map_keys(driver, &p->k, &b->forward.k, v->keys, single_rows));
+    return fv_map_keys(driver, &p->v, &b->forward.v, v->keys, single_rows);
 }
 
 static fovea_status launch_matrix(fv_stream *stream, fv_grid grid, const fv_backward_tiled *t) {

@@ -73,7 +73,7 @@ static void plan_surveys(fv_backward_plan *plan) {
     const fv_attention *a = &plan->tiled.problem.forward;
     fv_surveys *surveys = &plan->tiled.surveys;
     surveys->keys = fv_variants[plan->matrix[KEY_TILES].kernel].keys;
-    if (hides_keys_only_by(a, BAND_FEATURES)) return;
+    if (hides_keys_only_by(a, BAND_FEATURES | FEATURE_BLOCK_LISTS)) return;
     surveys->heads = a->mask.stride[HEAD] ? a->kv_heads : 1;
     if (a->mask.dtype)
         surveys->words = ceil_div(min_i32(a->kv_seqs.capacity, a->key_limit), 32 * surveys->keys);
@@ -121,6 +121,33 @@ static fovea_status check_count(int64_t count) {
                    (long long)count, MAX_EXTENT);
 }
 
+/* The prepare kernel makes them, in thread blocks of their own. */
+static fovea_status plan_inversions(fv_backward_plan *plan) {
+    const fv_attention *a = &plan->tiled.problem.forward;
+    const fv_lists *lists = &a->lists;
+    int32_t keys = plan->tiled.surveys.keys;
+    fv_inversions *all = &plan->tiled.inversions;
+    all->heads = lists->heads_per_list == a->heads ? 1 : a->kv_heads;
+    all->row_heads = lists->heads_per_list == 1 ? a->group : 1;
+    all->row_visits = lists->width * ceil_div(lists->key_block, keys);
+    int64_t count = (int64_t)a->batch * all->heads;
+    int64_t tiles = count_of_blocks(&a->kv_seqs, a->batch, keys) * all->heads;
+    int64_t rows = count_of_blocks(&a->q_seqs, a->batch, lists->query_block) * all->heads * all->row_heads;
+    int64_t visits = rows * all->row_visits;
+    TRY(check_count(max_i64(tiles, visits)));
+    TRY(check_count(visits * (a->group / all->row_heads) * (lists->query_block / QUERY_BLOCK))); /* steps */
+
+    fv_backward_workspace *at = &plan->workspace;
+    at->inversions.is_made = reserve(&at->bytes, count * (int64_t)sizeof *all->is_made);
+    at->inversions.tiles = reserve(&at->bytes, tiles * (int64_t)sizeof *all->tiles);
+    at->inversions.rows = reserve(&at->bytes, rows * (int64_t)sizeof *all->rows);
+    at->inversions.visits = reserve(&at->bytes, visits * (int64_t)sizeof *all->visits);
+    at->inversions.tallies = reserve(&at->bytes, tiles * (int64_t)sizeof *all->tallies);
+    at->inversions.sort_keys = reserve(&at->bytes, visits * (int64_t)sizeof *all->sort_keys);
+    plan->prepare = (fv_grid){KERNEL_backward_prepare_listed, plan->prepare.blocks + count};
+    return FOVEA_OK;
+}
+
 /* Adds to the plan's bound what plan_target returns. */
 static fovea_status plan_walk(const fv_gpu *gpu, int which, fv_backward_plan *plan) {
     fv_backward_tiled *t = &plan->tiled;
@@ -141,7 +168,7 @@ static fovea_status plan_walk(const fv_gpu *gpu, int which, fv_backward_plan *pl
     else
         plan->workspace_bound += plan_target(plan, DK, &found) + plan_target(plan, DV, &found);
     if (v->pass == PASS_BACKWARD && t->dq.view.dtype) plan_ordered_dq(plan, v);
-    return FOVEA_OK;
+    return which == KEY_TILES && a->features & FEATURE_BLOCK_LISTS ? plan_inversions(plan) : FOVEA_OK;
 }
 
 /* With too few tiles of d_bias for the grid, their parts divide the sequences and heads that share them. */
@@ -191,6 +218,7 @@ fovea_status fv_plan_backward(const fv_backward *b, const fv_gpu *gpu, int32_t s
                                              UNUSED,
                                              UNUSED,
                                              UNUSED,
+                                             {UNUSED, UNUSED, UNUSED, UNUSED, UNUSED, UNUSED},
                                              {UNUSED, UNUSED},
                                              {UNUSED, UNUSED, UNUSED, UNUSED},
                                              {UNUSED, UNUSED, UNUSED, UNUSED},

@@ -13,6 +13,9 @@ enum { BACKWARD_OPERANDS = 4 };
 /* Offsets into the workspace; UNUSED for what the call does without. */
 typedef struct {
     int64_t claims, blocks, surveys, dq_sums;
+    struct {
+        int64_t is_made, tiles, rows, visits, tallies, sort_keys;
+    } inversions;
     int64_t schedules[WALKS], operands[BACKWARD_OPERANDS], targets[GRADIENTS];
     int64_t bytes;
 } fv_backward_workspace;

@@ -5,6 +5,7 @@
 #include "cuda/plan/layouts.h"
 #include "cuda/plan/records.h"
 #include "cuda/plan/tuning.h"
+#include "cuda/shared/backward.h"
 #include "cuda/shared/splits.h"
 
 fv_sequence fv_typical_sequence(const fv_attention *a) {
@@ -34,11 +35,14 @@ static bool allows_linear(const fv_attention *a) {
            query_tokens(a) * a->group >= (int64_t)LEAST_LINEAR_ROWS * a->batch;
 }
 
-/* No block that a forward kernel visits may hold keys of two entries. */
+/* No block that a kernel visits may hold keys of two entries, but a backward tile may be named in halves. A
+ * step of the backward pass has the queries of one list. */
 static bool takes_block_lists(const fv_variant *v, const fv_attention *a) {
-    if (v->family == FAMILY_PLAIN || v->pass != PASS_FORWARD) return true;
-    if (a->features & FEATURE_BLOCK_LISTS) return a->lists.key_block % v->keys == 0;
-    return v->family != FAMILY_HOPPER || !(v->features & FEATURE_BLOCK_LISTS);
+    if (!(a->features & FEATURE_BLOCK_LISTS))
+        return v->family != FAMILY_HOPPER || v->pass != PASS_FORWARD || !(v->features & FEATURE_BLOCK_LISTS);
+    if (v->family == FAMILY_PLAIN) return true;
+    if (v->pass == PASS_FORWARD) return a->lists.key_block % v->keys == 0;
+    return a->lists.key_block % min_i32(v->keys, HALF_KEYS) == 0 && a->lists.query_block % QUERY_BLOCK == 0;
 }
 
 static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
@@ -104,7 +108,8 @@ int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
  * leanest kernels compete. Dropout and lists do not count, as they cost a call without them one branch.
  * In batch-invariant mode, and with block lists, a kernel with more features may have the better tile. */
 static int32_t breadth(const fv_variant *v, const fv_attention *a) {
-    bool tile_decides = a->flags & FOVEA_BATCH_INVARIANT || (a->features & FEATURE_BLOCK_LISTS && v->pass == PASS_FORWARD);
+    bool tile_decides =
+        a->flags & FOVEA_BATCH_INVARIANT || (a->features & FEATURE_BLOCK_LISTS && v->pass == PASS_FORWARD);
     uint32_t counted = tile_decides ? 0 : ~(uint32_t)(FEATURE_DROPOUT | FEATURE_BLOCK_LISTS);
     return 32 * (v->dim + v->dim_v) + __builtin_popcount((uint32_t)v->features & counted);
 }

@@ -19,7 +19,9 @@ static float count_blocks(const fv_attention *a, const fv_variant *v, fv_sequenc
     int32_t key = tile * v->keys, query = tile * v->rows;
     fv_interval blocks = holds_keys(v) ? blocks_of(band_queries(a, s, key, key + v->keys - 1), v->rows)
                                        : blocks_of(band_union(a, s, query, query + v->rows - 1), v->keys);
-    return (float)(blocks.end - blocks.begin);
+    float band = (float)(blocks.end - blocks.begin);
+    if (!(a->features & FEATURE_BLOCK_LISTS)) return band;
+    return band * fminf((float)most_listed_keys(&a->lists) / (float)max_i32(s.kv.length, 1), 1);
 }
 
 static tile_costs estimate_tiles(const fv_attention *a, const fv_variant *v) {
@@ -76,6 +78,8 @@ static void order_tiles(const fv_attention *a, const fv_variant *v, tile_costs t
     /* Sections of more than a wave overflow L2. Tiles of many heads are long, and start far apart anyway. */
     bool needs_spacing = adds_dq && (narrow || !walk->upward);
     walk->section_items = needs_spacing ? workers / min_i32(walk->heads, 2) : 1;
+    if (adds_dq && a->features & FEATURE_BLOCK_LISTS)
+        walk->section_items = walk->tail_items = LISTED_WAVES * workers / min_i32(walk->heads, 2);
 
     int64_t sequence_items = (int64_t)walk->runs * tiles.sequence_tiles;
     walk->bundle = 1;

@@ -157,6 +157,11 @@ INLINE void atomic_replace(uint64_t *word, uint64_t expected, uint64_t with) {
     atomicCAS((unsigned long long *)word, (unsigned long long)expected, (unsigned long long)with);
 }
 
+/* On shared or global memory; returns the old value. */
+INLINE int32_t atomic_increment(int32_t *counter) {
+    return atomicAdd(counter, 1);
+}
+
 INLINE void atomic_max(int32_t *largest, int32_t x) {
     atomicMax(largest, x);
 }

@@ -6,6 +6,7 @@
 #define FOVEA_CUDA_SHARED_BACKWARD_H
 
 #include "core/rules/dropout.h"
+#include "cuda/shared/inversion.h"
 #include "cuda/shared/params.h"
 
 enum { QUERY_BLOCK = 64, PREPARE_WARPS = 8 };
@@ -74,6 +75,9 @@ typedef struct {
     fv_scheduled *schedule;            /* [batch], longest first; null when the host knows the lengths */
 } fv_walk;
 
+/* With block lists, the waves of tiles in a section. More would wait less for dQ, and find less in L2. */
+enum { LISTED_WAVES = 2 };
+
 enum { KEY_TILES, QUERY_TILES, WALKS };
 
 enum { DQ, DK, DV, D_BIAS, GRADIENTS };
@@ -101,6 +105,7 @@ typedef struct {
      */
     float *dq_sums;
     int32_t dq_is_staged; /* the copy engine can write dq */
+    fv_inversions inversions;
 } fv_backward_tiled;
 
 /* The parameters of Hopper's backward kernels. A box has the queries or the keys of a step. */
@@ -112,16 +117,13 @@ typedef struct {
     int32_t zero; /* see end_basic_block */
 } fv_hopper_backward;
 
-/* The slot of a sequence's first block of queries. A packed batch leaves room for a short block after each
- * sequence, so that no sum over the batch is needed. */
+/* The slot of a sequence's first block of queries. */
 INLINE int32_t first_slot(const fv_sequences *seqs, fv_span queries, int32_t index) {
-    return seqs->offsets ? queries.first / QUERY_BLOCK + index
-                         : index * ceil_div(seqs->capacity, QUERY_BLOCK);
+    return first_of_blocks(seqs, queries, index, QUERY_BLOCK);
 }
 
 INLINE int64_t count_slots(const fv_sequences *seqs, int32_t batch) {
-    if (seqs->offsets) return batch ? (int64_t)seqs->capacity / QUERY_BLOCK + batch : 0;
-    return (int64_t)batch * ceil_div(seqs->capacity, QUERY_BLOCK);
+    return count_of_blocks(seqs, batch, QUERY_BLOCK);
 }
 
 /* The block that holds a query. */

@@ -3,12 +3,12 @@
 #ifndef FOVEA_CUDA_TILE_KEY_BLOCKS_H
 #define FOVEA_CUDA_TILE_KEY_BLOCKS_H
 
-#include "core/rules/lists.h"
 #include "core/rules/mask.h"
+#include "cuda/tile/listed_blocks.h"
 #include "cuda/tile/rows.h"
 
 /* The blocks of keys at 32 consecutive places, a bit each. A place is a block's number or, with block lists,
- * its position in the tile's list; see block_at. Places are visited from the last to the first: under
+ * its position in the tile's list; see listed_blocks.h. Places are visited from the last to the first: under
  * causality that deals with the edge first, and with ALiBi it finds the largest scores first. */
 typedef struct {
     int32_t first; /* a multiple of 32 */
@@ -63,11 +63,6 @@ INLINE void apply_rules(const fv_tiled *t, const fv_tile *tile, block_set *set) 
     set->edges |= set->masked;
 }
 
-/* The block after a sequence's end, where nothing is loaded and every key is hidden. */
-INLINE int32_t block_beyond(const fv_tiled *t, const fv_tile *tile) {
-    return ceil_div(tile->sequence.kv.length, block_keys(t));
-}
-
 /* ---- Block lists ---- */
 
 /* The plan gives a tile only rows that share a list. */
@@ -75,23 +70,14 @@ INLINE fv_list list_of_tile(const fv_attention *a, const fv_tile *tile) {
     return find_list(a, tile->index, tile->sequence, tile->query, tile->head);
 }
 
-/* Each entry of a list stands for this many of the kernel's blocks, at consecutive places. */
-INLINE int32_t places_per_entry(const fv_tiled *t) {
-    return (int32_t)((uint32_t)t->problem.lists.key_block / (uint32_t)block_keys(t));
-}
-
-/* The block at a place of a list; block_beyond for a bad entry, or a place outside the list. Each lane may ask
- * about another. */
-INLINE int32_t block_at(const fv_tiled *t, const fv_tile *tile, fv_list list, int32_t place) {
-    uint32_t places = (uint32_t)places_per_entry(t), i = quotient((uint32_t)place, places);
-    int64_t entry = i < (uint32_t)list.count ? (uint32_t)list.entries[i] : UINT32_MAX;
-    return (int32_t)min_i64(entry * places + ((uint32_t)place - i * places), block_beyond(t, tile));
+INLINE int32_t block_of_place(const fv_tiled *t, const fv_tile *tile, fv_list list, int32_t place) {
+    return block_at(&t->problem.lists, list, tile->sequence, block_keys(t), place);
 }
 
 /* Fills in the set of the 32 places from its `first`, a lane for each. The other rules classify consecutive
  * blocks, so they are asked about each run of 32 that holds a listed one. */
 INLINE void apply_list(const fv_tiled *t, const fv_tile *tile, fv_list list, block_set *set) {
-    int32_t own = block_at(t, tile, list, set->first + lane_index());
+    int32_t own = block_of_place(t, tile, list, set->first + lane_index());
     set->edges = set->masked = 0;
     NO_UNROLL for (uint32_t left = ballot(own >= tile->blocks.begin && own < tile->blocks.end); left;) {
         block_set run = {shuffle(own, 31 - leading_zeros(left)) & ~31, 0, 0, 0};
@@ -106,7 +92,7 @@ INLINE void apply_list(const fv_tiled *t, const fv_tile *tile, fv_list list, blo
 
 INLINE block_set find_listed_blocks(const fv_tiled *t, const fv_tile *tile, int32_t below) {
     fv_list list = list_of_tile(&t->problem, tile);
-    block_set set = {min_i32(below, list.count * places_per_entry(t)), 0, 0, 0};
+    block_set set = {min_i32(below, count_places(&t->problem.lists, list, block_keys(t))), 0, 0, 0};
     while (!set.visit && set.first > 0) {
         set.first = (set.first - 1) & ~31;
         apply_list(t, tile, list, &set);
@@ -130,7 +116,7 @@ INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t bel
 /* A tile that sees nothing visits block_beyond, so that it needs no code of its own. */
 INLINE block_set first_blocks(const fv_tiled *t, const fv_tile *tile) {
     block_set set = find_blocks(t, tile, INT32_MAX);
-    int32_t place = follows_lists(&t->problem) ? -32 : block_beyond(t, tile);
+    int32_t place = follows_lists(&t->problem) ? -32 : block_beyond(tile->sequence, block_keys(t));
     block_set nothing = {place & ~31, 1u << place % 32, ~0u, 0};
     return set.visit ? set : nothing;
 }

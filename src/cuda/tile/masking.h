@@ -68,7 +68,9 @@ INLINE sloped_band find_band(const fv_attention *a, const fv_tile *tile) {
     sloped_band band = {
         max_i32(position - a->window_left, -tile->queries), min_i32(position + a->window_right + 1, bound),
         bound,
-        hides_keys_only_by(a, WINDOW_FEATURES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_BLOCK_LISTS) ? tile->queries - 1 : -1};
+        hides_keys_only_by(a, WINDOW_FEATURES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_BLOCK_LISTS)
+            ? tile->queries - 1
+            : -1};
     return band;
 }
 

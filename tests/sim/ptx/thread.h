@@ -128,6 +128,10 @@ INLINE void atomic_replace(uint64_t *word, uint64_t expected, uint64_t with) {
     if (*(uint64_t *)sim_global(word, 8, 8) == expected) *word = with;
 }
 
+INLINE int32_t atomic_increment(int32_t *counter) {
+    return (*counter)++;
+}
+
 INLINE void atomic_max(int32_t *largest, int32_t x) {
     *largest = max_i32(*(int32_t *)sim_global(largest, 4, 4), x);
 }

@@ -33,8 +33,7 @@ typedef struct {
 INLINE void copy_keys(const warp_state *w) {
     const fv_attention *a = &w->t->problem.forward;
     const backward_tile *tile = &w->job->tile;
-    fv_sequence s = tile->sequence;
-    token_rows rows = {s.kv, band_union(a, s, 0, s.q.length - 1), tile->first, tile->kv_head};
+    token_rows rows = {tile->sequence.kv, readable_keys(a, tile), tile->first, tile->kv_head};
     copy_tokens(w->s->k, &a->k, rows, V_KEYS, 0, V_DIM);
     copy_tokens(w->s->v, &a->v, rows, V_KEYS, 0, V_DIM_V);
 }
@@ -84,6 +83,12 @@ INLINE patch find_patch(const warp_state *w, const step *at, int32_t query, int 
     return found;
 }
 
+/* visible_bits for a patch of an edge. */
+INLINE uint32_t find_visible(const warp_state *w, const step *at, const patch *where) {
+    uint32_t visible = visible_bits(&w->t->problem.forward, where);
+    return V_KEYS <= HALF_KEYS || at->halves >> (uint32_t)w->key / HALF_KEYS & 1 ? visible : 0;
+}
+
 /* Whether the problem asks for more than a scale. In fp32 the shorter way would be less accurate. */
 INLINE bool has_scores(const fv_attention *a) {
     return IS_F32 || a->features & SCORE_FEATURES;
@@ -94,7 +99,7 @@ INLINE void weigh_with_options(const warp_state *w, float *s, float *dp, float *
                                int32_t query, int strip) {
     const fv_attention *a = &w->t->problem.forward;
     patch where = find_patch(w, at, query, strip);
-    uint32_t visible = at->is_edge ? visible_bits(a, &where) : 0;
+    uint32_t visible = at->is_edge ? find_visible(w, at, &where) : 0;
     float terms[PATCH / 4];
     load_terms(terms, w->s->terms.minus_lse, query);
     if (has_scores(a)) {
@@ -155,7 +160,7 @@ INLINE void weigh_basic_patch(const warp_state *w, float *p, float *ds, const st
     if (RARELY(at->is_edge)) {
         FOR_UNROLLED (strip, V_STRIPS) {
             patch where = find_patch(w, at, query, strip);
-            replace_unless(p + strip * PATCH / 2, PATCH, visible_bits(a, &where), -INFINITY);
+            replace_unless(p + strip * PATCH / 2, PATCH, find_visible(w, at, &where), -INFINITY);
         }
     }
     load_terms(terms, w->s->terms.minus_delta, query);

@@ -130,6 +130,9 @@ INLINE void add_visit(warp_state *w, const visit *v, const visit *end) {
     if (has_dropout(a))
         drop_gradients(dp, WARP_KEYS, kept_bits(a, &at, WARP_KEYS, block->dropout + warp_row()),
                        a->dropout.gain);
+    if (follows_lists(a)) {
+        FOR_UNROLLED (i, REGISTERS) weights[i] *= v->times;
+    }
     FOR_UNROLLED (i, REGISTERS)
         if (term_of(minus_lse, i) != -INFINITY) /* the bias of a row past the sequence's end may be NaN */
             w->sums[i] = fmaf(weights[i], dp[i] + term_of(minus_delta, i), w->sums[i]);

@@ -152,7 +152,7 @@ INLINE listed_block next_block(const warp_state *w, block_set *set) {
     int32_t bit = take_last(&set->visit);
     block.index = set->first + bit, block.edge = set->edges >> bit & 1, block.masked = set->masked >> bit & 1;
     if (follows_lists(&w->t->problem))
-        block.index = shuffle(block_at(w->t, &w->job->tile, w->job->list, block.index), 0);
+        block.index = shuffle(block_of_place(w->t, &w->job->tile, w->job->list, block.index), 0);
     return block;
 }
 

@@ -23,6 +23,10 @@ typedef struct {
     int32_t kv_head, part;
     fv_interval blocks; /* of V_ROWS queries or V_KEYS keys, within the band */
     bool upward;        /* it walks from its first block, and the run's later keys add to dQ first */
+    /* For a tile of keys with block lists; see cuda/shared/inversion.h. */
+    uint8_t halves;
+    int32_t first_row;
+    fv_interval visits;
 } backward_tile;
 
 INLINE const fv_walk *own_walk(const fv_backward_tiled *t) {
@@ -68,8 +72,9 @@ INLINE fv_interval blocks_of_tile(const fv_attention *a, const fv_walk *walk, co
         HOLDS_KEYS
             ? blocks_of(band_queries(a, s, tile->first, tile->first + V_KEYS - 1), V_ROWS)
             : blocks_of(band_union(a, s, tile->first, min_i32(tile->first + V_ROWS, s.q.length) - 1), V_KEYS);
-    if (walk->ranges == 1) return blocks;
     int32_t all = HOLDS_KEYS ? ceil_div(s.q.length, V_ROWS) : ceil_div(s.kv.length, V_KEYS);
+    if (HOLDS_KEYS && follows_lists(a)) blocks.begin = 0, blocks.end = all; /* see listed_step */
+    if (walk->ranges == 1) return blocks;
     int32_t size = ceil_div(all, walk->ranges), begin = tile->part % walk->ranges * size;
     blocks.begin = max_i32(blocks.begin, begin);
     blocks.end = min_i32(blocks.end, begin + size);
@@ -103,6 +108,29 @@ INLINE bool find_backward_tile(const fv_backward_tiled *t, int32_t item, backwar
     return true;
 }
 
+/* With block lists, the inversion says which tile of keys is claimed in each place. */
+INLINE void look_up_tile(const fv_backward_tiled *t, backward_tile *tile) {
+    const fv_inversions *all = &t->inversions;
+    fv_inversion own =
+        find_inversion(&t->problem.forward, all, V_KEYS, tile->sequence, tile->index, tile->kv_head);
+    fv_listed_tile listed = all->tiles[own.first_tile + tile->first / V_KEYS];
+    fv_interval none = {0, 0};
+    bool is_made = all->is_made[own.number];
+    if (is_made) tile->first = listed.number * V_KEYS;
+    tile->visits = is_made ? listed.visits : none;
+    tile->halves = (uint8_t)listed.halves;
+    tile->first_row = own.first_row;
+}
+
+/* The keys that a tile may read. The others of its sequence may hold NaN. */
+INLINE fv_interval readable_keys(const fv_attention *a, const backward_tile *tile) {
+    fv_interval live = band_union(a, tile->sequence, 0, tile->sequence.q.length - 1);
+    if (!HOLDS_KEYS || V_KEYS <= HALF_KEYS || !follows_lists(a)) return live;
+    if (!(tile->halves & FIRST_HALF)) live.begin = max_i32(live.begin, tile->first + HALF_KEYS);
+    if (!(tile->halves & SECOND_HALF)) live.end = min_i32(live.end, tile->first + HALF_KEYS);
+    return live;
+}
+
 /* A whole warp calls this, and every lane gets the next tile; false when none is left. Every row of the tile
  * that is in its sequence must be written, even if it visits nothing. */
 INLINE bool claim_tile(const fv_backward_tiled *t, backward_tile *tile) {
@@ -112,6 +140,7 @@ INLINE bool claim_tile(const fv_backward_tiled *t, backward_tile *tile) {
             item = (int32_t)atomic_add(&t->claims[HOLDS_KEYS ? KEY_TILES : QUERY_TILES], 1);
         if (!find_backward_tile(t, shuffle(item, 0), tile)) return false;
     } while (tile->first >= (HOLDS_KEYS ? tile->sequence.kv.length : tile->sequence.q.length));
+    if (HOLDS_KEYS && follows_lists(&t->problem.forward)) look_up_tile(t, tile);
     tile->blocks = blocks_of_tile(&t->problem.forward, own_walk(t), tile);
     return true;
 }

@@ -145,6 +145,8 @@ INLINE void begin_weighing(weighing *w, const fv_attention *a, const step_board 
     w->visible = w->kept = ~0u;
     if (V_SCORED || is_edge) w->at = find_patch(board, number, row);
     if (is_edge) w->visible = visible_bits(a, &w->at);
+    if (is_edge && board->steps[number % STEPS_KEPT].flags & STEP_UNLISTED << (uint32_t)row / GROUP_ROWS)
+        w->visible = 0;
     if (V_SCORED && has_dropout(a)) {
         const block_header *copy = (const block_header *)(shared_memory() + (header - SHARED_ORIGIN));
         w->kept = kept_bits(a, &w->at, GROUP_ROWS, copy->dropout + (HOLDS_KEYS ? 0 : row % GROUP_ROWS));

@@ -51,7 +51,7 @@ INLINE void load_queries(uint32_t to, uint32_t barrier, const fv_map *map, int c
 INLINE void load_keys(uint32_t to, uint32_t barrier, const fv_attention *a, const fv_key_maps *maps,
                       int channels, const backward_tile *tile, int32_t key, uint64_t policy) {
     fv_sequence s = tile->sequence;
-    fv_interval live = band_union(a, s, 0, s.q.length - 1);
+    fv_interval live = readable_keys(a, tile);
     bool cut_twice = live.begin > key && live.end < key + V_KEYS; /* a box cannot be, so go row by row */
     const fv_map *map = cut_twice ? &maps->rows : &maps->boxes;
     NO_UNROLL for (int32_t row = 0; row < (cut_twice ? V_KEYS : 1); row++) {

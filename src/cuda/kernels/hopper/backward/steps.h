@@ -6,6 +6,7 @@
 #include "cuda/kernels/hopper/backward/rows.h"
 #include "cuda/kernels/hopper/pipeline/ring.h"
 #include "cuda/tile/backward/gradients.h"
+#include "cuda/tile/backward/listed_steps.h"
 #include "cuda/tile/backward/visits.h"
 
 enum {
@@ -13,6 +14,8 @@ enum {
     STEP_EDGE = 1 << 0,
     STEP_HIDDEN = 1 << 2,
     STEP_BEGINS = 1 << 4, /* every step before it was hidden, since the tile was opened */
+    STEP_UNLISTED =
+        1 << 13, /* block lists hide it, which the other rules do not know if it is made an edge */
     BOTH_HIDDEN = 3 * STEP_HIDDEN,
     BOTH_BEGIN = 3 * STEP_BEGINS,
 
@@ -69,34 +72,58 @@ INLINE uint32_t group_flags(block_sight sight, int32_t tile_keys, int32_t key, i
     return (kind == HIDDEN ? STEP_HIDDEN : kind == EDGE ? STEP_EDGE : 0) << group;
 }
 
+INLINE void set_rank(const fv_backward_tiled *t, step *s, int32_t rank, bool is_last) {
+    s->rank = rank;
+    if (rank == 0) s->flags |= STEP_STARTS_DQ;
+    if (is_last) s->flags |= t->dq_is_staged ? STEP_STAGES_DQ : STEP_STORES_DQ;
+}
+
 INLINE void rank_step(const fv_backward_tiled *t, const backward_tile *tile, block_sight sight, step *s) {
     int32_t number = tile->first / V_KEYS;
     int32_t below = count_visits(sight, V_KEYS, 0, number);
     int32_t above = count_visits(sight, V_KEYS, number + 1, MAX_EXTENT);
-    s->rank = tile->upward ? above : below;
-    if (s->rank == 0) s->flags |= STEP_STARTS_DQ;
-    if (s->rank == below + above) s->flags |= t->dq_is_staged ? STEP_STAGES_DQ : STEP_STORES_DQ;
+    set_rank(t, s, tile->upward ? above : below, (tile->upward ? below : above) == 0);
 }
 
-/* For the tile's `nth` block, in the order of its walk. */
-INLINE step find_step(const fv_backward_tiled *t, const backward_tile *tile, int32_t nth) {
-    int32_t block = tile->upward ? tile->blocks.begin + nth : tile->blocks.end - 1 - nth;
-    step s = {0, block * GROUP_ROWS, 0, 0};
+/* Fills in a step by every rule but the lists. */
+INLINE void apply_rules(const fv_backward_tiled *t, const backward_tile *tile, step *s) {
     if (HOLDS_KEYS) {
-        block_sight sight = find_sight(t, tile->sequence, tile->index, tile->kv_head, s.first);
+        block_sight sight = find_sight(t, tile->sequence, tile->index, tile->kv_head, s->first);
         FOR_UNROLLED (group, 2)
-            s.flags |= group_flags(sight, V_KEYS, tile->first + group * (V_KEYS - GROUP_ROWS), group);
-        if (V_PASS == PASS_BACKWARD && t->dq_sums) rank_step(t, tile, sight, &s);
+            s->flags |= group_flags(sight, V_KEYS, tile->first + group * (V_KEYS - GROUP_ROWS), group);
+        if (V_PASS == PASS_BACKWARD && t->dq_sums && !follows_lists(&t->problem.forward))
+            rank_step(t, tile, sight, s);
     } else {
         FOR_UNROLLED (group, 2) {
             int32_t query = tile->first + group * GROUP_ROWS;
             if (query < tile->sequence.q.length)
-                s.flags |= group_flags(find_sight(t, tile->sequence, tile->index, tile->kv_head, query),
-                                       t->surveys.keys, s.first, group);
+                s->flags |= group_flags(find_sight(t, tile->sequence, tile->index, tile->kv_head, query),
+                                        t->surveys.keys, s->first, group);
             else
-                s.flags |= (uint32_t)STEP_HIDDEN << group;
+                s->flags |= (uint32_t)STEP_HIDDEN << group;
         }
     }
+}
+
+/* Hides a step from a warpgroup that the lists do not bring to it. One that has a rank cannot be left out, so
+ * if both are hidden the first takes it as an edge. */
+INLINE void apply_lists(const fv_backward_tiled *t, listed_step listed, step *s) {
+    uint32_t unlisted = ~listed.halves & BOTH_HALVES;
+    s->flags = (s->flags & ~(unlisted * STEP_EDGE)) | unlisted * (STEP_HIDDEN | STEP_UNLISTED);
+    if (V_PASS != PASS_BACKWARD || !t->dq_sums) return;
+    set_rank(t, s, listed.rank, listed.is_last);
+    if ((s->flags & BOTH_HIDDEN) == BOTH_HIDDEN) s->flags ^= STEP_HIDDEN | STEP_EDGE;
+}
+
+/* For the tile's `nth` block in the order of its walk, in its first head; or its `nth` listed step. */
+INLINE step find_step(const fv_backward_tiled *t, const backward_tile *tile, int32_t nth) {
+    int32_t block = tile->upward ? tile->blocks.begin + nth : tile->blocks.end - 1 - nth;
+    listed_step listed = {block * GROUP_ROWS, tile->head, BOTH_HALVES, 0, false};
+    if (follows_lists(&t->problem.forward)) listed = find_listed_step(t, tile, nth);
+    step s = {listed.halves ? 0 : (uint32_t)BOTH_HIDDEN, listed.first, listed.head, 0};
+    if (!listed.halves) return s;
+    apply_rules(t, tile, &s);
+    if (follows_lists(&t->problem.forward)) apply_lists(t, listed, &s);
     return s;
 }
 
@@ -148,22 +175,23 @@ INLINE void add_step(const fv_hopper_backward *p, step_board *board, planner *at
     at->found++;
 }
 
-/* A lane looks at each of 32 blocks. */
+/* A lane looks at each of 32 blocks. Listed steps have their heads already. */
 INLINE void list_steps(const fv_hopper_backward *p, step_board *board, planner *at,
                        const backward_tile *tile) {
     const fv_walk *walk = own_walk(&p->tiled);
-    int32_t together = walk->heads_outermost ? 1 : walk->heads;
-    NO_UNROLL for (int32_t head = 0; head < walk->heads; head += together) {
-        NO_UNROLL for (int32_t done = 0; done < tile->blocks.end - tile->blocks.begin; done += 32) {
+    bool listed = follows_lists(&p->tiled.problem.forward);
+    int32_t count = listed ? count_listed_steps(&p->tiled, tile) : tile->blocks.end - tile->blocks.begin;
+    int32_t heads = listed ? 1 : walk->heads, together = walk->heads_outermost ? 1 : heads;
+    NO_UNROLL for (int32_t head = 0; head < heads; head += together) {
+        NO_UNROLL for (int32_t done = 0; done < count; done += 32) {
             step own = {BOTH_HIDDEN, 0, 0, 0};
-            if (done + lane_index() < tile->blocks.end - tile->blocks.begin)
-                own = find_step(&p->tiled, tile, done + lane_index());
+            if (done + lane_index() < count) own = find_step(&p->tiled, tile, done + lane_index());
             uint32_t visits = ballot((own.flags & BOTH_HIDDEN) != BOTH_HIDDEN);
             NO_UNROLL for (; visits; visits &= visits - 1) {
                 int32_t lane = count_bits(~visits & (visits - 1));
                 NO_UNROLL for (int32_t i = 0; i < together; i++) {
                     step s = {(uint32_t)shuffle((int32_t)own.flags, lane), shuffle(own.first, lane),
-                              tile->head + head + i, shuffle(own.rank, lane)};
+                              shuffle(own.head, lane) + head + i, shuffle(own.rank, lane)};
                     add_step(p, board, at, s);
                 }
             }

@@ -10,8 +10,8 @@ enum {
     CONSUMER_WARPS = 4 * GROUPS,
     PRODUCER_REGISTERS = GROUPS <= 2 ? 40 : 32,
     CONSUMER_REGISTERS = V_WIDENS || V_RESIDENT == 2 ? 216
-                         : GROUPS == 2 ? 232
-                                       : 160,
+                         : GROUPS == 2               ? 232
+                                                     : 160,
     TURN_BARRIER = 1 /* and one more for each further group */
 };
 

@@ -12,7 +12,7 @@ typedef struct {
     block_set blocks;
     sloped_band band;
     int32_t ends_tile;
-    uint32_t sum_moves; /* to be made before its first block; see tile/long_sums.h */
+    uint32_t sum_moves;                /* to be made before its first block; see tile/long_sums.h */
     int32_t listed[V_LISTED ? 32 : 1]; /* the block at each place of `blocks` */
 } job;
 

@@ -25,12 +25,12 @@ INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel
     advance(q);
 }
 
-INLINE void publish(const fv_tiled *t, job_board *board, ring *jobs, const fv_tile *tile,
-                    block_set blocks, bool ends_tile, uint32_t sum_moves) {
+INLINE void publish(const fv_tiled *t, job_board *board, ring *jobs, const fv_tile *tile, block_set blocks,
+                    bool ends_tile, uint32_t sum_moves) {
     await_empty(jobs);
     if (V_LISTED && tile) {
         board->jobs[ring_stage(jobs)].listed[lane_index()] =
-            block_at(t, tile, list_of_tile(&t->problem, tile), blocks.first + lane_index());
+            block_of_place(t, tile, list_of_tile(&t->problem, tile), blocks.first + lane_index());
         sync_warp();
     }
     if (elect_one()) {

@@ -20,6 +20,7 @@ typedef struct __attribute__((aligned(16))) {
     patch at;
     bias_tile tile;
     visit_kind kind;
+    float times;    /* that block lists name it; 1 without them */
     bool ends_tile; /* the only reason to list one that is hidden */
 } visit;
 
@@ -100,7 +101,10 @@ INLINE void find_visit(const fv_backward_tiled *t, int32_t item, int64_t turn, v
     v->queries = s.q.length - at.query;
     v->block = slot * a->heads + at.head;
     v->at = at;
-    v->kind = classify_block(t, &at, kv_head);
+    v->times = follows_lists(a)
+                   ? (float)times_listed(&a->lists, find_list(a, at.index, s, at.query, at.head), at.key)
+                   : 1;
+    if (v->times > 0) v->kind = classify_block(t, &at, kv_head);
 }
 
 /* The thread blocks take turns among the items. This many visits of one are looked at. */

@@ -9,8 +9,9 @@
 typedef struct __attribute__((aligned(16))) {
     int32_t query, head;
     int32_t block;      /* among fv_backward_tiled.blocks */
-    uint32_t turn : 30; /* how many tiles add to its dQ before this one */
+    uint32_t turn : 28; /* how many tiles add to its dQ before this one */
     uint32_t is_last : 1, is_edge : 1;
+    uint32_t halves : HALF_BITS; /* of the tile, that block lists leave to it */
 } step;
 
 /* Up to 32 steps of a tile, which one warp works out for all. */

@@ -1,14 +1,20 @@
 /* Runs ahead of the backward pass's matrix kernels: writes each fv_query_block, and resets the claims. A
  * thread block takes one, and a quad of lanes one query. The blocks that are needed first come last, so that
- * their rows of d_out are still in L2. */
+ * their rows of d_out are still in L2.
+ *
+ * With block lists, the first thread blocks make the inversions. That is a long chain of short steps, which
+ * the others' work hides. */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/ops/vec8.h"
+#include "cuda/kernels/support/backward/invert.h"
 #include "cuda/kernels/support/backward/slots.h"
 #include "cuda/tile/backward/gradients.h"
 #include "cuda/tile/backward/visits.h"
 
 static_assert(V_THREADS == 4 * QUERY_BLOCK && V_THREADS == 32 * PREPARE_WARPS, "a quad for each query");
+static_assert(V_THREADS == 32 * ROW_RANGES, "a warp for each range of an inversion's rows");
+static_assert(!V_LISTED || sizeof(inversion_memory) <= V_SHARED_KB * 1024, "the row's shared memory");
 
 /* A lane's share of d_out . out, with `burst` vec8s of each in flight. The types are as in vec8.h. */
 INLINE float dot_rows(const fv_backward *b, int out_type, int d_out_type, int burst, int32_t entry,
@@ -81,12 +87,26 @@ INLINE void prepare_block(const fv_backward_tiled *t, fv_query_block *block, slo
     }
 }
 
+/* Whether any tile of keys takes a step with the block. */
+INLINE bool is_visited(const fv_backward_tiled *t, slot_owner owner, int32_t head) {
+    const fv_attention *a = &t->problem.forward;
+    if (!V_LISTED) {
+        block_sight sight = find_sight(t, owner.sequence, owner.index, head / a->group, owner.query);
+        return count_visits(sight, t->surveys.keys, 0, MAX_EXTENT);
+    }
+    fv_list list = find_list(a, owner.index, owner.sequence, owner.query, head);
+    fv_interval band = band_of_list(a, owner.sequence, owner.query);
+    NO_UNROLL for (int32_t done = 0; done < list.count; done += 32) {
+        fv_interval keys =
+            named_keys(&a->lists, list.entries[min_i32(done + lane_index(), list.count - 1)], band);
+        if (any_lane(keys.begin < keys.end)) return true;
+    }
+    return false;
+}
+
 /* Tiles of keys that also give dQ write only the blocks that they visit. */
 INLINE void clear_if_unvisited(const fv_backward_tiled *t, slot_owner owner, int32_t head) {
-    if (!t->dq_sums || owner.query >= owner.sequence.q.length) return;
-    block_sight sight =
-        find_sight(t, owner.sequence, owner.index, head / t->problem.forward.group, owner.query);
-    if (count_visits(sight, t->surveys.keys, 0, MAX_EXTENT)) return;
+    if (!t->dq_sums || owner.query >= owner.sequence.q.length || is_visited(t, owner, head)) return;
     gradient_rows rows = {owner.sequence.q, owner.query, head, 0, 0};
     clear_gradient(&t->dq, rows, QUERY_BLOCK, thread_index(), V_THREADS);
 }
@@ -95,7 +115,12 @@ KERNEL(fv_backward_tiled, t) {
     follow_earlier_kernels();
     const fv_attention *a = &t->problem.forward;
     if (block_index() == 0 && thread_index() < WALKS) t->claims[thread_index()] = 0;
-    NO_UNROLL for (int32_t i = t->slots * a->heads - 1 - block_index(); i >= 0; i -= block_count()) {
+    int32_t blocks = t->slots * a->heads, inversions = V_LISTED ? a->batch * t->inversions.heads : 0;
+    NO_UNROLL for (int32_t i = blocks + inversions - 1 - block_index(); i >= 0; i -= block_count()) {
+        if (V_LISTED && i >= blocks) {
+            invert_lists(t, i - blocks, (inversion_memory *)shared_memory());
+            continue;
+        }
         slot_owner owner = find_slot_owner(a, i / a->heads);
         prepare_block(t, &t->blocks[i], owner, i % a->heads);
         clear_if_unvisited(t, owner, i % a->heads);
