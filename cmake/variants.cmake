@@ -44,8 +44,8 @@ function(fovea_read_variants table)
         list(APPEND all ${name})
         list(APPEND sources ${source})
         if(FOVEA_KERNELS STREQUAL "sample")
-            # The first row of each kind: these decide which instructions a kernel uses.
-            list(FILTER definitions INCLUDE REGEX "^V_(MIN_ARCH|MAX_ARCH|K_TYPE)=")
+            # The first row of each kind: these decide which instructions a kernel uses, or which support it gives.
+            list(FILTER definitions INCLUDE REGEX "^V_(MIN_ARCH|MAX_ARCH|K_TYPE)=|^V_FEATURES=FEATURE_")
             string(JOIN , kind ${source} ${definitions})
             string(REPLACE FOVEA_BF16 FOVEA_F16 kind ${kind})
             if(NOT kind IN_LIST kinds)

@@ -29,6 +29,7 @@ static void bind_workspace(fv_attention_plan *plan, void *workspace) {
     fv_tiled *t = &plan->tiled;
     t->claims = within(workspace, plan->workspace.claims);
     t->schedule = within(workspace, plan->workspace.schedule);
+    t->item_order = within(workspace, plan->workspace.item_order);
     t->mask_summary.data = within(workspace, plan->workspace.mask_summary);
     t->partial_statistics = within(workspace, plan->workspace.partial_statistics);
     t->partial_out = within(workspace, plan->workspace.partial_out);
@@ -81,6 +82,7 @@ static fovea_status launch_tiled(fv_stream *stream, fv_attention_plan *plan, voi
 
     TRY(fv_launch(stream, KERNEL_summarize, plan->grids.summarize, &plan->tiled));
     TRY(fv_launch(stream, KERNEL_schedule, plan->grids.schedule, &plan->tiled));
+    TRY(fv_launch(stream, KERNEL_order_items, plan->grids.order_items, &plan->tiled));
     TRY(fv_launch(stream, plan->kernel, plan->grids.attention, &params));
     return fv_launch(stream, KERNEL_combine, plan->grids.combine, &plan->tiled);
 }

@@ -178,11 +178,11 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
     bool uniform = lengths_are_known(a);
     bool tiles_read_memory = !uniform || !hides_keys_only_by(a, BAND_FEATURES);
     bool decodes = fv_typical_sequence(a).q.length <= t->tiling.queries;
-    t->distribution =
-        (fv_distribution){.workers = choice->workers,
-                          .sorted_items = hides_keys_only_by(a, 0) ? 0 : SORTED_WAVES * choice->workers,
-                          .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
-                          .l2_prefetch = decodes && visits_whole_band(a) && !is_transposed(&a->v)};
+    t->distribution = (fv_distribution){
+        .workers = choice->workers,
+        .sorted_items = hides_keys_only_by(a, FEATURE_BLOCK_LISTS) ? 0 : SORTED_WAVES * choice->workers,
+        .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
+        .l2_prefetch = decodes && visits_whole_band(a) && !is_transposed(&a->v)};
     /* Warps need stream-K even for known lengths, as it gives neighbours the same keys. */
     int32_t block_workers = fv_block_workers(&fv_variants[choice->kernel]);
     if ((!uniform || block_workers > 1) && allows_stream_k(t) && suits_stream_k(t))
@@ -199,6 +199,8 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
                        (long long)t->partial_rows);
 
     grids->schedule = t->distribution.kind == CLAIMED;
+    /* Lists without counts are taken to be equally long. */
+    grids->order_items = grids->schedule && a->features & FEATURE_BLOCK_LISTS && a->lists.counts;
     int64_t rows = uniform ? t->uniform.end_row : query_tokens(a) * a->heads;
     if (t->distribution.kind != STREAM_K && (t->partial_rows || has_padding_to_clear(a)))
         grids->combine = fv_striding_grid(gpu, KERNEL_combine, rows);

@@ -7,7 +7,7 @@
 
 /* Thread blocks of each kernel, in the order of launch; 0 leaves a kernel out. */
 typedef struct {
-    int64_t summarize, schedule, attention, combine;
+    int64_t summarize, schedule, order_items, attention, combine;
 } fv_grids;
 
 /* Whether the host knows every sequence's lengths, and where it lies. */

@@ -27,16 +27,20 @@ static void plan_workspace(const fv_choice *choice, fv_attention_plan *plan) {
     fv_tiled *t = &plan->tiled;
     const fv_attention *a = &t->problem;
     int64_t schedule_bytes = lengths_are_known(a) ? 0 : a->batch * (int64_t)sizeof(fv_sequence_work);
+    int64_t order_bytes =
+        a->features & FEATURE_BLOCK_LISTS ? ORDERED_ITEMS * (int64_t)sizeof *t->item_order : 0;
     fv_workspace *used = &plan->workspace, bound = *used;
     fv_view finest;
     reserve(&bound.bytes, schedule_bytes);
     reserve(&bound.bytes, sizeof *t->claims);
+    reserve(&bound.bytes, order_bytes);
     reserve_results(&bound, t, lay_out_summary(a, choice->fewest_keys, &finest),
                     fv_most_partial_rows(t, choice));
     plan->workspace_bound = bound.bytes;
 
     used->schedule = reserve(&used->bytes, plan->grids.schedule ? schedule_bytes : 0);
     used->claims = reserve(&used->bytes, plan->grids.schedule ? sizeof *t->claims : 0);
+    used->item_order = reserve(&used->bytes, plan->grids.order_items ? order_bytes : 0);
     reserve_results(used, t, lay_out_summary(a, t->tiling.keys, &t->mask_summary), t->partial_rows);
 }
 

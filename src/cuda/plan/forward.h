@@ -9,7 +9,7 @@
 
 /* Offsets into the workspace; UNUSED for what the call does without. */
 typedef struct {
-    int64_t claims, schedule, arrivals, mask_summary, partial_statistics, partial_out;
+    int64_t claims, schedule, item_order, arrivals, mask_summary, partial_statistics, partial_out;
     int64_t operands[OPERAND_COUNT], ordered_values;
     int64_t operand_bytes, bytes; /* of the copies, which come first, and of everything */
 } fv_workspace;

@@ -105,7 +105,16 @@ typedef struct {
     /* For each row of the mask and each 32 blocks of keys, two words: the blocks in which any key is
      * true, and those in which all are. Absent when the blocks are not worth classifying. */
     fv_view mask_summary;
+
+    int32_t *item_order; /* of the last ORDERED_ITEMS, or null; see kernels/support/order_items.c */
 } fv_tiled;
+
+/* An item that is claimed before these has a hundred waves of others in which to finish. */
+enum { ORDERED_ITEMS = 1 << 14 };
+
+INLINE int32_t first_ordered_item(const fv_tiled *t) {
+    return max_i32(t->claims->items - ORDERED_ITEMS, 0);
+}
 
 typedef struct {
     fv_map boxes; /* tiling.box_keys rows at a time */

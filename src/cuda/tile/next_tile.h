@@ -41,6 +41,10 @@ INLINE int32_t claim_item(const fv_tiled *t) {
     return shuffle(item, 0);
 }
 
+INLINE bool has_item_order(const fv_tiled *t) {
+    return follows_lists(&t->problem) && t->item_order;
+}
+
 INLINE void start_cursor(const fv_tiled *t, cursor *c, bool speculative) {
     if (t->distribution.kind == STREAM_K) {
         work_line line = measure_line(t);
@@ -49,7 +53,9 @@ INLINE void start_cursor(const fv_tiled *t, cursor *c, bool speculative) {
         c->end = range.end;
         c->lane_end = line.lane_end;
     } else {
-        c->at = speculative && t->schedule ? STAND_IN : worker_index() << (t->distribution.kind == PAIRED);
+        c->at = speculative && (t->schedule || has_item_order(t))
+                    ? STAND_IN
+                    : worker_index() << (t->distribution.kind == PAIRED);
     }
 }
 
@@ -98,6 +104,9 @@ INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
 }
 
 INLINE bool find_listed_item(const fv_tiled *t, int32_t number, fv_item *item) {
+    if (has_item_order(t) && number != STAND_IN && number >= first_ordered_item(t) &&
+        number < t->claims->items)
+        number = t->item_order[number - first_ordered_item(t)];
     fv_sequence_work work = number == STAND_IN ? t->uniform : find_sequence_work(t, number, false);
     if (number >= work.end_item) return false;
     *item = find_item(t, &work, t->schedule ? 1 : t->problem.batch, max_i32(number, 0));

@@ -25,6 +25,7 @@ void all_cases(void) {
     refusal_cases();
     plan_cases();
     stream_k_cases();
+    block_list_cases();
     abi_cases();
     fuzz_cases();
 }

@@ -25,6 +25,7 @@ void bound_cases(void);
 void refusal_cases(void);
 void plan_cases(void);
 void stream_k_cases(void);
+void block_list_cases(void);
 void abi_cases(void);
 void fuzz_cases(void);
 void reference_cases(void);
