@@ -156,6 +156,7 @@ static void check_features(void) {
     for (int bit = 0; bit < 32; bit++) {
         fv_attention problem = basic;
         problem.features = 1u << bit;
+        problem.lists = (fv_lists){.width = 4, .query_block = 128, .key_block = 128, .heads_per_list = 1};
         if (problem.features == FEATURE_D_BIAS) continue; /* no forward problem has it */
         bool listed = false;
         for (int kernel = 0; kernel < KERNEL_COUNT; kernel++)

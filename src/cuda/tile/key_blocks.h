@@ -113,10 +113,12 @@ INLINE block_set find_blocks(const fv_tiled *t, const fv_tile *tile, int32_t bel
     return set;
 }
 
+enum { NO_PLACE = -32 }; /* before any list */
+
 /* A tile that sees nothing visits block_beyond, so that it needs no code of its own. */
 INLINE block_set first_blocks(const fv_tiled *t, const fv_tile *tile) {
     block_set set = find_blocks(t, tile, INT32_MAX);
-    int32_t place = follows_lists(&t->problem) ? -32 : block_beyond(tile->sequence, block_keys(t));
+    int32_t place = follows_lists(&t->problem) ? NO_PLACE : block_beyond(tile->sequence, block_keys(t));
     block_set nothing = {place & ~31, 1u << place % 32, ~0u, 0};
     return set.visit ? set : nothing;
 }

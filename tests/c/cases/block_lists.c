@@ -60,6 +60,12 @@ static void forward_cases(void) {
     endless.repeated_share = 90; /* so that sums are set aside */
     at_each_size("long-sum", (problem){.queries = {3}, .keys = {700}, .splits = 1, .lists = endless}, false);
 
+    list_options nothing = blocks_of(64, 2, ALL_HEADS);
+    nothing.bad_share = 100;
+    const operand scaled = {FOVEA_E4M3, .scale = HEAD_SCALE};
+    CASE ("block-lists/dead-scales")
+        CHECK_PROBLEM(.queries = {70}, .keys = {200}, .k = scaled, .v = scaled, .lists = nothing);
+
     CASE ("block-lists/uneven-counts/full") uneven_counts(by_size(24, 24, 10000), FULL);
     CASE ("block-lists/uneven-counts/packed") uneven_counts(by_size(350, 24, 6000), PACKED);
 }

@@ -62,7 +62,9 @@ INLINE void post_job(const fv_tiled *t, cursor *work, job *next) {
     next->tile = tile;
     next->blocks = blocks;
     next->live = band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
-    if (follows_lists(a)) next->list = list_of_tile(a, &tile);
+    if (!follows_lists(a)) return;
+    next->list = list_of_tile(a, &tile);
+    if (blocks.first == NO_PLACE) next->live.end = 0; /* the sequence's scales may be dead too */
 }
 
 INLINE void begin_rows(warp_state *w) {
