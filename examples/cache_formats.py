@@ -28,21 +28,18 @@ def new_cache(side: str, name: str, like: torch.Tensor) -> tuple[torch.Tensor, d
     return like.new_empty(*rows, fovea.row_bytes(name, dim), dtype=torch.uint8), options
 
 
-def smooth(q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Subtracts the mean of the first keys, and rotates the channels. Neither changes a softmax's weights."""
-    step = q.new_tensor([[1, 1], [1, -1]]) / 2**0.5
-    hadamard = functools.reduce(torch.kron, [step] * (q.shape[-1].bit_length() - 1))
-    return q @ hadamard, (k - k[:, :MEAN_KEYS].mean(1, keepdim=True)) @ hadamard
-
-
 def attend(names: Sequence[str], smoothed: bool, module: Any, *inputs: Any, scaling: float, **_: Any) -> Any:
     q, k, v = (tensor.transpose(1, 2) for tensor in inputs[:3])
-    if smoothed:
-        q, k = smooth(q, k)
     (k_cache, k_options), (v_cache, v_options) = new_cache("k", names[0], k), new_cache("v", names[1], v)
     options = k_options | v_options
-    fovea.append(k, v, k_cache, v_cache, lengths=k.new_zeros(len(k), dtype=torch.int32), **options)
-    return fovea.attention(q, k_cache, v_cache, causal=True, scale=scaling, **options), None
+    smoothing: dict[str, Any] = {"k_mean": k[:, :MEAN_KEYS].mean(1), "hadamard": True, "q": q}
+    lengths = k.new_zeros(len(k), dtype=torch.int32)
+    rotated = fovea.append(
+        k, v, k_cache, v_cache, lengths=lengths, **options, **smoothing if smoothed else {}
+    )
+    return fovea.attention(
+        rotated if smoothed else q, k_cache, v_cache, causal=True, scale=scaling, **options
+    ), None
 
 
 def main() -> None:

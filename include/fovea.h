@@ -227,7 +227,8 @@ enum fovea_flags {
     FOVEA_ROTARY_INTERLEAVED = 1 << 10, /* rotate channels (2c, 2c + 1), not (c, c + pairs) */
     FOVEA_ROTARY_FIXED_QUERY = 1 << 11, /* every query takes the position of the first new token */
 
-    /* Quantize: rotate Q's and K's channels alike, which keeps q . k and spreads a large channel over all. */
+    /* Quantize and append: rotate Q's and K's channels alike, which keeps q . k and spreads a large channel
+     * over all. Channels are mixed in groups of the largest power of two, up to 256, that divides dim. */
     FOVEA_HADAMARD = 1 << 12,
 
     /* Attention: make e4m3 weights with an exponential, never with its faster piecewise linear stand-in. */
@@ -285,6 +286,13 @@ typedef struct fovea_append_args {
      * it is the value of that magnitude over -8. An e8m0 entry has no sign, and is rounded up. A group that
      * holds NaN or an infinity gets NaN. */
     fovea_tensor k_row_scales, v_row_scales;
+
+    /* Smoothing, which keeps a narrow cache accurate. After the rotary embedding `k_mean` is subtracted from
+     * `k`, and then FOVEA_HADAMARD rotates `k` and `q`. Each is optional, and needs `v`, and tokens of 16 or
+     * 32 bits. All keys of a sequence must get the same. The mean lowers all scores of a row by
+     * scale * (q . mean), which changes lse, row_max and the effect of a sink or a softcap, and nothing else.
+     */
+    fovea_tensor k_mean; /* f32, f16 or bf16 [sequences, 1, kv_heads, dim]; any axis may be broadcast */
 } fovea_append_args;
 
 #define FOVEA_APPEND_ARGS(...) FOVEA_ARGS(fovea_append_args, __VA_ARGS__)
@@ -522,7 +530,7 @@ typedef struct fovea_quantize_args {
      * without, values are divided by scale.value. Rows outside every sequence are left as they are.
      *
      * With FOVEA_HADAMARD, the dim of q_out and k_out is a multiple of 16, to which rows are padded with
-     * zeros. Channels are mixed in groups of the largest power of two, up to 256, that divides it. */
+     * zeros. */
     fovea_tensor q_out, k_out, v_out;
 
     int64_t batch;                   /* the number of sequences; needed only when a tensor is packed */

@@ -31,6 +31,8 @@ def append(
     sin: Array | None = None,
     interleaved: bool = False,
     positions: Array | None = None,
+    k_mean: Array | None = None,
+    hadamard: bool = False,
     q: Array | None = None,
     q_out: Array | None = None,
     q_offsets: Array | None = None,
@@ -64,6 +66,9 @@ def append(
         sin: Likewise.
         interleaved: Rotates channels (2c, 2c + 1), not (c, c + pairs).
         positions: int32 [batch]: the position of each sequence's first new token; by default `lengths`.
+        k_mean: [kv_heads, dim] or [batch, kv_heads, dim]: subtracted from k after the rotary embedding.
+        hadamard: Then mixes the channels of k and q alike, which keeps every score. Both make 4-bit keys
+            more accurate. All keys of a sequence must get the same.
         q: Queries to rotate too.
         q_out: Where to write them, which may be `q`; by default a new array.
         q_offsets: int32 [batch + 1], for packed queries.
@@ -104,6 +109,8 @@ def append(
             "sin": sin,
             "interleaved": interleaved,
             "positions": positions,
+            "k_mean": k_mean,
+            "hadamard": hadamard,
             "q": q,
             "q_out": q_out,
             "q_offsets": q_offsets,

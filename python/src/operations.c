@@ -40,7 +40,9 @@ void fv_take_append(fv_call *call, fovea_append_args *a) {
     a->q_seqs.offsets = take_per_sequence(call, "q_offsets", batch + 1);
     a->q = fv_take_tensor(call, "q", axes_of(loose || a->q_seqs.offsets, "bthc"), READ);
     a->q_out = fv_take_tensor(call, "q_out", axes_of(loose || a->q_seqs.offsets, "bthc"), WRITE);
+    a->k_mean = fv_take_tensor(call, "k_mean", "b|hc", READ);
 
+    a->flags |= fv_take_flag(call, "hadamard", FOVEA_HADAMARD);
     a->flags |= fv_take_flag(call, "interleaved", FOVEA_ROTARY_INTERLEAVED);
     a->flags |= fv_take_flag(call, "fixed_query", FOVEA_ROTARY_FIXED_QUERY);
     a->flags |= fv_take_flag(call, "check", FOVEA_CHECK);

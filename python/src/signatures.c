@@ -48,6 +48,8 @@ static const row append[] = {
     {"bool", "interleaved fixed_query check"},
     {"state", "k_row_scales v_row_scales"},
     {"name", "k_format v_format"},
+    {"input", "k_mean"},
+    {"bool", "hadamard"},
     {NULL, NULL},
 };
 

@@ -107,9 +107,16 @@ typedef struct {
     fv_result parts[CACHES];
 } fv_join;
 
+/* See rules/hadamard.h. All zero without a rotation. */
+typedef struct {
+    int32_t channels; /* that are mixed with each other: a power of two */
+    float gain;       /* the reciprocal of its square root */
+} fv_hadamard;
+
 typedef struct {
     fv_view k, v, k_cache, v_cache, cos, sin, q, q_out;
-    fv_view k_row_scales, v_row_scales;
+    fv_view k_row_scales, v_row_scales, k_mean;
+    fv_hadamard hadamard;
     fv_scale k_scale, v_scale; /* of the caches */
     fv_sequences new_seqs, cache_seqs, q_seqs;
     const int64_t *destinations;
@@ -136,8 +143,7 @@ typedef struct {
     fv_view in, out;
     fv_scale scale; /* of `out` */
     fv_sequences seqs;
-    int32_t rotated_channels; /* that are mixed with each other: a power of two, or 0 without a rotation */
-    float rotation_gain;      /* the reciprocal of its square root */
+    fv_hadamard hadamard;
 } fv_quantized;
 
 typedef struct {

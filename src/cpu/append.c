@@ -11,13 +11,33 @@ typedef struct {
 
 static void run_coding_move(const fv_append *a, const fv_move *move) {
     fv_group_part part = {.members = 1};
-    for (part.head = 0; part.head < move->from->shape[HEAD]; part.head++)
+    for (part.head = move->heads.begin; part.head < move->heads.end; part.head++)
         for (part.group = 0; part.group < count_groups(move->row_scales); part.group++)
             write_part(a, move, part, measure_part(a, move, part));
 }
 
+static void run_smoothing_move(const fv_append *a, const fv_move *move) {
+    float values[MAX_DIM];
+    int32_t dim = move->from->shape[CHANNEL];
+    fv_move staged = *move;
+    staged.staged = values;
+    for (int32_t h = 0; h < move->from->shape[HEAD]; h++) {
+        for (int32_t c = 0; c < dim; c++) values[c] = value_to_stage(a, move, h, c);
+        mix_channels(&a->hadamard, dim, values);
+        staged.heads = (fv_interval){h, h + 1};
+        if (move->row_scales)
+            run_coding_move(a, &staged);
+        else
+            for (int32_t c = 0; c < dim; c++) write_staged(a, &staged, h, c);
+    }
+}
+
 static void run_move(const fv_append *a, const fv_move *move) {
     if (!move->to) return;
+    if (is_smoothed(move)) {
+        run_smoothing_move(a, move);
+        return;
+    }
     if (move->row_scales) {
         run_coding_move(a, move);
         return;

@@ -67,10 +67,8 @@ static void dot_with_mean(const pass *p, fv_owner owner, int32_t head) {
 static_assert(SLICE_CHANNELS % MOST_ROTATED_CHANNELS == 0, "a slice holds all that a rotation mixes");
 
 static void rotate(const fv_quantized *t, int32_t count, float *values) {
-    for (int32_t c = 0; c < count; c++) values[c] *= channel_gain(t, c);
-    for (int32_t step = 1; step < t->rotated_channels; step *= 2)
-        for (int32_t first = 0; first < count; first += 2 * step)
-            for (int32_t c = first; c < first + step; c++) butterfly(&values[c], &values[c + step]);
+    for (int32_t c = 0; c < count; c++) values[c] *= channel_gain(&t->hadamard, c);
+    mix_channels(&t->hadamard, count, values);
 }
 
 /* The values to quantize, for a slice of the output: for keys, less their mean; and rotated. */
@@ -84,7 +82,7 @@ static void load_values(const pass *p, fv_owner owner, int32_t head, fv_slice sl
         for (int32_t c = 0; c < given.count; c++) values[c] -= means[c];
     }
     for (int32_t c = given.count; c < slice.count; c++) values[c] = 0;
-    if (p->tensor->rotated_channels) rotate(p->tensor, slice.count, values);
+    if (p->tensor->hadamard.channels) rotate(p->tensor, slice.count, values);
 }
 
 static void measure(const pass *p, fv_owner owner, int32_t head) {

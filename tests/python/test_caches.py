@@ -116,6 +116,23 @@ def test_two_formats_under_the_compiler(device):
     check_step(device, ("q8_0", "nvfp4"), torch.compile(step, fullgraph=True, backend="aot_eager"))
 
 
+def test_smoothing_keeps_4_bit_keys_accurate(device):
+    q, k, v = torch.randn(3, 2, TOKENS, HEADS, DIM, device=device)
+    mean = 5 * torch.randn(HEADS, DIM, device=device)
+    k[..., 3] *= 20
+    q[..., 3] /= 20
+    k += mean
+    expected, lengths = fovea.attention(q, k, v).cpu(), k.new_zeros(2, dtype=torch.int32)
+    keys, values = k.new_empty(2, TOKENS, HEADS, fovea.row_bytes("q4_0", DIM), dtype=torch.uint8), v.clone()
+
+    def error_with(**smoothing):
+        rotated = fovea.append(k, v, keys, values, lengths=lengths, k_format="q4_0", **smoothing)
+        out = fovea.attention(q if rotated is None else rotated, keys, values, k_format="q4_0")
+        return error(out, expected)
+
+    assert error_with() > 1.2 * error_with(k_mean=mean) > 1.5 * error_with(k_mean=mean, hadamard=True, q=q)
+
+
 def test_flash_mla_records(device):
     rope, latent = torch.randn(1, 40, 1, 64).bfloat16(), torch.randn(1, 40, 1, 512).bfloat16()
     q, q_v = torch.randn(1, 1, 4, 64).bfloat16(), torch.randn(1, 1, 4, 512).bfloat16()

@@ -4,9 +4,10 @@
 #define FOVEA_CORE_RULES_APPEND_H
 
 #include "core/rules/cache.h"
+#include "core/rules/hadamard.h"
 #include "core/rules/owner.h"
 
-/* All heads of one token, on their way from one tensor to another. */
+/* Heads of one token, on their way from one tensor to another. */
 typedef struct {
     const fv_view *from, *to;  /* `to` is null when there is nothing to move */
     int64_t source, target;    /* offsets of head 0 */
@@ -15,6 +16,10 @@ typedef struct {
     int32_t pairs, position;   /* rotated pairs of channels, and their row in cos and sin */
     const fv_view *row_scales; /* null unless `to` is_coded */
     int64_t scales_target;     /* the offset of head 0 in them */
+    fv_interval heads;
+    const fv_view *mean; /* is subtracted; may be null */
+    bool mixes;          /* FOVEA_HADAMARD applies */
+    const float *staged; /* null, or what `heads` hold after their smoothing */
 } fv_move;
 
 typedef struct {
@@ -77,14 +82,18 @@ INLINE void plan_token(const fv_append *a, int64_t row, fv_move *k, fv_move *v) 
                    .target = head_offset(&a->k_cache, to.k, 0),
                    .scale = &a->k_scale,
                    .sequence = owner.sequence,
-                   .token = to.token};
+                   .token = to.token,
+                   .heads = {0, a->k.shape[HEAD]},
+                   .mean = a->k_mean.dtype ? &a->k_mean : NULL,
+                   .mixes = a->hadamard.channels != 0};
     fv_move value = {.from = &a->v,
                      .to = to.token >= 0 && a->v.dtype ? &a->v_cache : NULL,
                      .source = head_offset(&a->v, owner.place, 0),
                      .target = head_offset(&a->v_cache, to.v, 0),
                      .scale = &a->v_scale,
                      .sequence = owner.sequence,
-                     .token = to.token};
+                     .token = to.token,
+                     .heads = key.heads};
     add_rotation(a, owner.token, &key);
     add_coding(&a->k_row_scales, to.k, &key);
     add_coding(&a->v_row_scales, to.v, &value);
@@ -98,7 +107,9 @@ INLINE fv_move plan_query(const fv_append *a, int64_t row) {
                     .to = owner.token >= 0 ? &a->q_out : NULL,
                     .source = head_offset(&a->q, owner.place, 0),
                     .target = head_offset(&a->q_out, owner.place, 0),
-                    .sequence = owner.sequence};
+                    .sequence = owner.sequence,
+                    .heads = {0, a->q.shape[HEAD]},
+                    .mixes = a->hadamard.channels != 0};
     add_rotation(a, a->flags & FOVEA_ROTARY_FIXED_QUERY ? 0 : owner.token, &move);
     return move;
 }
@@ -108,13 +119,15 @@ typedef struct {
     int64_t source, target;
     float divisor;
     bool verbatim; /* channels that are not rotated keep their bits */
+    const float *staged;
 } fv_head_move;
 
 INLINE fv_head_move plan_head(const fv_move *move, int32_t head) {
     float divisor = move->scale ? scale_at(move->scale, move->sequence, move->token, head) : 1.0f;
     fv_head_move result = {move->source + head * move->from->stride[HEAD],
                            move->target + head * move->to->stride[HEAD], divisor,
-                           divisor == 1 && move->from->dtype == move->to->dtype};
+                           divisor == 1 && move->from->dtype == move->to->dtype, NULL};
+    if (move->staged) result.staged = move->staged + (head - move->heads.begin) * move->from->shape[CHANNEL];
     return result;
 }
 
@@ -150,10 +163,14 @@ INLINE void move_unit(const fv_append *a, const fv_move *move, fv_head_move head
     store_channel(to, head.target, channel, divide_by_scale(value, head.divisor));
 }
 
-/* ---- Into a cache that is_coded: a group of channels at a time, which is measured and then written ---- */
+/* ---- Smoothing: whole heads are staged as floats, mixed there, and then written ---- */
 
-/* A channel after its rotation, over the cache's fv_scale. */
-INLINE float moved_value(const fv_append *a, const fv_move *move, fv_head_move head, int32_t channel) {
+INLINE bool is_smoothed(const fv_move *move) {
+    return move->mean || move->mixes;
+}
+
+/* A channel after the rotary embedding. */
+INLINE float embedded_value(const fv_append *a, const fv_move *move, fv_head_move head, int32_t channel) {
     float value = load_channel(move->from, head.source, channel);
     if (channel < 2 * move->pairs) {
         bool interleaved = a->flags & FOVEA_ROTARY_INTERLEAVED;
@@ -165,8 +182,30 @@ INLINE float moved_value(const fv_append *a, const fv_move *move, fv_head_move h
         rotate_pair(&value, &other, load_channel(&a->cos, move->position * a->cos.stride[TOKEN], pair),
                     channel < partner ? sine : -sine);
     }
-    return divide_by_scale(value, head.divisor);
+    return value;
 }
+
+/* What is staged for a channel, before the butterflies. */
+INLINE float value_to_stage(const fv_append *a, const fv_move *move, int32_t head, int32_t channel) {
+    float value = embedded_value(a, move, plan_head(move, head), channel);
+    if (move->mean)
+        value -= load_channel(move->mean, row_offset(move->mean, move->sequence, 0, head), channel);
+    return move->mixes ? value * channel_gain(&a->hadamard, channel) : value;
+}
+
+/* A channel as it is to be stored, but for its row's scale. */
+INLINE float moved_value(const fv_append *a, const fv_move *move, fv_head_move head, int32_t channel) {
+    return divide_by_scale(move->staged ? head.staged[channel] : embedded_value(a, move, head, channel),
+                           head.divisor);
+}
+
+/* Into a tensor that is not coded. */
+INLINE void write_staged(const fv_append *a, const fv_move *move, int32_t head, int32_t channel) {
+    fv_head_move planned = plan_head(move, head);
+    store_channel(move->to, planned.target, channel, moved_value(a, move, planned, channel));
+}
+
+/* ---- Into a cache that is_coded: a group of channels at a time, which is measured and then written ---- */
 
 /* What one of `members` threads does of a group. */
 typedef struct {

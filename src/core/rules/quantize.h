@@ -1,27 +1,10 @@
-/* How values are rotated, and how a scale's entries come from the values that they cover: the one definition
- * for every back end. */
+/* How a scale's entries come from the values that they cover: the one definition for every back end. */
 #ifndef FOVEA_CORE_RULES_QUANTIZE_H
 #define FOVEA_CORE_RULES_QUANTIZE_H
 
 #include "core/problem.h"
 #include "core/rules/element.h"
-
-enum { MOST_ROTATED_CHANNELS = 256 };
-
-/* A rotation multiplies each channel by this, and then applies the butterflies of the Hadamard transform. The
- * signs are the Rudin-Shapiro sequence, whose transform is flat: a part that all channels have in common
- * stays spread over them. */
-INLINE float channel_gain(const fv_quantized *t, int32_t channel) {
-    uint32_t bits = (uint32_t)channel % MOST_ROTATED_CHANNELS, pairs = bits & bits >> 1;
-    bool odd = 0x6996 >> ((pairs ^ pairs >> 4) & 15) & 1; /* the constant has the parity of each nibble */
-    return odd ? -t->rotation_gain : t->rotation_gain;
-}
-
-INLINE void butterfly(float *low, float *high) {
-    float sum = *low + *high;
-    *high = *low - *high;
-    *low = sum;
-}
+#include "core/rules/hadamard.h"
 
 /* Orders magnitudes, with NaN above all. A NaN thus reaches the scale, where it shows even for i8, and
  * a maximum does not depend on the order in which it is taken. */

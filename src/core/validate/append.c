@@ -1,4 +1,5 @@
 /* The rules of fovea_append's arguments. */
+#include "core/rules/hadamard.h"
 #include "core/validate/arguments.h"
 #include "core/validate/validate.h"
 
@@ -19,6 +20,7 @@ static fovea_status read_tensors(const fovea_append_args *args, bool planning, f
         {"k", &args->k, &a->k, TYPES_NUMERIC, INPUT, NULL},
         {"v", &args->v, &a->v, TYPES_NUMERIC, OPTIONAL, NULL},
         {"q", &args->q, &a->q, TYPES_NUMERIC, OPTIONAL, &a->q_out},
+        {"k_mean", &args->k_mean, &a->k_mean, TYPES_WIDE, OPTIONAL, NULL},
         {"cos", &args->cos, &a->cos, TYPES_WIDE | TYPES_FP8, OPTIONAL, NULL},
         {"sin", &args->sin, &a->sin, TYPES_WIDE | TYPES_FP8, OPTIONAL, NULL}};
     TRY(fv_read_operands(operands, COUNT_OF(operands), planning));
@@ -86,9 +88,8 @@ static fovea_status read_conversion(pair_names names, const fovea_tensor *tokens
     return FOVEA_OK;
 }
 
-static fovea_status check_unscaled(const char *name, const fovea_scale *scale) {
-    REQUIRE(!scale->data && (scale->value == 0 || scale->value == 1), "%s is given; the tables take none",
-            name);
+static fovea_status check_unscaled(const char *name, const fovea_scale *scale, const char *reason) {
+    REQUIRE(!scale->data && (scale->value == 0 || scale->value == 1), "%s is given; %s", name, reason);
     return FOVEA_OK;
 }
 
@@ -96,7 +97,8 @@ static fovea_status read_rotary(const fovea_append_args *args, bool planning, fv
     if (!a->cos.dtype) {
         REQUIRE(!(args->flags & ROTARY_FLAGS), "flags has a FOVEA_ROTARY flag, but cos and sin are absent");
         REQUIRE(!args->positions, "positions is given, but cos and sin are absent");
-        REQUIRE(!a->q.dtype, "q is given only to be rotated, but cos and sin are absent");
+        REQUIRE(!a->q.dtype || args->flags & FOVEA_HADAMARD,
+                "q is given only to be rotated, but cos and sin are absent, and so is FOVEA_HADAMARD");
         return FOVEA_OK;
     }
     int32_t pairs = a->cos.shape[CHANNEL];
@@ -104,8 +106,8 @@ static fovea_status read_rotary(const fovea_append_args *args, bool planning, fv
         {1, a->cos.shape[TOKEN], 1, pairs}, "[1, positions, 1, pairs] in cos and sin", false};
     TRY(fv_check_shape("cos", &a->cos, table));
     TRY(fv_check_shape("sin", &a->sin, table));
-    TRY(check_unscaled("cos.scale", &args->cos.scale));
-    TRY(check_unscaled("sin.scale", &args->sin.scale));
+    TRY(check_unscaled("cos.scale", &args->cos.scale, "the tables take none"));
+    TRY(check_unscaled("sin.scale", &args->sin.scale, "the tables take none"));
     REQUIRE(2 * pairs <= a->k.shape[CHANNEL], "cos.shape[3] is %d; that many pairs exceed k's %d channels",
             pairs, a->k.shape[CHANNEL]);
     REQUIRE(!a->q.dtype || 2 * pairs <= a->q.shape[CHANNEL],
@@ -137,8 +139,29 @@ static fovea_status read_queries(const fovea_append_args *args, bool planning, f
     return fv_read_sequences(&args->q_seqs, queries, &a->q_seqs);
 }
 
+static fovea_status read_smoothing(const fovea_append_args *args, fv_append *a) {
+    bool mixes = args->flags & FOVEA_HADAMARD;
+    if (!mixes && !a->k_mean.dtype) return FOVEA_OK;
+    const char *option = mixes ? "FOVEA_HADAMARD" : "k_mean";
+    int32_t dim = a->k.shape[CHANNEL];
+    REQUIRE(a->v.dtype, "%s is given, but v is absent; it would change values that are a view of the keys",
+            option);
+    REQUIRE(has_type(&a->k, TYPES_WIDE) && (!a->q.dtype || has_type(&a->q, TYPES_WIDE)),
+            "%s is given, so k and q must have 16 or 32 bits", option);
+    REQUIRE(dim <= MAX_DIM, "k.shape[3] is %d; with %s it must be at most %d", dim, option, MAX_DIM);
+    if (mixes) {
+        TRY(fv_check_shape("q", &a->q, rows_of(&a->q, dim, "[batch, queries, heads, dim], with k's dim")));
+        a->hadamard = make_hadamard(dim);
+    }
+    if (!a->k_mean.dtype) return FOVEA_OK;
+    TRY(check_unscaled("k.scale", &args->k.scale, "tokens that lose a mean take none"));
+    TRY(check_unscaled("k_mean.scale", &args->k_mean.scale, "the mean takes none"));
+    fv_shape_rule mean = {{a->batch, 1, a->k.shape[HEAD], dim}, "[sequences, 1, kv_heads, dim]", true};
+    return fv_check_shape("k_mean", &a->k_mean, mean);
+}
+
 fovea_status fv_validate_append(const fovea_append_args *args, bool planning, fv_append *problem) {
-    TRY(fv_check_flags("fovea_append", args->flags, FOVEA_CHECK | ROTARY_FLAGS));
+    TRY(fv_check_flags("fovea_append", args->flags, FOVEA_CHECK | FOVEA_HADAMARD | ROTARY_FLAGS));
     TRY(fv_check_executor(&args->on, planning));
     *problem = (fv_append){.flags = args->flags & ROTARY_FLAGS};
     TRY(read_tensors(args, planning, problem));
@@ -152,5 +175,6 @@ fovea_status fv_validate_append(const fovea_append_args *args, bool planning, fv
     TRY(fv_check_row_scales("v_row_scales", &args->v_row_scales, &problem->v_row_scales, &problem->v_cache,
                             true));
     TRY(read_rotary(args, planning, problem));
-    return read_queries(args, planning, problem);
+    TRY(read_queries(args, planning, problem));
+    return read_smoothing(args, problem);
 }

@@ -33,8 +33,7 @@ static fovea_status read_rotation(const member *m) {
     REQUIRE(channels >= t->in.shape[CHANNEL] && channels % MULTIPLE == 0,
             "%s.shape[3] is %d; with FOVEA_HADAMARD it must be a multiple of %d, and at least %s's %d",
             m->out_name, channels, MULTIPLE, m->name, t->in.shape[CHANNEL]);
-    t->rotated_channels = 1 << __builtin_ctz((unsigned)channels | MOST_ROTATED_CHANNELS);
-    t->rotation_gain = (float)(1 / sqrt(t->rotated_channels));
+    t->hadamard = make_hadamard(channels);
     return FOVEA_OK;
 }
 

@@ -5,6 +5,7 @@
 #include "cuda/ops/looping.h"
 
 static fovea_status enqueue_append(fv_stream *stream, const fv_append *a) {
+    fv_kernel kernel = a->k_mean.dtype || a->hadamard.channels ? KERNEL_append_smoothed : KERNEL_append;
     bool tables = has_aligned_vec8s(&a->cos) && has_aligned_vec8s(&a->sin);
     fv_append_params p = {.problem = *a,
                           .token_rows = count_rows(&a->k),
@@ -17,12 +18,12 @@ static fovea_status enqueue_append(fv_stream *stream, const fv_append *a) {
     bool block_per_sequence =
         !a->new_seqs.offsets && !a->q_seqs.offsets && a->k.shape[TOKEN] <= 1 && a->q.shape[TOKEN] <= 1;
     if (!block_per_sequence) {
-        TRY(launch_blocks(stream, KERNEL_append, max_i64(p.token_rows, p.query_rows), &p));
+        TRY(launch_blocks(stream, kernel, max_i64(p.token_rows, p.query_rows), &p));
         if (!a->new_lengths) return FOVEA_OK;
         p.token_rows = p.query_rows = 0;
     }
     p.lengths = a->new_lengths ? a->batch : 0;
-    return launch_blocks(stream, KERNEL_append, a->batch, &p);
+    return launch_blocks(stream, kernel, a->batch, &p);
 }
 
 fovea_status fv_cuda_append(const fv_append *problem, const fovea_executor *on) {

@@ -105,6 +105,21 @@ static void chained(void) {
     expect_no_other_writes();
 }
 
+/* Some have more heads than a GPU stages at once. The queries are rotated in place, or not at all. */
+static void smoothed(void) {
+    problem p = draw_cache();
+    p.stored = 0;
+    if (one_in(4)) p.dim = p.dim_v = ONE_OF(96, 768), p.heads = p.kv_heads = 7, p.k.dtype = 0;
+    if (p.heads == 7)
+        p.queries = (side){1}, p.keys = (side){3, .form = PADDED}, p.k.scale = p.v.scale = NO_SCALE;
+    fovea_attention_args a = make_attention(&p);
+    fovea_append_args append = make_append(&a, ONE_OF(DENSE, GAPPED));
+    if (one_in(2)) draw_rotary(&append, &a, true);
+    add_smoothing(&append, p.batch);
+    if (append.flags & FOVEA_HADAMARD) append.q = append.q_out = a.q, append.q_seqs = a.q_seqs;
+    check_append(&append);
+}
+
 void append_cases(void) {
     for (int i = 0; i < by_size(30, 60, 60); i++)
         CASE ("append/cache/%03d", i) alone(false);
@@ -112,6 +127,8 @@ void append_cases(void) {
         CASE ("append/listed/%03d", i) alone(true);
     for (int i = 0; i < by_size(6, 16, 16); i++)
         CASE ("append/bytes/%03d", i) rotated_bytes();
+    for (int i = 0; i < by_size(12, 24, 40); i++)
+        CASE ("append/smoothed/%03d", i) smoothed();
     for (int i = 0; i < by_size(12, 30, 30); i++)
         CASE ("append/attend/%03d", i) chained();
 }

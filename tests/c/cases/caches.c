@@ -472,6 +472,7 @@ static void append_to(problem p, format k, format v, int pairs, uint32_t flags) 
     fovea_attention_args attention = make_attention(&p);
     fovea_append_args real = make_append(&attention, DENSE);
     real.flags = flags;
+    if (flags & FOVEA_HADAMARD) add_smoothing(&real, p.batch);
     if (pairs) add_rotary(&real, FOVEA_F32, 100, pairs);
     set_all(&real.k_cache, NAN);
     set_all(&real.v_cache, NAN);
@@ -530,6 +531,7 @@ static void append_cases_by_format(void) {
     for (int i = 0; i < FORMATS; i++) {
         format f = formats[i];
         CASE ("caches/append/%s/paged", f.name) append_to(paged, f, f, 48, 0);
+        CASE ("caches/append/%s/smoothed", f.name) append_to(paged, f, f, i % 2 * 64, FOVEA_HADAMARD);
         CASE ("caches/append/%s/mixed", f.name)
             append_to(dense, f, formats[(i + 1) % FORMATS], 20, FOVEA_ROTARY_INTERLEAVED);
         if (!f.scale_type) continue;

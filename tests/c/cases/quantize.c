@@ -17,21 +17,6 @@ typedef struct {
 
 static const fovea_tensor absent;
 
-/* Multiplies a row by its signs and by the Hadamard matrix, and pads it to `channels`. */
-static void rotate(double *values, int64_t given, int64_t channels) {
-    int64_t group = 256;
-    while (channels % group) group /= 2;
-    for (unsigned c = 0; c < given; c++)
-        values[c] *= (__builtin_parity(c % 256 & c % 256 >> 1) ? -1 : 1) / sqrt((double)group);
-    double rotated[MAX_CHANNELS] = {0};
-    for (int64_t to = 0; to < channels; to++) {
-        int64_t first = to - to % group;
-        for (int64_t c = first; c < first + group && c < given; c++)
-            rotated[to] += values[c] * (1 - 2 * __builtin_parity((unsigned)((c - first) & to)));
-    }
-    memcpy(values, rotated, (size_t)channels * sizeof(double));
-}
-
 /* Calls `visit` on each row of each sequence, less the mean, and rotated. */
 typedef void visitor(const member *m, int64_t sequence, int64_t token, place at, const double *values,
                      void *state);
@@ -45,7 +30,7 @@ static void visit_rows(const member *m, visitor *visit, void *state) {
                 get_row(m->in, at, values);
                 for (int64_t c = 0; m->mean->dtype && c < m->in->shape[3]; c++)
                     values[c] -= get(m->mean, (place){b, 0, h}, c);
-                if (m->rotated) rotate(values, m->in->shape[3], m->out->shape[3]);
+                if (m->rotated) rotate_channels(values, m->in->shape[3], m->out->shape[3]);
                 visit(m, b, i, at, values, state);
             }
         }

@@ -135,6 +135,9 @@ static void other_refusals(void) {
     REFUSED(append, "scaled-table", "cos.scale", a.cos.dtype = FOVEA_E4M3; a.cos.scale.value = 2);
     REFUSED(append, "narrower-q-out", "q_out.dtype is e4m3", a.q = a.k; a.q_out = a.v_cache;
             a.q_out.shape[1] = a.k.shape[1]; a.q_out.dtype = FOVEA_E4M3; a.v = a.v_cache = (fovea_tensor){0});
+    REFUSED(append, "smoothed-latent", "v is absent", a.flags = FOVEA_HADAMARD;
+            a.v = a.v_cache = (fovea_tensor){0});
+    REFUSED(append, "mean-of-each-token", "k_mean.shape[1]", a.k_mean = a.v);
     REFUSED(append, "causal", "FOVEA_CAUSAL", a.flags = FOVEA_CAUSAL);
 
     REFUSED(merge, "no-groups", "part_groups is 0", a.part_groups = 0);

@@ -61,7 +61,7 @@ AT(fovea_device_info, architecture, 136);
 AT(fovea_device_info, processors, 168);
 AT(fovea_device_info, memory_bytes, 176);
 
-SIZE(fovea_append_args, 2000);
+SIZE(fovea_append_args, 2160);
 AT(fovea_append_args, size, 0);
 AT(fovea_append_args, flags, 4);
 AT(fovea_append_args, on, 8);
@@ -82,6 +82,7 @@ AT(fovea_append_args, q_out, 1424);
 AT(fovea_append_args, q_seqs, 1584);
 AT(fovea_append_args, k_row_scales, 1680);
 AT(fovea_append_args, v_row_scales, 1840);
+AT(fovea_append_args, k_mean, 2000);
 
 SIZE(fovea_key_lists, 352);
 AT(fovea_key_lists, entries, 0);

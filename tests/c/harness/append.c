@@ -2,6 +2,7 @@
 #include "harness/append.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "harness/check.h"
 
@@ -49,11 +50,19 @@ void add_rotary(fovea_append_args *a, int dtype, int64_t positions, int64_t pair
     }
 }
 
+void add_smoothing(fovea_append_args *a, int64_t batch) {
+    if (!one_in(3)) a->flags |= FOVEA_HADAMARD;
+    if (a->flags & FOVEA_HADAMARD && one_in(3)) return;
+    a->k_mean = new_tensor(INPUT, ONE_OF(FOVEA_F32, FOVEA_BF16), ONE_OF(DENSE, GAPPED), one_in(2) ? batch : 1,
+                           1, a->k.shape[2], a->k.shape[3]);
+    set_all_normal(&a->k_mean, 0, 1);
+}
+
 fovea_append_args append_on_device(const fovea_append_args *args) {
     fovea_append_args a = *args;
     a.on.device = settings.device;
-    fovea_tensor *tensors[] = {&a.k,   &a.v, &a.k_cache, &a.v_cache,      &a.cos,
-                               &a.sin, &a.q, &a.q_out,   &a.k_row_scales, &a.v_row_scales};
+    fovea_tensor *tensors[] = {&a.k, &a.v,     &a.k_cache,      &a.v_cache,      &a.cos,   &a.sin,
+                               &a.q, &a.q_out, &a.k_row_scales, &a.v_row_scales, &a.k_mean};
     for (int i = 0; i < COUNT_OF(tensors); i++) *tensors[i] = tensor_on_device(*tensors[i]);
     a.new_seqs = sequences_on_device(a.new_seqs);
     a.cache_seqs = sequences_on_device(a.cache_seqs);
@@ -68,6 +77,20 @@ fovea_append_args append_on_device(const fovea_append_args *args) {
 
 enum { NOT_ROTATED = -1 };
 
+void rotate_channels(double *values, int64_t given, int64_t channels) {
+    int64_t group = 256;
+    while (channels % group) group /= 2;
+    for (unsigned c = 0; c < given; c++)
+        values[c] *= (__builtin_parity(c % 256 & c % 256 >> 1) ? -1 : 1) / sqrt((double)group);
+    double rotated[MAX_CHANNELS] = {0};
+    for (int64_t to = 0; to < channels; to++) {
+        int64_t first = to - to % group;
+        for (int64_t c = first; c < first + group && c < given; c++)
+            rotated[to] += values[c] * (1 - 2 * __builtin_parity((unsigned)((c - first) & to)));
+    }
+    memcpy(values, rotated, (size_t)channels * sizeof(double));
+}
+
 /* One row on its way from a tensor to another. */
 typedef struct {
     const char *name;
@@ -75,7 +98,23 @@ typedef struct {
     place source, destination;
     int64_t position;
     double divisor;
+    int64_t sequence;
 } transfer;
+
+static void smooth(const fovea_append_args *a, transfer t, double *values, double *slack) {
+    int64_t channels = t.from->shape[3];
+    double squares = 0;
+    for (int64_t c = 0; c < channels; c++) {
+        place row = {a->k_mean.shape[0] > 1 ? t.sequence : 0, 0, t.source.head};
+        double mean = t.from == &a->k && a->k_mean.dtype ? get(&a->k_mean, row, c) : 0;
+        squares += values[c] * values[c] + mean * mean;
+        slack[c] += 1e-6 * fabs(mean) + (mean != 0 ? 1e-6 * fabs(values[c]) : 0);
+        values[c] -= mean;
+    }
+    if (!(a->flags & FOVEA_HADAMARD)) return;
+    rotate_channels(values, channels, channels);
+    for (int64_t c = 0; c < channels; c++) slack[c] = 1e-6 * sqrt(squares);
+}
 
 static void compare_transfer(const fovea_append_args *a, transfer t) {
     double values[MAX_CHANNELS], found[MAX_CHANNELS], slack[MAX_CHANNELS];
@@ -92,6 +131,7 @@ static void compare_transfer(const fovea_append_args *a, transfer t) {
         values[second] = x * get(&a->sin, row, c) + y * get(&a->cos, row, c);
         slack[first] = slack[second] = 1e-6 * (fabs(x) + fabs(y));
     }
+    if (t.from != &a->v) smooth(a, t, values, slack);
     fovea_tensor result = tensor_result(*t.to);
     get_row(&result, t.destination, found);
     for (int64_t c = 0; c < channels; c++)
@@ -118,6 +158,7 @@ static void compare_token(const fovea_append_args *a, bool is_key, int64_t b, in
     transfer t =
         is_key ? (transfer){"k_cache", &a->k, &a->k_cache} : (transfer){"v_cache", &a->v, &a->v_cache};
     t.source = locate(t.from, &a->new_seqs, NULL, b, token, head);
+    t.sequence = b;
     t.position = is_key ? position_of(a, b, token) : NOT_ROTATED;
     int64_t j = 0;
     if (a->destinations) {

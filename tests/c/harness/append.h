@@ -11,6 +11,12 @@ fovea_append_args make_append(const fovea_attention_args *attention, layout orde
 /* Gives the append rotary tables of `positions` rows. */
 void add_rotary(fovea_append_args *args, int dtype, int64_t positions, int64_t pairs);
 
+/* FOVEA_HADAMARD: multiplies a row by its signs and by the Hadamard matrix, and pads it to `channels`. */
+void rotate_channels(double *values, int64_t given, int64_t channels);
+
+/* Gives the append a mean key, a rotation, or both. */
+void add_smoothing(fovea_append_args *args, int64_t batch);
+
 fovea_append_args append_on_device(const fovea_append_args *args);
 
 /* Compares a downloaded result, and accepts what should be written. */

@@ -1,9 +1,14 @@
 /* fovea_append. A block takes all heads of one token; core/rules/append.h says where they go. Threads move
- * vec8s of that header's units where the tensors allow it, and single units elsewhere. */
+ * vec8s of that header's units where the tensors allow it, and single units elsewhere. Only the row that
+ * has shared memory smooths. */
 #include "cuda/kernels/kernel.h"
 
 #include "core/rules/append.h"
 #include "cuda/kernels/ops/vec8.h"
+
+enum { STAGED_VALUES = V_SHARED_KB * 1024 / sizeof(float), SMOOTHS = STAGED_VALUES > 0 };
+
+static_assert(!SMOOTHS || (int)STAGED_VALUES >= (int)MAX_DIM, "a head fits the stage");
 
 INLINE void store_moved(const fv_view *to, fv_head_move head, int32_t channel, float *values) {
     if (dtype_bytes(to->dtype) > 1) {
@@ -49,17 +54,46 @@ INLINE void copy_vec8(const fv_move *move, fv_head_move head, int32_t channel) {
 INLINE void run_coding_move(const fv_append *a, const fv_move *move) {
     enum { TEAM_SHIFT = 3, TEAM = 1 << TEAM_SHIFT };
     int32_t groups = count_groups(move->row_scales);
-    int64_t count = (int64_t)move->from->shape[HEAD] * groups;
+    int64_t count = (int64_t)(move->heads.end - move->heads.begin) * groups;
     for (int64_t first = 0; first < count; first += V_THREADS / TEAM) {
         int64_t index = first + thread_index() / TEAM;
-        fv_group_part part = {(int32_t)(index / groups), (int32_t)(index % groups), thread_index() % TEAM,
-                              TEAM};
+        fv_group_part part = {move->heads.begin + (int32_t)(index / groups), (int32_t)(index % groups),
+                              thread_index() % TEAM, TEAM};
         uint32_t rank = index < count ? measure_part(a, move, part) : 0;
         FOR_UNROLLED (i, TEAM_SHIFT) {
             uint32_t other = shuffle_xor(rank, 1 << i);
             rank = other > rank ? other : rank;
         }
         if (index < count) write_part(a, move, part, rank);
+    }
+}
+
+/* Stages and mixes the move's heads, of `count` values in all. */
+INLINE void stage_heads(const fv_append *a, const fv_move *move, float *values, int32_t count) {
+    int32_t dim = move->from->shape[CHANNEL];
+    sync_block(); /* the heads before have been written */
+    for (int32_t i = thread_index(); i < count; i += V_THREADS)
+        values[i] = value_to_stage(a, move, move->heads.begin + i / dim, i % dim);
+    sync_block();
+    for (int32_t step = 1; step < a->hadamard.channels; step *= 2) {
+        for (int32_t n = thread_index(); n < count / 2; n += V_THREADS) nth_butterfly(values, step, n);
+        sync_block();
+    }
+}
+
+INLINE void run_smoothing_move(const fv_append *a, fv_move move) {
+    float *values = (float *)shared_memory();
+    int32_t dim = move.from->shape[CHANNEL], heads = move.from->shape[HEAD];
+    move.staged = values;
+    for (move.heads.begin = 0; move.heads.begin < heads; move.heads.begin = move.heads.end) {
+        move.heads.end = min_i32(move.heads.begin + STAGED_VALUES / max_i32(dim, 1), heads);
+        int32_t count = (move.heads.end - move.heads.begin) * dim;
+        stage_heads(a, &move, values, count);
+        if (move.row_scales)
+            run_coding_move(a, &move);
+        else
+            for (int32_t i = thread_index(); i < count; i += V_THREADS)
+                write_staged(a, &move, move.heads.begin + i / dim, i % dim);
     }
 }
 
@@ -87,16 +121,20 @@ KERNEL(fv_append_params, p) {
         if (row < p->token_rows) {
             fv_move k, v;
             plan_token(a, row, &k, &v);
-            run_move(a, &k, p->k_vec8s);
+            if (!SMOOTHS) run_move(a, &k, p->k_vec8s);
+            if (SMOOTHS && k.to) run_smoothing_move(a, k);
             run_move(a, &v, p->v_vec8s);
-            NO_UNROLL for (int i = 0; i < 2; i++) { /* one copy of the code */
+            NO_UNROLL for (int i = SMOOTHS; i < 2; i++) { /* one copy of the code */
                 fv_move coded = i ? v : k;
                 if (coded.row_scales) run_coding_move(a, &coded);
             }
         }
         if (row < p->query_rows) {
             fv_move q = plan_query(a, row);
-            run_move(a, &q, p->q_vec8s);
+            if (SMOOTHS && q.to && q.mixes)
+                run_smoothing_move(a, q);
+            else
+                run_move(a, &q, p->q_vec8s);
         }
         if (row < p->lengths) {
             sync_block(); /* every thread has read the old length */

@@ -156,12 +156,12 @@ INLINE void load_chunk(const fv_quantize *z, const thread_part *s, int32_t first
     if (has_mean) {
         FOR_UNROLLED (i, DEPTH * VEC8) values[i / VEC8][i % VEC8] -= mean[i % VEC8];
     }
-    if (!s->tensor->rotated_channels) return;
+    if (!s->tensor->hadamard.channels) return;
     FOR_UNROLLED (i, VEC8) {
-        float gain = channel_gain(s->tensor, channel | i);
+        float gain = channel_gain(&s->tensor->hadamard, channel | i);
         FOR_UNROLLED (d, DEPTH) values[d][i] *= gain;
     }
-    transform(values, s->tensor->rotated_channels);
+    transform(values, s->tensor->hadamard.channels);
 }
 
 /* The largest magnitude_rank. As signed integers the positive values come out on top, and as unsigned ones
