@@ -77,13 +77,17 @@ INLINE fv_interval named_keys(const fv_lists *lists, int32_t entry, fv_interval 
     return clip_keys((int64_t)entry * lists->key_block, lists->key_block, within);
 }
 
-/* A list also reads as one run of count * key_block keys. This is the key at a position of that run, or -1
- * if the position is past its end or the key is not `within`. */
+/* A list also reads as one run of count * key_block keys. This is the key at a position of that run, where
+ * the list has `entry` at index i; or -1 if the position is past the run's end or the key is not `within`. */
+INLINE int32_t key_in_entry(const fv_lists *lists, fv_list list, int32_t position, int32_t i, int32_t entry,
+                            fv_interval within) {
+    int64_t key = (int64_t)entry * lists->key_block + (position - i * lists->key_block);
+    return (i < list.count) & (key >= within.begin) & (key < within.end) ? (int32_t)key : -1;
+}
+
 INLINE int32_t listed_key(const fv_lists *lists, fv_list list, int32_t position, fv_interval within) {
     int32_t i = (int32_t)((uint32_t)position / (uint32_t)lists->key_block);
-    if (i >= list.count) return -1;
-    int64_t key = ((int64_t)list.entries[i] - i) * lists->key_block + position;
-    return key >= within.begin && key < within.end ? (int32_t)key : -1;
+    return i < list.count ? key_in_entry(lists, list, position, i, list.entries[i], within) : -1;
 }
 
 /* How often a list names a key. It reads the whole list. */

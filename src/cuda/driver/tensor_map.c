@@ -21,8 +21,8 @@ fovea_status fv_map_view(const fv_driver *driver, fv_map *map, const fv_view *vi
                          int32_t tokens) {
     int64_t bytes = dtype_bytes(view->dtype), token_bytes = view->stride[TOKEN] * bytes,
             unit = offset_unit(view);
-    map->entry_step = unit ? (int32_t)(view->stride[BATCH] / unit) : 0;
-    map->token_step = unit ? (int32_t)(view->stride[TOKEN] / unit) : 0;
+    map->entry_step = offset_step(view, BATCH, unit);
+    map->token_step = offset_step(view, TOKEN, unit);
     uint64_t shape[5] = {(uint64_t)view->shape[CHANNEL], extent(view, HEAD), ROW_AXIS, OFFSET_AXIS,
                          OFFSET_AXIS};
     uint64_t strides[4] = {(uint64_t)(view->stride[HEAD] * bytes), (uint64_t)token_bytes,

@@ -48,6 +48,10 @@ static fovea_status repack_operands(fv_stream *stream, fv_attention original, fv
 
 static fovea_status map_keys(const fv_driver *driver, const fv_attention_plan *plan, fv_key_maps *maps,
                              const fv_view *view) {
+    if (plan->tiled.tiling.box_keys == GATHERED) {
+        maps->gathered = gathered_rows(view);
+        return FOVEA_OK;
+    }
     if (is_transposed(view)) return fv_map_transposed(driver, &maps->boxes.map, view);
     return fv_map_keys(driver, maps, view, plan->tiled.tiling.box_keys, plan->maps_single_rows);
 }
@@ -55,11 +59,16 @@ static fovea_status map_keys(const fv_driver *driver, const fv_attention_plan *p
 static fovea_status map_operands(const fv_driver *driver, const fv_attention_plan *plan, fv_hopper *p) {
     const fv_attention *a = &plan->tiled.problem;
     const fv_tiling *tiling = &plan->tiled.tiling;
-    TRY(fv_map_view(driver, &p->q, &a->q, tiling->pack, tiling->queries));
+    TRY(fv_map_view(driver, &p->q, a->dim ? &a->q : &a->q_v, tiling->pack,
+                    tiling->queries)); /* see produce */
     if (a->q_v.dtype) TRY(fv_map_view(driver, &p->q_v, &a->q_v, tiling->pack, tiling->queries));
     if (plan->tiled.epilogue.staged)
         TRY(fv_map_view(driver, &p->out, &a->out, tiling->pack, 16 / tiling->pack));
     if (plan->tiled.bias_is_mapped) TRY(fv_map_bias(driver, &p->bias, &plan->tiled));
+    if (tiling->box_keys == GATHERED) {
+        p->page_size = make_divisor(a->kv_seqs.page_size ? a->kv_seqs.page_size : MAX_EXTENT);
+        p->key_block = make_divisor(a->lists.key_block);
+    }
     TRY(map_keys(driver, plan, &p->k, &a->k));
     return map_keys(driver, plan, &p->v, &a->v);
 }

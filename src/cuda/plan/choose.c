@@ -24,6 +24,7 @@ static bool takes_types(const fv_variant *v, const fv_attention *a) {
     if (v->family == FAMILY_PLAIN) return true;
     if (v->family == FAMILY_NARROW) return fv_has_narrow_records(a, v->dim);
     if (v->decodes) return fv_cache_is_decodable(a);
+    if (v->unpacks) return v->q_type == a->q.dtype && fv_cache_is_unpackable(a);
     if (v->k_type == ANY_8_BIT) return type_is_in(a->k.dtype, TYPES_8_BIT);
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
 }
@@ -45,10 +46,17 @@ static bool takes_block_lists(const fv_variant *v, const fv_attention *a) {
     return a->lists.key_block % min_i32(v->keys, HALF_KEYS) == 0 && a->lists.query_block % QUERY_BLOCK == 0;
 }
 
+/* The rows that hopper/pipeline/gatherer.h loads whatever the pages. */
+static bool only_gathers(const fv_variant *v) {
+    return v->family == FAMILY_HOPPER &&
+           (v->unpacks || (v->pass == PASS_FORWARD && v->features & FEATURE_QUERY_LISTS));
+}
+
 static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
-    bool lacks_latent = v->features & FEATURE_LATENT && !(a->features & FEATURE_LATENT);
+    uint32_t required = pass == PASS_FORWARD ? (uint32_t)v->features & REQUIRED_FEATURES : 0;
+    if (required & ~a->features || (only_gathers(v) && !fv_cache_is_gatherable(a))) return false;
     return v->pass == pass && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
-           uses_only(a, v->features) && !lacks_latent && takes_scales(v, a) && takes_block_lists(v, a) &&
+           uses_only(a, v->features) && takes_scales(v, a) && takes_block_lists(v, a) &&
            (!v->streams_bias || fv_bias_is_streamable(a, v)) && (!v->linear || allows_linear(a));
 }
 
@@ -59,10 +67,18 @@ int32_t fv_keys_per_box(const fv_sequences *seqs, int32_t keys) {
     return both & -both;
 }
 
-/* With block lists, a tile's queries share a list. They are a power of two, or make_tile would not start them
+static int32_t choose_box_keys(const fv_variant *v, const fv_attention *a) {
+    int32_t keys = fv_keys_per_box(&a->kv_seqs, v->keys);
+    bool may_gather = v->family == FAMILY_HOPPER && type_is_in(v->q_type, TYPES_16_BIT) &&
+                      !(v->features & FEATURE_BLOCK_LISTS);
+    return only_gathers(v) || (keys < LEAST_BOX_KEYS && may_gather && fv_cache_is_gatherable(a)) ? GATHERED
+                                                                                                 : keys;
+}
+
+/* With lists, a tile's queries share a list. They are a power of two, or make_tile would not start them
  * at multiples of their number. */
 static int32_t tile_queries(const fv_attention *a, int32_t room) {
-    if (!(a->features & FEATURE_BLOCK_LISTS)) return room;
+    if (!has_lists(a)) return room;
     int32_t queries = a->lists.query_block & -a->lists.query_block;
     while (queries > room) queries /= 2;
     return queries;
@@ -74,12 +90,12 @@ static fv_tiling packed_tiling(const fv_variant *v, const fv_attention *a, int32
                        .pack_inverse = ceil_div(1 << 16, pack),
                        .queries = tile_queries(a, v->rows / pack),
                        .group_tiles = ceil_div(a->group, pack),
-                       .box_keys = fv_keys_per_box(&a->kv_seqs, v->keys)};
+                       .box_keys = choose_box_keys(v, a)};
 }
 
 /* Heads of a group share a tile, and so one pass over K and V, unless that takes more tiles. */
 static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t queries) {
-    if (a->features & FEATURE_BLOCK_LISTS && a->lists.heads_per_list == 1) return packed_tiling(v, a, 1);
+    if (has_lists(a) && a->lists.heads_per_list == 1) return packed_tiling(v, a, 1);
     fv_tiling packed = packed_tiling(v, a, ceil_div(a->group, ceil_div(a->group, v->rows)));
     /* Where long sums are set aside depends on a tile's rows, so then lengths must not choose them. */
     if (a->flags & FOVEA_BATCH_INVARIANT && a->kv_seqs.capacity > SUMMED_KEYS) return packed;
@@ -195,13 +211,14 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
 }
 
 /* With so little work, starting the Hopper kernel costs more than running a portable decode tile. On an 8-bit
- * cache that tile keeps up with memory at any size. */
+ * cache, and in small pages, that tile keeps up with memory at any size. */
 static bool suits_decode_tile(const request *r, const fv_choice *portable, const fv_choice *hopper) {
     const fv_attention *a = r->problem;
     if (a->flags & FOVEA_BATCH_INVARIANT) return false; /* lengths must not choose the kernel */
     if (r->typical.q.length > DECODE_ROWS / a->group) return false;
     if (fv_variants[hopper->kernel].widens) return true;
-    return fv_variants[portable->kernel].rows == DECODE_ROWS && a->dim_v <= SMALL_DECODE_DIM &&
+    if (fv_variants[portable->kernel].rows != DECODE_ROWS || a->dim_v > SMALL_DECODE_DIM) return false;
+    return hopper->tiling.box_keys == GATHERED ||
            estimate_steps(a, &hopper->tiling, r->typical).steps * (float)a->batch <=
                (float)(SMALL_DECODE_STEPS * hopper->workers);
 }
@@ -222,7 +239,8 @@ static fv_choice choose_beside_hopper(const request *r, fv_choice portable) {
     /* Lengths may not decide whether an operand is copied, or a smaller call could need more workspace. */
     if (portable.kernel == KERNEL_plain || portable.repacked != hopper.repacked) return hopper;
 
-    bool small_boxes = a->q.dtype != FOVEA_F32 && hopper.tiling.box_keys < LEAST_BOX_KEYS;
+    int32_t box_keys = hopper.tiling.box_keys;
+    bool small_boxes = a->q.dtype != FOVEA_F32 && box_keys != GATHERED && box_keys < LEAST_BOX_KEYS;
     return small_boxes || suits_decode_tile(r, &portable, &hopper) ? covering(portable, &hopper)
                                                                    : covering(hopper, &portable);
 }

@@ -33,6 +33,7 @@ static fv_distribution_kind choose_uniform_kind(const fv_tiled *t) {
     const fv_attention *a = &t->problem;
     int32_t items = t->uniform.end_item, workers = t->distribution.workers;
     if (items <= workers || hides_keys_only_by(a, 0)) return ROUND_ROBIN;
+    if (is_top_k(a)) return a->lists.counts ? CLAIMED : ROUND_ROBIN;
     /* Where a sequence is a single tile, all tiles cost the same under any band. With fewer than two full
      * waves, claims still pay: they give the last items to the workers that finish first. */
     if (t->uniform.run_items == 1 && visits_whole_band(a) && items > 2 * workers) return ROUND_ROBIN;
@@ -102,12 +103,11 @@ static void distribute_by_stream_k(fv_tiled *t, int32_t block_workers, fv_grids 
     while (tiles % range_workers) range_workers--;
     int32_t queries = fv_typical_sequence(a).q.length, tile_segments = tiles / range_workers;
     t->distribution.kind = STREAM_K;
-    t->stream_k =
-        (fv_stream_k){.range_workers = range_workers,
-                      .ranges = count_ranges(workers / range_workers, a->batch * tile_segments),
-                      .tile_segments = tile_segments,
-                      .least_range = max_i32(least_split_blocks(tiling, queries), SEGMENT_OVERHEAD + 1),
-                      .buffer_rows = filled_rows(tiling, a->q_seqs.capacity)};
+    t->stream_k = (fv_stream_k){.range_workers = range_workers,
+                                .ranges = count_ranges(workers / range_workers, a->batch * tile_segments),
+                                .tile_segments = tile_segments,
+                                .least_range = max_i32(least_split_blocks(t, queries), SEGMENT_OVERHEAD + 1),
+                                .buffer_rows = filled_rows(tiling, a->q_seqs.capacity)};
     grids->attention = t->stream_k.ranges * range_workers;
     t->partial_rows = 2 * grids->attention * t->stream_k.buffer_rows;
 
@@ -128,13 +128,14 @@ static int64_t most_split_rows(const fv_tiled *t, const fv_choice *choice) {
     const fv_attention *a = &t->problem;
     int64_t rows = query_tokens(a) * a->heads;
     int64_t unsplit = t->epilogue.via_partials ? rows : 0;
+    int32_t keys = is_top_k(a) ? most_listed_keys(&a->lists) : a->kv_seqs.capacity;
     if (a->splits) {
-        int32_t splits = min_i32(a->splits, ceil_div(a->kv_seqs.capacity, choice->fewest_keys));
+        int32_t splits = min_i32(a->splits, ceil_div(keys, choice->fewest_keys));
         return splits > 1 ? rows * splits : unsplit;
     }
 
     /* One more than fit, because a sequence's last block may be short. */
-    int32_t most = min_i32(a->kv_seqs.capacity / LEAST_SPLIT_KEYS + 1, MAX_CHOSEN_SPLITS);
+    int32_t most = min_i32(keys / least_split_keys(a) + 1, MAX_CHOSEN_SPLITS);
     if (a->flags & FOVEA_BATCH_INVARIANT) most = min_i32(most, most_invariant_splits(a));
     if (most <= 1) return unsplit;
     if (a->flags & FOVEA_BATCH_INVARIANT)
@@ -172,17 +173,25 @@ static fovea_status check_items(const fv_tiled *t) {
     return FOVEA_OK;
 }
 
+/* Top-k tiles need no sorting. But those of one query share its list, so where they are all the runs that
+ * would be interleaved, they go together and read its keys from memory once. */
+static int32_t count_sorted_items(const fv_tiled *t, int32_t workers) {
+    const fv_attention *a = &t->problem;
+    if (is_top_k(a)) return a->kv_heads == 1 && (a->batch == 1 || !lengths_are_known(a)) ? MAX_EXTENT : 0;
+    return hides_keys_only_by(a, FEATURE_BLOCK_LISTS) ? 0 : SORTED_WAVES * workers;
+}
+
 fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled *t, fv_grids *grids) {
     const fv_attention *a = &t->problem;
     TRY(check_items(t));
     bool uniform = lengths_are_known(a);
     bool tiles_read_memory = !uniform || !hides_keys_only_by(a, BAND_FEATURES);
     bool decodes = fv_typical_sequence(a).q.length <= t->tiling.queries;
-    t->distribution = (fv_distribution){
-        .workers = choice->workers,
-        .sorted_items = hides_keys_only_by(a, FEATURE_BLOCK_LISTS) ? 0 : SORTED_WAVES * choice->workers,
-        .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
-        .l2_prefetch = decodes && visits_whole_band(a) && !is_transposed(&a->v)};
+    t->distribution = (fv_distribution){.workers = choice->workers,
+                                        .sorted_items = count_sorted_items(t, choice->workers),
+                                        .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
+                                        .l2_prefetch = decodes && (visits_whole_band(a) || is_top_k(a)) &&
+                                                       !is_transposed(&a->v)};
     /* Warps need stream-K even for known lengths, as it gives neighbours the same keys. */
     int32_t block_workers = fv_block_workers(&fv_variants[choice->kernel]);
     if ((!uniform || block_workers > 1) && allows_stream_k(t) && suits_stream_k(t))

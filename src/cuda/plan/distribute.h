@@ -10,9 +10,10 @@ typedef struct {
     int64_t summarize, schedule, order_items, attention, combine;
 } fv_grids;
 
-/* Whether the host knows every sequence's lengths, and where it lies. */
+/* Whether the host knows every length on which the work depends, and where its sequence lies. */
 INLINE bool lengths_are_known(const fv_attention *a) {
-    return lengths_are_static(&a->q_seqs) && lengths_are_static(&a->kv_seqs) && !a->kv_seqs.slots;
+    return lengths_are_static(&a->q_seqs) &&
+           (is_top_k(a) || (lengths_are_static(&a->kv_seqs) && !a->kv_seqs.slots));
 }
 
 /* Given t's problem, tiling and epilogue, fills in its distribution and all grids but `summarize`. */

@@ -5,9 +5,10 @@
 #include "cuda/plan/tuning.h"
 #include "cuda/plan/workspace.h"
 
-/* A tree mask is short and its columns start anywhere in a block, so it is always tested. */
+/* A tree mask is short and its columns start anywhere in a block, so it is always tested. So is any mask in
+ * top-k attention. */
 static int64_t lay_out_summary(const fv_attention *a, int32_t keys, fv_view *summary) {
-    if (!(a->features & FEATURE_MASK) || a->mask.shape[CHANNEL] <= 1) return 0;
+    if (!(a->features & FEATURE_MASK) || a->mask.shape[CHANNEL] <= 1 || is_top_k(a)) return 0;
     *summary = a->mask;
     summary->dtype = FOVEA_I32;
     summary->shape[CHANNEL] = 2 * ceil_div(min_i32(a->mask.shape[CHANNEL], a->kv_seqs.capacity), 32 * keys);
@@ -130,7 +131,7 @@ fovea_status fv_plan_attention(const fv_attention *problem, const fv_gpu *gpu, i
     fv_attention *a = &plan->tiled.problem;
     a->out_scale.value *= a->dropout.gain;
     fv_separate_latent(a);
-    if (a->dim && a->dim_v && a->kv_seqs.capacity) {
+    if (problem->dim && a->dim_v && a->kv_seqs.capacity) {
         fv_choice choice = fv_choose_kernel(a, gpu, sm_margin);
         if (choice.kernel != KERNEL_plain) TRY(plan_tiled(gpu, &choice, plan));
         if (!sm_margin) prefer_direct(gpu, plan); /* only a persistent grid can leave multiprocessors free */

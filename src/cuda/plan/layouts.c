@@ -53,9 +53,34 @@ static bool has_whole_pieces(const fv_view *cache, const fv_view *row_scales) {
 }
 
 bool fv_cache_is_decodable(const fv_attention *a) {
-    bool is_narrow_latent = a->features & FEATURE_LATENT && a->k.dtype != a->q.dtype;
-    return (a->features & FEATURE_SCALED_CACHE || is_narrow_latent) &&
+    /* The other rows for 8-bit caches serve neither feature. */
+    bool lacks_byte_row = a->features & REQUIRED_FEATURES && a->v.dtype != a->q.dtype;
+    return (a->features & FEATURE_SCALED_CACHE || lacks_byte_row) && type_is_in(a->q.dtype, TYPES_WIDE) &&
            has_whole_pieces(&a->k, &a->k_row_scales) && has_whole_pieces(&a->v, &a->v_row_scales);
+}
+
+bool fv_cache_is_gatherable(const fv_attention *a) {
+    return offset_unit(&a->k) <= INT32_MAX && offset_unit(&a->v) <= INT32_MAX;
+}
+
+/* A key's scales must be one float, or one aligned load that has a word for every 128 channels. */
+static bool are_unpackable(const fv_attention *a, const fv_view *cache, const fv_view *scales) {
+    if (cache->dtype != FOVEA_E4M3) return false;
+    if (!scales->dtype) return true;
+    /* A unit depends on other keys than a row's own, and may change the last bits of its smallest. */
+    if (a->flags & FOVEA_BATCH_INVARIANT) return false;
+    bool floats = scales->dtype == FOVEA_F32 && a->q.dtype == FOVEA_BF16; /* their products round */
+    if (floats && count_groups(scales) == 1) return true;
+    return (floats || scales->dtype == FOVEA_E8M0) && cache->shape[CHANNEL] == 512 &&
+           count_groups(scales) * dtype_bytes(scales->dtype) == ROW_ALIGNMENT &&
+           scales->stride[CHANNEL] == 1 && fv_rows_are_aligned(scales, ROW_ALIGNMENT);
+}
+
+bool fv_cache_is_unpackable(const fv_attention *a) {
+    if (fv_unloadable_operands(a) || !are_unpackable(a, &a->v, &a->v_row_scales)) return false;
+    if (a->features & FEATURE_LATENT)
+        return !a->k_row_scales.dtype && (a->k.dtype == a->q.dtype || a->k.dtype == FOVEA_E4M3);
+    return max_i32(a->dim, a->dim_v) > 256 && are_unpackable(a, &a->k, &a->k_row_scales);
 }
 
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
@@ -128,9 +153,10 @@ static bool are_same_scale(const fv_scale *x, const fv_scale *y) {
 
 /* Whether V's real values are those of K's first channels. */
 static bool is_v_in_k(const fv_attention *a) {
+    int32_t groups = count_groups(&a->k_row_scales);
     return start_alike(&a->k, &a->v) && a->kv_seqs.k_pages == a->kv_seqs.v_pages &&
            are_same_scale(&a->k_scale, &a->v_scale) && start_alike(&a->k_row_scales, &a->v_row_scales) &&
-           count_groups(&a->k_row_scales) == 1 && count_groups(&a->v_row_scales) == 1;
+           groups == count_groups(&a->v_row_scales) && (groups == 1 || a->dim == a->dim_v);
 }
 
 static void skip_channels(fv_view *view, int32_t count) {
@@ -155,8 +181,10 @@ int64_t fv_make_ordered(fv_view *v) {
 }
 
 void fv_separate_latent(fv_attention *a) {
-    if (a->q_v.dtype || a->dim_v <= 256 || a->dim <= a->dim_v || !is_v_in_k(a)) return;
-    if (!type_is_in(a->q.dtype, TYPES_WIDE) || !type_is_in(a->k.dtype, TYPES_16_BIT | TYPES_8_BIT)) return;
+    bool is_all_of_k = a->dim == a->dim_v && is_top_k(a) && type_is_in(a->q.dtype, TYPES_16_BIT);
+    if (a->q_v.dtype || a->dim_v <= 256 || !(a->dim > a->dim_v || is_all_of_k) || !is_v_in_k(a)) return;
+    uint32_t types = TYPES_16_BIT | (is_all_of_k ? TYPES_NARROW : TYPES_8_BIT);
+    if (!type_is_in(a->q.dtype, TYPES_WIDE) || !type_is_in(a->k.dtype, types)) return;
     bool (*is_readable)(const fv_view *) = a->k.dtype == a->q.dtype ? fv_is_loadable : has_adjacent_channels;
     if (!is_readable(&a->q) || !is_readable(&a->k) || !is_readable(&a->v)) return;
 
@@ -166,4 +194,7 @@ void fv_separate_latent(fv_attention *a) {
     a->dim -= a->dim_v;
     skip_channels(&a->q, a->dim_v);
     skip_channels(&a->k, a->dim_v);
+    if (!is_all_of_k) return;
+    a->k = (fv_view){.stride[CHANNEL] = 1, .shape = {1, 1, 1, 0}, .dtype = a->q.dtype};
+    a->k_row_scales = (fv_view){0};
 }

@@ -24,6 +24,12 @@ bool fv_keys_are_cached(const fv_attention *a);
 /* Whether K and V need a kernel that decodes them, and kernels/portable/decoding.h can. */
 bool fv_cache_is_decodable(const fv_attention *a);
 
+/* Whether kernels/hopper/pipeline/gatherer.h can address K and V, once they are loadable. */
+bool fv_cache_is_gatherable(const fv_attention *a);
+
+/* Whether K and V are wide, and kernels/hopper/pipeline/unpacking.h can read them within Q's bound. */
+bool fv_cache_is_unpackable(const fv_attention *a);
+
 /* Hopper's 8-bit kernels also take a V whose keys are contiguous, if each block of them is one box that
  * starts at an aligned address. */
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel);
@@ -49,7 +55,8 @@ int64_t fv_make_loadable(fv_view *view);
 /* Turns a loadable 8-bit V into its copy in LAYOUT_ORDERED, without an address. Returns its bytes. */
 int64_t fv_make_ordered(fv_view *v);
 
-/* Absorbed MLA gives V as the first channels of K. Restated with q_v, its rows are loaded once. */
+/* Absorbed MLA gives V as the first channels of K. Restated with q_v, its rows are loaded once. In top-k
+ * attention V may also be all of K, which is then left without channels. */
 void fv_separate_latent(fv_attention *a);
 
 #endif

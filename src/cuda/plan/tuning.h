@@ -18,8 +18,8 @@ enum {
     LEAST_ORDERING_ROWS = 8192,
     LEAST_ORDERED_KEYS = 1024,
 
-    /* The copy engine takes about 20 ns for a box, so boxes of fewer keys make it the limit. From `decode`
-     * with small pages. */
+    /* The copy engine takes about 20 ns for a box, so boxes of fewer keys make it the limit, and the keys are
+     * gathered instead. From `decode` with small pages. */
     LEAST_BOX_KEYS = 8,
 
     /* A decode of up to this many steps for each worker is over before the Hopper kernel has made up for its

@@ -33,6 +33,12 @@ INLINE void barrier_arrive_after_copies(uint32_t barrier) {
     __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+/* Makes the phase wait for this thread's earlier cp.async copies, without counting as an arrival. wgmma then
+ * sees them with no proxy fence. */
+INLINE void barrier_await_copies(uint32_t barrier) {
+    __asm__ volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /* Arrives, and makes the phase wait for `bytes` more of TMA loads. */
 INLINE void barrier_expect(uint32_t barrier, uint32_t bytes) {
     __asm__ volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

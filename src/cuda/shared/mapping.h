@@ -22,6 +22,14 @@ typedef struct {
     int32_t entry_step, token_step; /* along its offset axis */
 } fv_map;
 
+/* The same rows as kernels/hopper/pipeline/gatherer.h addresses them, in the steps of the offset axis. */
+typedef struct {
+    uintptr_t start;
+    int64_t head_bytes;
+    uint32_t unit_bytes;
+    int32_t entry_step, token_step, row_bytes;
+} fv_gathered_rows;
+
 /* Whether a planned V has contiguous keys rather than contiguous channels. Only Hopper's 8-bit kernel is
  * given such a V. */
 INLINE bool is_transposed(const fv_view *v) {
@@ -41,6 +49,19 @@ INLINE int64_t offset_unit(const fv_view *view) {
         other = rest;
     }
     return unit;
+}
+
+INLINE int32_t offset_step(const fv_view *view, int axis, int64_t unit) {
+    return unit ? (int32_t)(view->stride[axis] / unit) : 0;
+}
+
+INLINE fv_gathered_rows gathered_rows(const fv_view *view) {
+    int32_t bytes = dtype_bytes(view->dtype);
+    int64_t unit = offset_unit(view);
+    fv_gathered_rows rows = {(uintptr_t)view->data,          view->stride[HEAD] * bytes,
+                             (uint32_t)(unit * bytes),       offset_step(view, BATCH, unit),
+                             offset_step(view, TOKEN, unit), view->shape[CHANNEL] * bytes};
+    return rows;
 }
 
 #endif

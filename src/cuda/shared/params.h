@@ -2,6 +2,7 @@
 #ifndef FOVEA_CUDA_SHARED_PARAMS_H
 #define FOVEA_CUDA_SHARED_PARAMS_H
 
+#include "cuda/shared/divisor.h"
 #include "cuda/shared/mapping.h"
 #include "cuda/shared/tiling.h"
 
@@ -120,6 +121,7 @@ typedef struct {
     fv_map boxes; /* tiling.box_keys rows at a time */
     fv_map
         rows; /* one row at a time; only encoded if dead keys may lie on both sides of a block's live ones */
+    fv_gathered_rows gathered; /* in place of both, if the tiling has no boxes */
 } fv_key_maps;
 
 INLINE bool cuts_keys_twice(const fv_attention *a) {
@@ -138,7 +140,8 @@ typedef struct {
     fv_map out; /* a warp's 16 rows at a time; only encoded for a staged epilogue */
     fv_key_maps k, v;
     fv_tiled tiled;
-    tensor_map bias; /* only encoded if tiled.bias_is_mapped */
+    tensor_map bias;                 /* only encoded if tiled.bias_is_mapped */
+    fv_divisor page_size, key_block; /* for gathering; without pages, a batch entry is one */
 } fv_hopper;
 
 #endif

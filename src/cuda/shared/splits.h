@@ -13,6 +13,8 @@ enum {
      * several times the bytes that it writes as partial results. */
     LEAST_SPLIT_KEYS = 256,
     SPLIT_KEYS_PER_ROW = 8,
+    /* In place of the first, for a list. Each of its blocks waits for its entries too, so it takes longer. */
+    LEAST_LISTED_SPLIT_KEYS = 128,
     /* Splitting aims at up to this many full waves of items, so it bounds the partial results. */
     MAX_SPLIT_WAVES = 5,
     /* Batch-invariant splitting treats a sequence as if it were alone on this many workers, but cuts no
@@ -46,6 +48,12 @@ typedef struct {
     float long_steps; /* of the sequences with a tile that is more than the work of one worker */
 } fv_load;
 
+/* The blocks that the splits of a sequence divide. */
+INLINE fv_interval divided_blocks(const fv_attention *a, fv_sequence s, int32_t keys) {
+    fv_interval positions = {0, most_listed_keys(&a->lists)};
+    return RARELY(is_top_k(a)) ? blocks_of(positions, keys) : live_blocks(a, s, keys);
+}
+
 /* Steps of the tile that starts at `query`. */
 INLINE int32_t tile_steps(const fv_attention *a, const fv_tiling *tiling, fv_sequence s, int32_t query) {
     int32_t last = min_i32(query + tiling->queries, s.q.length) - 1;
@@ -53,6 +61,7 @@ INLINE int32_t tile_steps(const fv_attention *a, const fv_tiling *tiling, fv_seq
     int32_t steps = blocks.end - blocks.begin;
     if (RARELY(a->features & FEATURE_BLOCK_LISTS))
         steps = min_i32(steps, most_listed_keys(&a->lists) / tiling->keys);
+    if (RARELY(is_top_k(a))) steps = divided_blocks(a, s, tiling->keys).end;
     return max_i32(steps, 1);
 }
 
@@ -73,9 +82,14 @@ INLINE int32_t balanced_splits(float quotas, float fill) {
     return 1;
 }
 
-INLINE int32_t least_split_blocks(const fv_tiling *tiling, int32_t queries) {
-    return ceil_div(max_i32(LEAST_SPLIT_KEYS, SPLIT_KEYS_PER_ROW * filled_rows(tiling, queries)),
-                    tiling->keys);
+INLINE int32_t least_split_keys(const fv_attention *a) {
+    return is_top_k(a) ? LEAST_LISTED_SPLIT_KEYS : LEAST_SPLIT_KEYS;
+}
+
+INLINE int32_t least_split_blocks(const fv_tiled *t, int32_t queries) {
+    return ceil_div(
+        max_i32(least_split_keys(&t->problem), SPLIT_KEYS_PER_ROW * filled_rows(&t->tiling, queries)),
+        t->tiling.keys);
 }
 
 INLINE int32_t most_invariant_splits(const fv_attention *a) {
@@ -89,7 +103,7 @@ INLINE int32_t choose_splits(const fv_tiled *t, fv_estimate estimate, int32_t bl
     fv_sequence s = estimate.sequence;
     if (a->splits) return a->splits;
     if (a->flags & FOVEA_BATCH_INVARIANT) {
-        if (s.q.length > INVARIANT_QUERIES) return 1;
+        if (s.q.length > INVARIANT_QUERIES || is_top_k(a)) return 1; /* a list's width is the batch's */
         int32_t least_keys =
             max_i32(INVARIANT_SPLIT_KEYS,
                     INVARIANT_KEYS_PER_ROW * min_i32(a->group, INVARIANT_TILE_HEADS) * s.q.length);
@@ -101,7 +115,7 @@ INLINE int32_t choose_splits(const fv_tiled *t, fv_estimate estimate, int32_t bl
     if (quotas >= 1 && load.long_steps <= MIXED_LONG_FRACTION * load.steps) quotas *= MIXED_REFINEMENT;
     float fill = filled_rows(tiling, s.q.length) <= DECODE_ROWS ? DECODE_WAVE_FILL : WAVE_FILL;
     /* With a tile for every worker already, splitting only evens out the last wave, and has less to gain. */
-    int32_t least = least_split_blocks(tiling, s.q.length) * (quotas < 1 ? 2 : 1);
+    int32_t least = least_split_blocks(t, s.q.length) * (quotas < 1 ? 2 : 1);
     return min_i32(balanced_splits(quotas, fill), estimate.longest / least);
 }
 
@@ -114,7 +128,7 @@ INLINE fv_sequence_work make_sequence_work(const fv_tiled *t, fv_estimate estima
     fv_sequence_work work = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0, 0, 0};
     if (s.q.length == 0) return work;
 
-    fv_interval live = live_blocks(a, s, tiling->keys);
+    fv_interval live = divided_blocks(a, s, tiling->keys);
     int32_t blocks = live.end - live.begin;
     int32_t splits = min_i32(choose_splits(t, estimate, blocks, load), blocks);
     if (splits > 1) {

@@ -60,11 +60,15 @@
 #ifndef V_WIDENS
 #define V_WIDENS 0
 #endif
+#ifndef V_UNPACKS
+#define V_UNPACKS 0
+#endif
 #ifndef V_FEATURES
 #define V_FEATURES 0
 #endif
 
 #define V_SERVES(features) ((V_FEATURES & (features)) != 0)
+#define V_TOP_K V_SERVES(FEATURE_QUERY_LISTS)
 #define V_SCORED V_SERVES(SCORE_FEATURES)
 #define V_LATENT V_SERVES(FEATURE_LATENT)
 #define V_LISTED V_SERVES(FEATURE_BLOCK_LISTS)

@@ -16,8 +16,17 @@ typedef struct {
     int32_t pack_inverse; /* ceil(2^16 / pack) */
     int32_t queries;      /* per tile */
     int32_t group_tiles;  /* tiles that cover the heads of one KV head */
-    int32_t box_keys;     /* divides a block, into runs of keys that never cross a page */
+    int32_t box_keys;     /* divides a block, into runs of keys that never cross a page; or GATHERED */
 } fv_tiling;
+
+enum { GATHERED = 0 }; /* Hopper's keys come row by row; see kernels/hopper/pipeline/gatherer.h */
+
+/* In top-k attention a tile is one query's heads, and its blocks are cut from that query's list, read as one
+ * run of keys: block b has those at the positions from b * fv_tiling.keys. Whoever loads a block looks its
+ * keys up. One that the query cannot see is not read, and its score is hidden. */
+INLINE bool is_top_k(const fv_attention *a) {
+    return a->features & FEATURE_QUERY_LISTS;
+}
 
 INLINE fv_interval blocks_of(fv_interval keys, int32_t size) {
     fv_interval blocks = {0, 0};

@@ -30,9 +30,9 @@ typedef enum {
 #define PASS_BACKWARD_QUERIES 4 /* holds queries, and gives dq */
 #define PASS_BACKWARD_BIAS 5    /* gives d_bias */
 
-/* The sets of features that forward kernels serve. A kernel that serves FEATURE_LATENT also requires it,
- * unless it is `plain`; and so does one of Hopper's that serves FEATURE_BLOCK_LISTS. */
+/* The sets of features that forward kernels serve. */
 enum {
+    REQUIRED_FEATURES = FEATURE_LATENT | FEATURE_QUERY_LISTS, /* by any kernel but `plain` that serves them */
     BASIC_FEATURES = BAND_FEATURES | FEATURE_ROW_RANGES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_LSE |
                      FEATURE_SINKS | FEATURE_OUT_SCALES | FEATURE_PAGES,
     /* Without an exponential, the sum of a row's weights is too coarse to be reported. */
@@ -50,6 +50,16 @@ enum {
     DECODING_FEATURES = SCORED_FEATURES | FEATURE_SCALED_CACHE,
     DECODING_LATENT_FEATURES = DECODING_FEATURES | FEATURE_LATENT,
     NARROW_FEATURES = DECODING_FEATURES & ~FEATURE_DROPOUT,
+    UNPACKING_FEATURES = CAPPED_FEATURES | FEATURE_SCALED_CACHE,
+    UNPACKING_LATENT_FEATURES = UNPACKING_FEATURES | FEATURE_LATENT,
+    TOP_K_FEATURES = SCORED_FEATURES | FEATURE_QUERY_LISTS | FEATURE_WHOLE_CACHE,
+    TOP_K_LATENT_FEATURES = TOP_K_FEATURES | FEATURE_LATENT,
+    TOP_K_DECODING_FEATURES = TOP_K_FEATURES | FEATURE_SCALED_CACHE,
+    TOP_K_DECODING_LATENT_FEATURES = TOP_K_DECODING_FEATURES | FEATURE_LATENT,
+    /* Hopper's consumers learn only whether a listed key is visible, and not which key it is. */
+    HOPPER_TOP_K_FEATURES = TOP_K_LATENT_FEATURES & ~(FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_ALIBI |
+                                                      FEATURE_BIAS | FEATURE_DROPOUT),
+    UNPACKING_TOP_K_FEATURES = HOPPER_TOP_K_FEATURES | FEATURE_SCALED_CACHE,
     DIRECT_FEATURES =
         WINDOW_FEATURES | FEATURE_MASK | FEATURE_BIAS | FEATURE_LSE | FEATURE_SINKS | FEATURE_OUT_SCALES,
     SHORT_FEATURES = DIRECT_FEATURES | FEATURE_DROPOUT,
@@ -95,6 +105,7 @@ typedef struct {
     int32_t streams_bias; /* it takes only problems whose bias can be brought to shared memory */
     int32_t decodes;      /* it reads scaled caches of any type into its own; see portable/decoding.h */
     int32_t widens;       /* it takes 16-bit queries on an FP8 cache; see hopper/pipeline/widening.h */
+    int32_t unpacks;      /* it takes them on wide heads, with row scales; see hopper/pipeline/unpacking.h */
 } fv_variant;
 
 extern const fv_variant fv_variants[];

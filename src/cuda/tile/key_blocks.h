@@ -52,6 +52,7 @@ INLINE void apply_rules(const fv_tiled *t, const fv_tile *tile, block_set *set) 
     const fv_attention *a = &t->problem;
     int32_t size = block_keys(t);
     set->visit = bit_range(tile->blocks.begin - set->first, tile->blocks.end - set->first);
+    if (V_TOP_K) return; /* its keys are tested as they are looked up */
     if (a->mask.dtype) set->masked = ~low_bits(mask_origin(a, tile->sequence) / size - set->first);
     if (!hides_keys_only_by(a, BAND_FEATURES | FEATURE_MASK | FEATURE_TREE_MASK | FEATURE_BLOCK_LISTS) ||
         t->mask_summary.dtype) {
@@ -119,6 +120,7 @@ enum { NO_PLACE = -32 }; /* before any list */
 INLINE block_set first_blocks(const fv_tiled *t, const fv_tile *tile) {
     block_set set = find_blocks(t, tile, INT32_MAX);
     int32_t place = follows_lists(&t->problem) ? NO_PLACE : block_beyond(tile->sequence, block_keys(t));
+    if (V_TOP_K) place = ceil_div(most_listed_keys(&t->problem.lists), block_keys(t));
     block_set nothing = {place & ~31, 1u << place % 32, ~0u, 0};
     return set.visit ? set : nothing;
 }

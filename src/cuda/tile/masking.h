@@ -26,6 +26,11 @@ INLINE uint32_t columns_before(int32_t end) {
     return low_bits((own >> 3) * 2 + min_i32(own & 7, 2));
 }
 
+/* Those among 32 keys that have a bit each, as eight bits. */
+INLINE uint32_t columns_in_word(uint32_t word) {
+    return (word >> lane_column() & 0x03030303u) * 0x01041040u >> 24; /* gathers the four pairs */
+}
+
 /* Those that a row of the mask allows. Each lane of a quad reads 32 keys for all four. */
 INLINE uint32_t columns_in_mask(const fv_tiled *t, const fv_tile *tile, tile_row row, int32_t first_key,
                                 int keys) {
@@ -36,10 +41,8 @@ INLINE uint32_t columns_in_mask(const fv_tiled *t, const fv_tile *tile, tile_row
                         ? load_mask_word(&a->mask, offset, column)
                         : gather_mask_word(&a->mask, offset, column);
     uint32_t columns = 0;
-    FOR_UNROLLED (i, keys / 32) {
-        uint32_t pairs = (uint32_t)shuffle((int32_t)word, (lane_index() & ~3) + i) >> lane_column();
-        columns |= (pairs & 0x03030303u) * 0x01041040u >> 24 << 8 * i; /* gathers the four pairs */
-    }
+    FOR_UNROLLED (i, keys / 32)
+        columns |= columns_in_word((uint32_t)shuffle((int32_t)word, (lane_index() & ~3) + i)) << 8 * i;
     return columns;
 }
 

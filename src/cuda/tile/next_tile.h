@@ -2,6 +2,7 @@
 #ifndef FOVEA_CUDA_TILE_NEXT_TILE_H
 #define FOVEA_CUDA_TILE_NEXT_TILE_H
 
+#include "cuda/tile/key_blocks.h"
 #include "cuda/tile/stream_k.h"
 
 /* A worker is a thread block, or in a narrow kernel a warp. */
@@ -103,6 +104,16 @@ INLINE void narrow_to_ranges(const fv_tiled *t, fv_tile *tile) {
     tile->blocks.end = min_i32(tile->blocks.end, hull.end);
 }
 
+/* Gives a top-k tile the blocks of `split` that its list reaches. Its work does not depend on the sequence's
+ * keys, so the host may not have known where they are. */
+INLINE void narrow_to_list(const fv_tiled *t, fv_tile *tile, fv_interval split) {
+    const fv_attention *a = &t->problem;
+    int32_t positions = list_of_tile(a, tile).count * a->lists.key_block;
+    tile->sequence.kv = find_span(&a->kv_seqs, tile->index);
+    tile->blocks.begin = split.begin;
+    tile->blocks.end = min_i32(split.end, ceil_div(positions, block_keys(t)));
+}
+
 INLINE bool find_listed_item(const fv_tiled *t, int32_t number, fv_item *item) {
     if (has_item_order(t) && number != STAND_IN && number >= first_ordered_item(t) &&
         number < t->claims->items)
@@ -129,7 +140,10 @@ INLINE bool find_tile(const fv_tiled *t, cursor *c, fv_tile *tile) {
                                            : find_listed_item(t, c->at, &item)))
         return false;
     *tile = make_tile(&t->problem, &t->tiling, block_keys(t), item);
-    if (has_row_ranges(&t->problem)) narrow_to_ranges(t, tile);
+    if (V_TOP_K)
+        narrow_to_list(t, tile, item.split);
+    else if (has_row_ranges(&t->problem))
+        narrow_to_ranges(t, tile);
     return true;
 }
 

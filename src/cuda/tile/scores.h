@@ -61,6 +61,12 @@ INLINE float biased(float score, float bias) {
     return bias == -INFINITY ? bias : score + bias; /* hides even a NaN */
 }
 
+/* `dtype` is the bias's, and spares a branch where it is a constant. */
+INLINE float load_bias(const fv_view *bias, int dtype, int64_t at) {
+    if (dtype == FOVEA_F32) return ((const float *)bias->data)[at];
+    return unpack_pair(dtype, ((const uint16_t *)bias->data)[at], 0);
+}
+
 /* Columns past the last read the last: those keys are hidden afterwards. */
 INLINE void add_bias(float *scores, int keys, int32_t first_key, const fv_tiled *t, const fv_tile *tile,
                      int32_t warp_row) {
@@ -72,12 +78,12 @@ INLINE void add_bias(float *scores, int keys, int32_t first_key, const fv_tiled 
     if (bias->dtype == FOVEA_F32) {
         FOR_UNROLLED (i, keys / 2) {
             int64_t at = row[row_of(i)] + min_i32(first + column_of(i), last) * bias->stride[CHANNEL];
-            scores[i] = biased(scores[i], ((const float *)bias->data)[at]);
+            scores[i] = biased(scores[i], load_bias(bias, FOVEA_F32, at));
         }
     } else {
         FOR_UNROLLED (i, keys / 2) {
             int64_t at = row[row_of(i)] + min_i32(first + column_of(i), last) * bias->stride[CHANNEL];
-            scores[i] = biased(scores[i], unpack_pair(bias->dtype, ((const uint16_t *)bias->data)[at], 0));
+            scores[i] = biased(scores[i], load_bias(bias, bias->dtype, at));
         }
     }
 }
@@ -94,9 +100,8 @@ INLINE bool is_only_capped(const fv_attention *a) {
     return uses_only(a, BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ROW_MAX) && unit_is_safe(a->softcap);
 }
 
-/* All but the bias. */
-INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
-                         const fv_attention *a) {
+/* What is the same for every key: the scale and the softcap. */
+INLINE void scale_scores(float *scores, int keys, const score_rules *rules, const fv_attention *a) {
     float held = rules->scale; /* what the registers still have to be multiplied by */
     if (uses(a, FEATURE_SOFTCAP)) {
         cap_scores(scores, keys, rules);
@@ -106,6 +111,12 @@ INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score
         held != rules->unit) { /* the unit is 1 */
         FOR_UNROLLED (i, keys / 2) scores[i] *= held;
     }
+}
+
+/* All but the bias. */
+INLINE void shape_scores(float *scores, int keys, int32_t first_key, const score_rules *rules,
+                         const fv_attention *a) {
+    scale_scores(scores, keys, rules, a);
     if (uses(a, FEATURE_ALIBI)) {
         float distance[2] = {(float)(rules->position[0] - first_key),
                              (float)(rules->position[1] - first_key)};
@@ -140,15 +151,18 @@ INLINE void clear_weight(uint32_t *weights, int i) {
         weights[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;
 }
 
+INLINE void drop_weight(uint32_t *weights, int i, int32_t key, const score_rules *rules,
+                        const fv_attention *a) {
+    if (!dropout_keeps(a->dropout.threshold, rules->dropout[row_of(i)], dropout_code(key)))
+        clear_weight(weights, i);
+}
+
 /* Zeroes the weights that dropout does not keep, once their rows have summed them. The plan puts the
  * gain into the output's scale. */
 INLINE void drop_weights(uint32_t *weights, int keys, int32_t first_key, const score_rules *rules,
                          const fv_attention *a) {
     if (!uses(a, FEATURE_DROPOUT)) return;
-    FOR_UNROLLED (i, keys / 2) {
-        uint32_t code = dropout_code(first_key + lane_column() + column_of(i));
-        if (!dropout_keeps(a->dropout.threshold, rules->dropout[row_of(i)], code)) clear_weight(weights, i);
-    }
+    FOR_UNROLLED (i, keys / 2) drop_weight(weights, i, first_key + lane_column() + column_of(i), rules, a);
 }
 
 #endif

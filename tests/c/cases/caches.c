@@ -354,6 +354,40 @@ static void listed_cases(void) {
     }
 }
 
+/* Wide heads on e4m3, whose scales Hopper multiplies into the elements, under a unit that grows. */
+static void wide_cases(void) {
+    const format powers = {"", FOVEA_E4M3, FOVEA_E8M0, 32, BEHIND};
+    format record = formats[FLASH_MLA];
+    problem p = {.batch = 2,
+                 .heads = 16,
+                 .kv_heads = 1,
+                 .dim_v = 512,
+                 .q_v = true,
+                 .queries = {5},
+                 .keys = {.lengths = LENGTHS(by_size(300, 300, 9000), 64), .page_size = 64},
+                 .flags = FOVEA_CAUSAL};
+    for (p.q_gain = 1; p.q_gain < 10; p.q_gain *= 6)
+        CASE ("caches/wide/records/gain-%g", p.q_gain) attend_to(p, NULL, &record);
+    p.q_gain = 3;
+    record.octaves = 12;
+    record.tensor_scale = 1e-20f;
+    CASE ("caches/wide/records/uneven") attend_to(p, NULL, &record);
+    CASE ("caches/wide/long-sum")
+        attend_to((problem){.dim_v = 512, .q_v = true, .queries = {1}, .keys = {19000}, .splits = 1}, NULL,
+                  &record);
+    p.dim = 512;
+    p.q_v = false;
+    CASE ("caches/wide/512/records") attend_to(p, &record, &formats[FLASH_MLA]);
+    CASE ("caches/wide/512/powers") attend_to(p, &powers, &powers);
+    p.q.dtype = FOVEA_F16;
+    CASE ("caches/wide/512/f16") attend_to(p, &powers, &powers);
+    format token = formats[E4M3_TOKEN];
+    token.scales = APART;
+    p.q.dtype = FOVEA_BF16;
+    p.dim = p.dim_v = 400;
+    CASE ("caches/wide/400/token") attend_to(p, &token, &token);
+}
+
 static void attention_cases(void) {
     const problem step = {.batch = 3,
                           .heads = 8,
@@ -391,6 +425,7 @@ static void attention_cases(void) {
     unusual_cases();
     for (int i = 0; i < by_size(60, 60, 200); i++)
         CASE ("caches/attend/random/%03d", i) random_step();
+    wide_cases();
     CASE ("caches/attend/q8_0-and-q4_0") attend_to(step, &formats[Q8_0], &formats[Q4_0]);
     /* The CPU has a loop for each count of few rows, which may also follow full panels. */
     const int rows[] = {1, 2, 7, 50};

@@ -11,6 +11,7 @@ void all_cases(void) {
     scale_cases();
     cache_cases();
     list_cases();
+    gathering_cases();
     promise_cases();
     extreme_cases();
     bias_cases();

@@ -14,6 +14,7 @@ void hard_cases(void);
 void scale_cases(void);
 void cache_cases(void);
 void list_cases(void);
+void gathering_cases(void);
 void promise_cases(void);
 void extreme_cases(void);
 void bias_cases(void);

@@ -102,8 +102,8 @@ static const char *planned_kernel(const problem *p) {
                              .out = fovea_contiguous(NULL, is_8_bit(p->q.dtype) ? FOVEA_BF16 : p->q.dtype, 1,
                                                      p->queries.length, p->heads, p->dim_v));
     if (p->q_v) a.q_v = fovea_contiguous(NULL, p->q.dtype, 1, p->queries.length, p->heads, p->dim_v);
+    a.k.data = memory;
     if (p->stored == V_IN_K) {
-        a.k.data = memory;
         a.v = a.k;
         a.v.shape[3] = p->dim_v;
     }

@@ -20,9 +20,14 @@ INLINE void barrier_arrive_elected(uint32_t barrier) {
     if (elect_one()) barrier_arrive(barrier);
 }
 
-INLINE void barrier_arrive_after_copies(uint32_t barrier) {
+INLINE void barrier_await_copies(uint32_t barrier) {
+    (void)barrier;
     sim_copy_commit();
     sim_copy_wait(0);
+}
+
+INLINE void barrier_arrive_after_copies(uint32_t barrier) {
+    barrier_await_copies(barrier);
     barrier_arrive(barrier);
 }
 

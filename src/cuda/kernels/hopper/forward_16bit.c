@@ -356,7 +356,7 @@ KERNEL(fv_hopper, p) {
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
-        produce(p, &s->control, loaded_rings(s), warp, 1);
+        produce(p, &s->control, loaded_rings(s), warp, 1, NULL);
         if (V_STREAMS_BIAS && warp == 3) run_bias_loader(p, &s->control.board, bias_ring(s, 0));
     } else if (V_WIDENS && warp >= 4 + CONSUMER_WARPS) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);

@@ -5,7 +5,9 @@
  * thread, to the follower, and both multiply them by their half of V.
  *
  * Only two blocks of V fit, and a latent one is held from its first product to its last. So each half
- * is loaded and freed on its own: the leader's is needed first, and is free first. */
+ * is loaded and freed on its own: the leader's is needed first, and is free first.
+ *
+ * The same kernel serves top-k attention (shared/tiling.h) and e4m3 caches (pipeline/unpacking.h). */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/hopper/pipeline/pipeline.h"
@@ -17,13 +19,19 @@
 #define HALF 256 /* the columns of one warpgroup */
 
 enum {
-    PRODUCER_REGISTERS = 56,
-    CONSUMER_REGISTERS = 224,
+    PRODUCER_REGISTERS = V_UNPACKS ? 88 : 56,
+    CONSUMER_REGISTERS = V_UNPACKS ? 208 : 224,
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM + (V_LATENT ? V_DIM_V : 0)),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
     KV_DEPTH = 2,
     LOADER_WARPS = 3,
+    WIDE_TYPE = V_UNPACKS ? FOVEA_F16 : V_Q_TYPE, /* in every product but a latent kernel's Q K */
+    /* The follower holds its product back until the leader's next softmax, when the tensor cores would be
+     * idle. That halves the time in which its half must be loaded, so it is for keys that come from L2. */
+    STAGGERS = V_TOP_K && !V_UNPACKS,
+    TURN_BARRIER = 1,
+    QUERY_BARRIER = 2,
     /* A thread hands over its weights, then its references and sums, in pieces of 16 bytes. */
     WEIGHT_PIECES = V_KEYS / 16,
     PIECE_PITCH = 128 * 16
@@ -35,9 +43,12 @@ typedef struct {
     ring_barriers handover_barriers;
     ring_barriers follower_v; /* control.v is for the leader's half */
     pipeline control;
+    block_notes notes[LOADER_WARPS][ONLY_GATHERS ? KV_DEPTH : 1]; /* of K, and of each half of V */
 } shared_state;
 
 static_assert(V_THREADS == 3 * 128 && V_ROWS == 64 && V_DIM_V == 2 * HALF, "two consumers share a tile");
+static_assert(V_LATENT || !STAGGERS,
+              "two turns are kept apart by the follower's half, which the scores need");
 static_assert(V_DIM % 64 == 0, "q_v starts on a panel");
 static_assert(128 * (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) <= 65536, "the register file");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
@@ -56,6 +67,13 @@ typedef struct {
     uint32_t weights[V_KEYS / 4];
     softmax_rows rows;
     score_rules rules;
+    bool follower_waits; /* for the leader's next scores to be issued */
+    const block_notes *k_notes, *v_notes;
+
+    /* With unpacking. */
+    float unit;           /* of `out` */
+    float row_factors[2]; /* of the products with Q's F16, short of a block's unit */
+    float rotary_factor;  /* K's scale, in a latent kernel */
 
     const fv_tiled *t;
     job_reader reader;
@@ -73,24 +91,56 @@ INLINE uint32_t own_piece(const consumer *c, int piece) {
 INLINE void issue_latent_scores(consumer *c, float *scores, const ring *v, int half) {
     await_full(v);
     wgmma_fence();
-    UNROLL for (int i = half * HALF / 16; i < (half + 1) * HALF / 16; i++)
-        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(ring_buffer(&c->rings.q), V_ROWS, V_DIM / 16 + i),
-                 channel_slice(ring_buffer(v), V_KEYS, i), true, 0);
+    UNROLL for (int i = half * HALF / 16; i < (half + 1) * HALF / 16; i++) WGMMA_SS(
+        V_KEYS, (int)WIDE_TYPE, scores, channel_slice(ring_buffer(&c->rings.q), V_ROWS, V_DIM / 16 + i),
+        channel_slice(ring_buffer(v), V_KEYS, i), true, 0);
     wgmma_commit();
 }
 
-INLINE void issue_scores(consumer *c, float *scores) {
+/* The factors that make true products of those with an unpacked block. */
+INLINE void find_block_factors(const consumer *c, float *factors) {
+    if (V_LATENT) await_full(&c->rings.v);
+    float unit =
+        V_LATENT ? c->v_notes[ring_stage(&c->rings.v)].unit : c->k_notes[ring_stage(&c->rings.k)].unit;
+    FOR_UNROLLED (r, 2) factors[r] = c->row_factors[r] * unit;
+}
+
+/* The rotary product shares its accumulators with those that follow, so it must take their factors. Below
+ * the least factor those count for nothing, and this one would overflow. */
+INLINE void divide_rotary_scores(const consumer *c, float *scores, float *factors) {
+    const float least = 0x1p-80f;
+    float inverse[2];
+    FOR_UNROLLED (r, 2) {
+        if (fabsf(factors[r]) < least) factors[r] = least;
+        inverse[r] = c->rotary_factor * fast_reciprocal(factors[r]);
+    }
+    WGMMA_WAIT(0);
+    pin_floats(scores, V_KEYS / 2);
+    scale_rows(scores, V_KEYS, inverse);
+    pin_floats(scores, V_KEYS / 2);
+}
+
+/* A block's products, which are complete after finish_scores. */
+typedef struct {
+    float scores[V_KEYS / 2];
+    float factors[2]; /* with unpacking */
+} block_products;
+
+INLINE void issue_scores(consumer *c, block_products *x) {
     uint32_t q = ring_buffer(&c->rings.q), k = ring_buffer(&c->rings.k);
     await_full(&c->rings.k);
     wgmma_fence();
     FOR_UNROLLED (i, V_DIM / 16)
-        WGMMA_SS(V_KEYS, V_Q_TYPE, scores, channel_slice(q, V_ROWS, i), channel_slice(k, V_KEYS, i), i > 0,
-                 0);
+        WGMMA_SS(V_KEYS, V_LATENT ? (int)V_Q_TYPE : (int)WIDE_TYPE, x->scores, channel_slice(q, V_ROWS, i),
+                 channel_slice(k, V_KEYS, i), i > 0, 0);
     wgmma_commit();
+    if (V_UNPACKS) find_block_factors(c, x->factors);
     if (!V_LATENT) return;
-    issue_latent_scores(c, scores, &c->rings.v, 0);
-    issue_latent_scores(c, scores, &c->follower_v, 1);
+    if (V_UNPACKS) divide_rotary_scores(c, x->scores, x->factors);
+    issue_latent_scores(c, x->scores, &c->rings.v, 0);
+    issue_latent_scores(c, x->scores, &c->follower_v, 1);
     advance(&c->follower_v);
+    if (STAGGERS && c->follower_waits) named_arrive(TURN_BARRIER, 256);
 }
 
 INLINE void send_weights(consumer *c) {
@@ -122,14 +172,26 @@ INLINE void receive_weights(consumer *c) {
     if (any_lane(factor[0] != 1 || factor[1] != 1)) scale_rows(c->out, HALF, factor);
 }
 
+INLINE void scale_out(consumer *c, float factor) {
+    const float both[2] = {factor, factor};
+    scale_rows(c->out, HALF, both);
+}
+
+INLINE void adopt_unit(consumer *c) {
+    float unit = c->v_notes[ring_stage(&c->rings.v)].unit;
+    if (RARELY(any_lane(unit != c->unit))) scale_out(c, c->unit * inverse_power(unit));
+    c->unit = unit;
+}
+
 INLINE void add_values(consumer *c, int32_t first_column) {
     uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)TILE_BYTES(V_KEYS, first_column);
     await_full(&c->rings.v);
+    if (V_UNPACKS) adopt_unit(c);
     pin_floats(c->out, HALF / 2);
     pin_words(c->weights, V_KEYS / 4);
     wgmma_fence();
     FOR_UNROLLED (i, V_KEYS / 16)
-        WGMMA_RS(HALF, V_Q_TYPE, c->out, c->weights + 4 * i, key_slice(v, i), true, 1);
+        WGMMA_RS(HALF, (int)WIDE_TYPE, c->out, c->weights + 4 * i, key_slice(v, i), true, 1);
     wgmma_commit();
     WGMMA_WAIT(0);
     pin_floats(c->out, HALF / 2);
@@ -137,20 +199,26 @@ INLINE void add_values(consumer *c, int32_t first_column) {
     release(&c->rings.v);
 }
 
-INLINE void finish_scores(consumer *c, float *scores, bool ends_tile) {
+INLINE void finish_scores(consumer *c, block_products *x, bool ends_tile) {
     WGMMA_WAIT(0);
-    pin_floats(scores, V_KEYS / 2);
+    pin_floats(x->scores, V_KEYS / 2);
     release(&c->rings.k);
     if (ends_tile) release(&c->rings.q);
+    if (V_UNPACKS) scale_rows(x->scores, V_KEYS, x->factors);
 }
 
+/* softmax_next, without the attempt that exact maxima would fail. */
 INLINE void weigh_block(consumer *c, float *scores, bool exact_maxima) {
-    softmax_next(&c->rows, c->weights, scores, V_KEYS, V_Q_TYPE, c->rules.unit * LOG2_E,
-                 weight_limit(V_Q_TYPE, exact_maxima), c->out, HALF);
+    float rate = c->rules.unit * LOG2_E, limit = weight_limit(WIDE_TYPE, exact_maxima), sum[2] = {0, 0};
+    if (RARELY(exact_maxima ||
+               !try_weights(&c->rows, c->weights, sum, scores, V_KEYS, WIDE_TYPE, rate, limit)))
+        correct_weights(&c->rows, c->weights, sum, scores, V_KEYS, WIDE_TYPE, rate, limit, c->out, HALF);
+    FOR_UNROLLED (r, 2) c->rows.sum[r] += sum[r];
 }
 
 INLINE void hand_over_block(consumer *c) {
     send_weights(c);
+    c->follower_waits = true;
     add_values(c, 0);
 }
 
@@ -158,33 +226,76 @@ INLINE void hand_over_block(consumer *c) {
 INLINE void lead_open_blocks(consumer *c) {
     int32_t count = count_bits(take_open_blocks(&c->reader)), last = !tile_has_blocks(&c->reader);
     NO_UNROLL for (; count > 0; count--) {
-        float scores[V_KEYS / 2];
-        issue_scores(c, scores);
-        finish_scores(c, scores, count == last);
-        weigh_block(c, scores, false);
+        block_products x;
+        issue_scores(c, &x);
+        finish_scores(c, &x, count == last);
+        weigh_block(c, x.scores, false);
         hand_over_block(c);
     }
 }
 
+/* Takes a list's next block, of which the gatherer has noted the visible keys. */
+INLINE key_block take_listed_block(consumer *c) {
+    const block_notes *notes = &c->k_notes[ring_stage(&c->rings.k)];
+    uint32_t columns = 0;
+    take_last(&c->reader.visit);
+    FOR_UNROLLED (i, LANE_KEYS) columns |= columns_in_word(notes->live[i]) << 8 * i;
+    key_block block = {0, any_lane(columns != low_bits(V_KEYS / 4)), {{columns, columns}}};
+    return block;
+}
+
 INLINE void lead_block(consumer *c) {
-    float scores[V_KEYS / 2];
-    issue_scores(c, scores);
-    key_block block = take_block(&c->reader, c->t, c->warp_row, V_KEYS);
-    finish_scores(c, scores, !tile_has_blocks(&c->reader));
-    make_scores(scores, V_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
-    weigh_block(c, scores, c->t->problem.row_max.dtype);
-    drop_weights(c->weights, V_KEYS, block.first_key, &c->rules, &c->t->problem);
+    const fv_attention *a = &c->t->problem;
+    block_products x;
+    issue_scores(c, &x);
+    key_block block = V_TOP_K ? take_listed_block(c) : take_block(&c->reader, c->t, c->warp_row, V_KEYS);
+    finish_scores(c, &x, !tile_has_blocks(&c->reader));
+    if (!V_TOP_K || RARELY(block.is_edge || uses(a, SCORE_FEATURES)))
+        make_scores(x.scores, V_KEYS, block, &c->rules, c->t, &current_job(&c->reader)->tile, c->warp_row);
+    weigh_block(c, x.scores, uses(a, FEATURE_ROW_MAX));
+    drop_weights(c->weights, V_KEYS, block.first_key, &c->rules, a);
     hand_over_block(c);
 }
 
+/* Sums that are set aside between two jobs have no unit. */
 INLINE bool has_blocks(consumer *c, float *aside) {
-    return continue_sums(&c->reader, aside, &c->rows, c->out, HALF, c->rules.unit * LOG2_E);
+    bool drops_unit = V_UNPACKS && !c->reader.visit && tile_has_blocks(&c->reader);
+    if (RARELY(drops_unit)) scale_out(c, c->unit);
+    bool has = continue_sums(&c->reader, aside, &c->rows, c->out, HALF, c->rules.unit * LOG2_E);
+    if (RARELY(drops_unit)) scale_out(c, inverse_power(c->unit));
+    return has;
+}
+
+/* Makes F16 of the channels of Q that meet unpacked ones, and finds the factors of a tile's products. */
+INLINE void prepare_queries(consumer *c) {
+    const fv_attention *a = &c->t->problem;
+    const fv_tile *tile = &current_job(&c->reader)->tile;
+    c->rotary_factor = factor_of_sequence(a, &a->k_scale, tile);
+    float factor = V_LATENT ? factor_of_sequence(a, &a->v_scale, tile) : c->rotary_factor;
+    FOR_UNROLLED (r, 2) c->row_factors[r] = factor;
+    await_full(&c->rings.q);
+    if (V_Q_TYPE == FOVEA_F16) return;
+    uint32_t first = ring_buffer(&c->rings.q) + (V_LATENT ? TILE_BYTES(V_ROWS, V_DIM) : 0);
+    FOR_UNROLLED (r, 2) c->row_factors[r] *= narrow_query(first, V_DIM_V / 64, c->warp_row, r);
+    fence_async_proxy();
+    named_sync(QUERY_BARRIER, 128);
 }
 
 INLINE void lead(consumer *c, float *aside) {
-    await_full(&c->rings.q);
+    const int32_t open_features = BASIC_FEATURES | FEATURE_LATENT | FEATURE_SCALED_CACHE;
+    if (V_UNPACKS)
+        prepare_queries(c);
+    else
+        await_full(&c->rings.q);
+    c->follower_waits = false;
     while (has_blocks(c, aside)) {
-        if (uses_only(&c->t->problem, BASIC_FEATURES | FEATURE_LATENT)) lead_open_blocks(c);
+        if (V_TOP_K) {
+            NO_UNROLL do lead_block(c);
+            while (c->reader.visit)
+                ;
+            continue;
+        }
+        if (uses_only(&c->t->problem, open_features)) lead_open_blocks(c);
         if (c->reader.visit) lead_block(c);
     }
 }
@@ -192,8 +303,16 @@ INLINE void lead(consumer *c, float *aside) {
 INLINE void follow(consumer *c, float *aside) {
     while (has_blocks(c, aside)) {
         receive_weights(c);
+        if (STAGGERS && tile_has_blocks(&c->reader)) named_sync(TURN_BARRIER, 256);
         add_values(c, HALF);
     }
+}
+
+/* V's scale may be NaN for rows that see no key. */
+INLINE void apply_unit(const consumer *c, row_targets *to) {
+    const fv_attention *a = &c->t->problem;
+    float factor = c->unit * factor_of_sequence(a, &a->v_scale, &current_job(&c->reader)->tile);
+    FOR_UNROLLED (r, 2) to->factor[r] *= c->rows.reference[r] == -INFINITY ? 0 : factor;
 }
 
 INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
@@ -205,10 +324,13 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->follower_v = find_rings(s, true).v;
     c->handover = make_ring(&s->handover_barriers, s->handover, sizeof s->handover, 1);
     c->warp_row = warp % 4 * 16;
+    c->k_notes = s->notes[0];
+    c->v_notes = s->notes[leads ? 1 : 2];
 
     for (; open_job(&c->reader); close_job(&c->reader)) {
         c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
         c->rows = empty_rows();
+        c->unit = 0;
         FOR_UNROLLED (i, HALF / 2) c->out[i] = 0;
         float aside[ASIDE_FLOATS(HALF)];
         if (leads)
@@ -217,6 +339,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
             follow(c, aside);
         row_targets to = finish_rows(c->t, &current_job(&c->reader)->tile, c->warp_row, &c->rows,
                                      c->rules.unit, leads ? 0 : HALF);
+        if (V_UNPACKS) apply_unit(c, &to);
         store_rows(c->t, &to, c->out, HALF);
     }
 }
@@ -231,7 +354,7 @@ KERNEL(fv_hopper, p) {
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s, false).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
-        produce(p, &s->control, find_rings(s, warp == 3), warp, 2);
+        produce(p, &s->control, find_rings(s, warp == 3), warp, 2, s->notes[max_i32(warp - 1, 0)]);
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);

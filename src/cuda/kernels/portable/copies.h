@@ -46,11 +46,12 @@ typedef struct {
     uint32_t to;       /* its first chunk, in the ring's first buffer */
     uintptr_t from[2]; /* that chunk of K and of V in block 0, when there are no pages */
     fv_place place;    /* of one key of the latest block that was looked up; entry -1 if it is dead */
+    int32_t listed;    /* that key, in top-k attention */
 } copier;
 
 INLINE copier start_copies(const fv_attention *a, const fv_tile *tile, uint32_t ring) {
     int32_t lane = lane_index(), key = thread_index() / 32 * COPIED_KEYS + lane / 8;
-    copier c = {kept(ring + chunk_offset(key, lane % 8, KV_PITCH)), {0, 0}, {0, 0}};
+    copier c = {kept(ring + chunk_offset(key, lane % 8, KV_PITCH)), {0, 0}, {0, 0}, 0};
     FOR_UNROLLED (i, 2) {
         const fv_view *view = i ? &a->v : &a->k;
         int64_t offset =
@@ -70,14 +71,23 @@ INLINE void copy_plain_block(const fv_attention *a, const copier *c, bool values
         copy_row(lower_row(c->to + buffer, 4 * i), view, values, from + 4 * pitch * (uintptr_t)i, true);
 }
 
+/* The row of a block that the lane looks up, and the key that is there. */
+INLINE int32_t own_key(void) {
+    return (int32_t)((uint32_t)thread_index() / 32) * COPIED_KEYS + lane_index() % COPIED_KEYS;
+}
+
+INLINE int32_t key_of_lane(const copier *c, int32_t block) {
+    return V_TOP_K ? c->listed : block * V_KEYS + own_key();
+}
+
 /* In any other block, each lane finds one key for the whole warp, so every page size costs the same. */
 INLINE void look_up_block(const fv_attention *a, const job *j, copier *c, const int32_t *pages,
                           int32_t block) {
-    int32_t key =
-        block * V_KEYS + (int32_t)((uint32_t)thread_index() / 32) * COPIED_KEYS + lane_index() % COPIED_KEYS;
+    int32_t key = key_of_lane(c, block);
     c->place.entry = -1;
     if (key >= j->live.begin && key < j->live.end)
-        c->place = find_token(&a->kv_seqs, pages, j->tile.sequence.kv, key);
+        c->place = V_TOP_K ? find_key(a, pages, j->tile.sequence, key)
+                           : find_token(&a->kv_seqs, pages, j->tile.sequence.kv, key);
 }
 
 /* Follows look_up_block with K's pages. */

@@ -100,11 +100,6 @@ INLINE void narrow_queries(const fv_tiled *t, const fv_tile *tile, shared_state 
 
 /* ---- A warp's keys ---- */
 
-/* The key in the block whose place the lane has looked up. */
-INLINE int32_t own_key(void) {
-    return (int32_t)((uint32_t)thread_index() / 32) * COPIED_KEYS + lane_index() % COPIED_KEYS;
-}
-
 /* Each piece of a 16-bit row gets a unit as its scale. The lanes that have the same key divide its pieces. */
 INLINE void decode_halves(shared_state *s, cache_operand c, fv_place place, int32_t head) {
     NO_UNROLL for (int32_t piece = lane_index() / COPIED_KEYS; piece < count_pieces(c);
@@ -218,9 +213,9 @@ INLINE void widen_pieces(int dtype, shared_state *s, cache_operand c, uint32_t w
 
 /* A dead key's scales may be NaN, and are zeros here. */
 INLINE void decode_scales(shared_state *s, cache_operand c, fv_place place, const fv_tile *tile,
-                          int32_t block) {
+                          int32_t key) {
     bool live = place.entry >= 0;
-    float common = live ? scale_at(c.scale, tile->index, block * V_KEYS + own_key(), tile->kv_head) : 0;
+    float common = live ? scale_at(c.scale, tile->index, key, tile->kv_head) : 0;
     int64_t row = row_offset(c.row_scales, place.entry, place.token, tile->kv_head);
     NO_UNROLL for (int32_t group = lane_index() / COPIED_KEYS; group < count_groups(c.row_scales);
                    group += 32 / COPIED_KEYS) s->scales[c.first_piece + group][own_key()] =
@@ -228,11 +223,11 @@ INLINE void decode_scales(shared_state *s, cache_operand c, fv_place place, cons
 }
 
 INLINE void decode_narrow(shared_state *s, cache_operand c, fv_place place, const fv_tile *tile,
-                          int32_t block) {
+                          int32_t key) {
     uint32_t words[MOST_PIECES][4] = {{0}};
     uint32_t live = ballot(place.entry >= 0);
     if (live) fetch_keys(words, c, place, tile->kv_head, live);
-    decode_scales(s, c, place, tile, block);
+    decode_scales(s, c, place, tile, key);
     if (RARELY(~live)) clear_dead_keys(words, c, live);
     if (byte_channels(c.view) == 2) {
         FOR_UNROLLED (i, LANE_KEYS * c.lines) nibbles_to_bytes(words[i], c.view);
@@ -249,7 +244,7 @@ INLINE void decode_block(const fv_attention *a, const job *j, copier *copies, sh
     if (has_16_bits(c))
         decode_halves(s, c, copies->place, j->tile.kv_head);
     else
-        decode_narrow(s, c, copies->place, &j->tile, block);
+        decode_narrow(s, c, copies->place, &j->tile, key_of_lane(copies, block));
 }
 
 #endif

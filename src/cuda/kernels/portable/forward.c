@@ -10,6 +10,7 @@
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/portable/copies.h"
+#include "cuda/kernels/portable/listed_scores.h"
 #include "cuda/kernels/portable/products.h"
 #include "cuda/tile/long_sums.h"
 #include "cuda/tile/masking.h"
@@ -44,6 +45,7 @@ typedef struct {
 typedef struct {
     int32_t index; /* NO_BLOCK after a tile's last */
     uint32_t edge, masked;
+    int32_t key; /* in top-k attention, the lane's among its warp's; see portable/listed_scores.h */
 } listed_block;
 
 enum { NO_BLOCK = -1 };
@@ -61,17 +63,18 @@ INLINE void post_job(const fv_tiled *t, cursor *work, job *next) {
     if (lane_index() != 0) return;
     next->tile = tile;
     next->blocks = blocks;
-    next->live = band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
-    if (!follows_lists(a)) return;
-    next->list = list_of_tile(a, &tile);
-    if (blocks.first == NO_PLACE) next->live.end = 0; /* the sequence's scales may be dead too */
+    next->live = V_TOP_K ? visible_keys(a, tile.sequence, tile.query)
+                         : band_union(a, tile.sequence, 0, tile.sequence.q.length - 1);
+    if (V_TOP_K || follows_lists(a)) next->list = list_of_tile(a, &tile);
+    if (follows_lists(a) && blocks.first == NO_PLACE) next->live.end = 0; /* its scales may be dead too */
 }
 
 INLINE void begin_rows(warp_state *w) {
     const fv_attention *a = &w->t->problem;
     const fv_tile *tile = &w->job->tile;
     int32_t last_query = find_row(w->t, tile, w->row + 16 * STRIPS - 1).query;
-    w->reach = w->row < tile->queries * w->t->tiling.pack ? band_keys(a, tile->sequence, last_query).end : 0;
+    int32_t end = V_TOP_K ? INT32_MAX : band_keys(a, tile->sequence, last_query).end;
+    w->reach = w->row < tile->queries * w->t->tiling.pack ? end : 0;
     w->reach = shuffle(w->reach, 0);
     FOR_UNROLLED (strip, STRIPS) {
         w->rules[strip] = find_rules(w->t, tile, w->row + 16 * strip);
@@ -89,6 +92,10 @@ INLINE void begin_rows(warp_state *w) {
 
 INLINE void find_scores(const warp_state *w, strip_scores *scores, int32_t first_key, listed_block block) {
     const fv_tile *tile = &w->job->tile;
+    if (V_TOP_K) {
+        make_listed_scores(scores[0], block.key, &w->rules[0], w->t, tile, w->row);
+        return;
+    }
     if (V_SCORED) {
         FOR_UNROLLED (strip, STRIPS)
             modify_scores(scores[strip], WARP_KEYS, first_key, &w->rules[strip], w->t, tile,
@@ -122,8 +129,12 @@ INLINE void weigh_products(warp_state *w, strip_weights *weights, strip_scores *
             softmax_next(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, MMA_TYPE, rate, limit,
                          w->out[strip], WARP_COLUMNS);
     }
-    FOR_UNROLLED (strip, STRIPS)
-        drop_weights(weights[strip], WARP_KEYS, first_key, &w->rules[strip], &w->t->problem);
+    FOR_UNROLLED (strip, STRIPS) {
+        if (V_TOP_K)
+            drop_listed_weights(weights[strip], block.key, &w->rules[strip], &w->t->problem);
+        else
+            drop_weights(weights[strip], WARP_KEYS, first_key, &w->rules[strip], &w->t->problem);
+    }
 }
 
 /* ---- Long sums ---- */
@@ -148,13 +159,16 @@ INLINE void move_warp_sums(warp_state *w, uint32_t moves, strip_aside *aside) {
 /* ---- Finding and loading blocks ---- */
 
 INLINE listed_block next_block(const warp_state *w, block_set *set) {
-    listed_block block = {NO_BLOCK, 1, 0};
+    listed_block block = {NO_BLOCK, 1, 0, -1};
     if (!set->visit) *set = uniform_set(later_blocks(w->t, &w->job->tile, *set));
     if (!set->visit) return block;
     int32_t bit = take_last(&set->visit);
     block.index = set->first + bit, block.edge = set->edges >> bit & 1, block.masked = set->masked >> bit & 1;
     if (follows_lists(&w->t->problem))
         block.index = shuffle(block_of_place(w->t, &w->job->tile, w->job->list, block.index), 0);
+    if (V_TOP_K)
+        block.key = listed_key(&w->t->problem.lists, w->job->list,
+                               block.index * V_KEYS + w->key + lane_index(), w->job->live);
     return block;
 }
 
@@ -166,12 +180,13 @@ INLINE uint32_t next_stage(uint32_t stage) {
 
 /* A block that is no edge holds only live keys. */
 INLINE bool is_plain(const warp_state *w, listed_block block) {
-    return !V_DECODES && !block.edge && !w->t->problem.kv_seqs.k_pages;
+    return !V_DECODES && !V_TOP_K && !block.edge && !w->t->problem.kv_seqs.k_pages;
 }
 
 /* Comes before the wait that precedes a block's copy of K, which hides the page table's latency. */
 INLINE void prepare(warp_state *w, listed_block block) {
     const fv_attention *a = &w->t->problem;
+    if (V_TOP_K) w->copies.listed = shuffle(block.key, own_key() % 32);
     if (!is_plain(w, block) && block.index != NO_BLOCK)
         look_up_block(a, w->job, &w->copies, a->kv_seqs.k_pages, block.index);
 }

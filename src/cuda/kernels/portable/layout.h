@@ -48,7 +48,7 @@ typedef struct {
     fv_tile tile;
     block_set blocks; /* nothing to visit when no work is left */
     fv_interval live; /* the keys that may be read */
-    fv_list list;     /* with block lists */
+    fv_list list;     /* with lists of either kind */
 } job;
 
 typedef struct {
@@ -68,6 +68,7 @@ static_assert(KV_PITCH % 128 == 0, "rows are whole swizzled lines");
 static_assert(WARP_KEYS % 32 == 0 && WARP_KEYS <= 128, "a lane's visible columns fit a word");
 static_assert(V_KEYS % (4 * WARPS) == 0 && V_KEYS <= 32 * WARPS,
               "a warp copies 4 rows at a time, and up to 32");
+static_assert(!V_TOP_K || (WARP_KEYS == 32 && STRIPS == 1), "a lane looks up one of its warp's keys");
 static_assert(V_ROWS % (4 * WARPS) == 0, "and Q likewise");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 

@@ -67,9 +67,7 @@ INLINE void load_keys(uint32_t to, uint32_t barrier, const fv_attention *a, cons
 }
 
 INLINE void prefetch_box(const fv_map *map, int channels, fv_span span, int32_t first, int32_t head) {
-    box_corner at = corner_in_span(map, span, first, head);
-    NO_UNROLL for (int32_t channel = 0; channel < channels; channel += PANEL_BYTES / 2)
-        tma_prefetch_5d(&map->map, channel, at.head, at.row, at.offset, at.lap);
+    prefetch_panels(map, channels, corner_in_span(map, span, first, head));
 }
 
 /* Asks L2 for the block from `first`, and perhaps for the rows that the tile holds. */

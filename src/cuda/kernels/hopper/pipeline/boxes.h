@@ -12,7 +12,7 @@
 
 #include "core/rules/sequence.h"
 #include "cuda/shared/mapping.h"
-#include "ptx/tma.h"
+#include "ptx/bulk.h"
 
 /* The bytes of a tile of 16-bit elements, in whole panels. */
 #define TILE_BYTES(rows, channels) ((rows) * (((channels) + 63) / 64) * PANEL_BYTES)
@@ -62,6 +62,12 @@ INLINE void load_box(uint32_t to, uint32_t barrier, const fv_map *map, panel_lay
         tma_load_5d(to + layout.offset + (uint32_t)(i * layout.rows * PANEL_BYTES), &map->map, barrier,
                     layout.first_channel + i * layout.panel_channels, at.head, at.row, at.offset, at.lap,
                     policy);
+}
+
+/* Asks L2 for a box of 16-bit elements. */
+INLINE void prefetch_panels(const fv_map *map, int channels, box_corner at) {
+    NO_UNROLL for (int32_t channel = 0; channel < channels; channel += PANEL_BYTES / 2)
+        tma_prefetch_5d(&map->map, channel, at.head, at.row, at.offset, at.lap);
 }
 
 #endif

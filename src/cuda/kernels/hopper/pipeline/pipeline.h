@@ -2,8 +2,8 @@
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PIPELINE_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_PIPELINE_H
 
+#include "cuda/kernels/hopper/pipeline/gatherer.h"
 #include "cuda/kernels/hopper/pipeline/l2_prefetch.h"
-#include "cuda/kernels/hopper/pipeline/producer.h"
 #include "ptx/memory.h"
 #include "ptx/wgmma.h"
 
@@ -46,16 +46,36 @@ INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q
     return warp;
 }
 
+INLINE void gather(const fv_hopper *p, const job_board *board, operand_rings rings, int32_t warp, int parts,
+                   block_notes *notes) {
+    const fv_attention *a = &p->tiled.problem;
+    int channels = V_WIDENS ? PANEL_BYTES : PANEL_BYTES / 2; /* of a panel that the loaders fill */
+    gathered_source k = {p, &p->k.gathered, &a->k, &a->k_row_scales, a->kv_seqs.k_pages, 0, notes};
+    gathered_source v = {
+        p, &p->v.gathered, &a->v, &a->v_row_scales, a->kv_seqs.v_pages, parts == 2 && warp == 3, notes};
+    if (warp == 1) run_gatherer(&k, ceil_div(V_DIM, channels), V_UNPACKS && !V_LATENT, board, rings.k, true);
+    if (warp >= 2 && warp < 2 + parts)
+        run_gatherer(&v, ceil_div(V_DIM_V / parts, channels), V_UNPACKS, board, rings.v, false);
+}
+
 /* The producer warpgroup of a 16-bit kernel. A latent kernel's q_v follows Q in the same buffer. V's
- * channels are loaded in one or two `parts`, by a warp each, whose `rings.v` is that part's. */
-INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, int32_t warp, int parts) {
+ * channels are loaded in one or two `parts`, by a warp each, whose `rings.v` is that part's. `notes` are
+ * the warp's own. */
+INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, int32_t warp, int parts,
+                    block_notes *notes) {
     const fv_sequences *seqs = &p->tiled.problem.kv_seqs;
     panel_layout q = make_layout(0, V_ROWS, V_DIM, 2);
     panel_layout q_v = make_layout(TILE_BYTES(V_ROWS, V_DIM), V_ROWS, V_LATENT ? V_DIM_V : 0, 2);
     key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, dtype_bytes(V_K_TYPE))};
     key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, dtype_bytes(V_V_TYPE))};
     if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
+    /* Where V is all of K, Q has no channels. Its map is q_v's, past whose end there are zeros. */
+    if (V_TOP_K && !p->tiled.problem.dim) q.first_channel = V_DIM_V;
     if (warp == 0) run_scheduler(p, &control->board, rings.q, q, q_v);
+    if (ONLY_GATHERS || (MAY_GATHER && p->tiled.tiling.box_keys == GATHERED)) {
+        gather(p, &control->board, rings, warp, parts, notes);
+        return;
+    }
     /* Short tiles fill the instruction cache, so both loaders run one copy of the code. With pages they
      * have too little time for that. */
     if (V_DIM == V_DIM_V && parts == 1 && !seqs->k_pages) {

@@ -1,0 +1,255 @@
+/* The gathering loader, for keys that do not lie in boxes: those of small pages, and those that a list names.
+ * It also brings the rows that must be widened on their way (pipeline/unpacking.h).
+ *
+ * A warp takes the place of a loader of producer.h, and fills the same ring with the same panels. Each lane
+ * finds one key of every 32, and eight lanes then copy 128 bytes of a row with cp.async. Dead keys, and
+ * channels past the last, are not read and arrive as zeros.
+ *
+ * A key's row is behind up to two loads, of its entry and of its page. The warp does not wait for them: once
+ * it has started to copy a block, it finds the rows of the next, asks for the pages of the one after that,
+ * and for the entries of a fourth. */
+#ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_GATHERER_H
+#define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_GATHERER_H
+
+#include "cuda/kernels/hopper/pipeline/producer.h"
+#include "cuda/kernels/hopper/pipeline/unpacking.h"
+
+/* Either the row has no other loader, or the plan may choose this one for small pages. */
+enum { ONLY_GATHERS = V_TOP_K || V_UNPACKS, MAY_GATHER = !V_LISTED };
+
+enum { DEAD = -1 }; /* as a key, a block or a row's offset */
+
+/* What a gatherer leaves beside a buffer for the consumers, in a row that only gathers. */
+typedef struct {
+    uint32_t live[LANE_KEYS]; /* a bit for each key that was read */
+    float unit;               /* of an unpacked block */
+} block_notes;
+
+/* A warp's part of K or V. */
+typedef struct {
+    const fv_hopper *p;
+    const fv_gathered_rows *rows;
+    const fv_view *view, *row_scales;
+    const int32_t *pages;
+    int32_t part;       /* of the channels, if two warps divide them */
+    block_notes *notes; /* for each stage of the ring */
+} gathered_source;
+
+INLINE bool has_table(const gathered_source *from) {
+    return !ONLY_GATHERS || from->pages;
+}
+
+/* ---- Finding keys ---- */
+
+typedef struct {
+    const fv_tile *tile;
+    fv_interval live; /* the keys that may be read */
+    fv_list list;
+    const int32_t *table; /* the sequence's pages */
+    int32_t origin;       /* its first token */
+    uint32_t left;        /* the job's blocks whose pages have not been asked for */
+
+    int32_t block; /* whose pages have, until its rows are found; otherwise DEAD */
+    int32_t keys[LANE_KEYS], pages[LANE_KEYS]; /* of that block; the keys only if they are listed */
+    int32_t entries[LANE_KEYS];                /* of the next */
+} lookups;
+
+/* The lane's i-th key of a block, or its position in a list. */
+INLINE int32_t position_in(int32_t block, int i) {
+    return block * V_KEYS + 32 * i + lane_index();
+}
+
+INLINE int32_t key_ahead(const lookups *ahead, int i) {
+    int32_t key = position_in(ahead->block, i);
+    return V_TOP_K ? ahead->keys[i] : key >= ahead->live.begin && key < ahead->live.end ? key : DEAD;
+}
+
+/* The list's count may still be on its way, so only its width bounds these loads. */
+INLINE void request_entries(const fv_hopper *p, lookups *ahead, int32_t block) {
+    FOR_UNROLLED (i, LANE_KEYS) {
+        int32_t index = divide(position_in(max_i32(block, 0), i), &p->key_block);
+        ahead->entries[i] = index < p->tiled.problem.lists.width ? ahead->list.entries[index] : -1;
+    }
+}
+
+INLINE lookups begin_lookups(const gathered_source *from, const job_loads *loads, uint32_t blocks) {
+    const fv_attention *a = &from->p->tiled.problem;
+    const fv_tile *tile = &loads->job->tile;
+    fv_span span = tile->sequence.kv;
+    lookups ahead = {tile, loads->live, {NULL, 0}, NULL, span.first, blocks, DEAD, {0}, {0}, {0}};
+    if (has_table(from)) ahead.table = from->pages + span.entry * a->kv_seqs.page_stride;
+    if (V_TOP_K) {
+        ahead.live = visible_keys(a, tile->sequence, tile->query);
+        ahead.list = list_of_tile(a, tile);
+        request_entries(from->p, &ahead, loads->job->blocks.first + take_last(&blocks));
+    }
+    return ahead;
+}
+
+/* This and find_rows are the halves of find_key, with divisions that take few instructions. */
+INLINE void request_pages(const gathered_source *from, lookups *ahead, int32_t block) {
+    const fv_hopper *p = from->p;
+    ahead->block = block;
+    FOR_UNROLLED (i, LANE_KEYS) {
+        int32_t position = position_in(block, i);
+        if (V_TOP_K)
+            ahead->keys[i] = key_in_entry(&p->tiled.problem.lists, ahead->list, position,
+                                          divide(position, &p->key_block), ahead->entries[i], ahead->live);
+        int32_t key = key_ahead(ahead, i), column = divide(ahead->origin + max_i32(key, 0), &p->page_size);
+        ahead->pages[i] = key != DEAD && has_table(from) ? ahead->table[(uint32_t)column] : 0;
+    }
+    if (V_TOP_K) request_entries(p, ahead, block - 1); /* no block of a list is skipped */
+}
+
+/* A lane's keys of one block. */
+typedef struct {
+    int32_t offsets[LANE_KEYS]; /* in fv_gathered_rows.unit_bytes */
+    int64_t scale_rows[LANE_KEYS];
+} found_rows;
+
+INLINE found_rows find_rows(const gathered_source *from, lookups *ahead) {
+    const fv_attention *a = &from->p->tiled.problem;
+    found_rows found;
+    FOR_UNROLLED (i, LANE_KEYS) {
+        int32_t key = key_ahead(ahead, i), token = key == DEAD ? 0 : ahead->origin + key;
+        int32_t column = divide(token, &from->p->page_size);
+        fv_place place = {uses(a, FEATURE_WHOLE_CACHE) ? column : ahead->tile->sequence.kv.entry,
+                          token - column * from->p->page_size.value};
+        if (has_table(from)) place.entry = clamp_i32(ahead->pages[i], 0, a->kv_seqs.page_count - 1);
+        int32_t offset = place.entry * from->rows->entry_step + place.token * from->rows->token_step;
+        found.offsets[i] = key == DEAD ? DEAD : offset;
+        found.scale_rows[i] = row_offset(from->row_scales, place.entry, place.token, ahead->tile->kv_head);
+    }
+    ahead->block = DEAD;
+    return found;
+}
+
+/* ---- Copying ---- */
+
+INLINE uintptr_t head_start(const fv_gathered_rows *rows, int32_t head) {
+    return rows->start + (uintptr_t)(head * rows->head_bytes);
+}
+
+INLINE uintptr_t gathered_row(const fv_gathered_rows *rows, uintptr_t first, int32_t offset) {
+    return first + (uintptr_t)(uint32_t)offset * rows->unit_bytes;
+}
+
+/* Asks L2 for the warp's lines of a block. A row need not start on a line of the cache, so its end is asked
+ * for too. */
+INLINE void prefetch_rows(const gathered_source *from, int lines, const found_rows *found, int32_t head) {
+    const fv_gathered_rows *rows = from->rows;
+    int32_t begin = from->part * lines * PANEL_BYTES,
+            end = min_i32(begin + lines * PANEL_BYTES, rows->row_bytes);
+    FOR_UNROLLED (i, LANE_KEYS) {
+        if (found->offsets[i] == DEAD || begin >= end) continue;
+        uintptr_t row = gathered_row(rows, head_start(rows, head), found->offsets[i]);
+        FOR_UNROLLED (line, lines + 1)
+            prefetch_line((const void *)(row + (uint32_t)min_i32(begin + line * PANEL_BYTES, end - 1)));
+    }
+}
+
+/* Four keys of every 32 at a time. Their offsets are shuffled a round ahead, or ptxas would put each shuffle,
+ * with its latency, right before its copies. A line of 128 bytes will fill `spread` panels. */
+INLINE void copy_rows(const gathered_source *from, int lines, int spread, uint32_t buffer,
+                      const int32_t *offsets, int32_t head) {
+    enum { PANEL = V_KEYS * PANEL_BYTES };
+    const fv_gathered_rows *rows = from->rows;
+    int32_t chunk = lane_index() % 8, byte = from->part * lines * PANEL_BYTES + 16 * chunk, next[LANE_KEYS];
+    uintptr_t first = head_start(rows, head) + (uint32_t)byte;
+    FOR_UNROLLED (i, LANE_KEYS) next[i] = shuffle(offsets[i], lane_index() / 8);
+    NO_UNROLL for (int32_t round = 0; round < 8; round++) {
+        int32_t key = 4 * round + lane_index() / 8;
+        uint32_t to = chunk_address(buffer, (uint32_t)key, (uint32_t)chunk);
+        FOR_UNROLLED (i, LANE_KEYS) {
+            uintptr_t row = gathered_row(rows, first, next[i]);
+            bool is_live = next[i] != DEAD;
+            next[i] = shuffle(offsets[i], (key + 4) % 32);
+            FOR_UNROLLED (line, lines)
+                copy_async_16(to + (uint32_t)(32 * i * PANEL_BYTES + line * spread * PANEL),
+                              (const void *)(row + (uintptr_t)line * PANEL_BYTES),
+                              is_live && byte + line * PANEL_BYTES < rows->row_bytes);
+        }
+    }
+    copy_commit();
+}
+
+INLINE uint32_t own_panels(const gathered_source *from, int panels, const ring *to) {
+    return ring_buffer(to) + (uint32_t)(from->part * panels * V_KEYS * PANEL_BYTES);
+}
+
+/* Starts to fill the ring's next buffer. A warp has `panels` of it. */
+INLINE void begin_block(const gathered_source *from, int panels, bool unpacks, const ring *to,
+                        const found_rows *found, int32_t head) {
+    int spread = unpacks ? 2 : 1;
+    await_empty(to);
+    copy_rows(from, panels / spread, spread, own_panels(from, panels, to), found->offsets, head);
+    FOR_UNROLLED (i, ONLY_GATHERS ? LANE_KEYS : 0) {
+        uint32_t live = ballot(found->offsets[i] != DEAD);
+        if (lane_index() == 0) from->notes[ring_stage(to)].live[i] = live;
+    }
+}
+
+/* Hands a buffer over, as soon as its copies have landed. */
+INLINE void end_block(ring *to) {
+    barrier_await_copies(full_barrier(to));
+    sync_warp();
+    barrier_arrive_elected(full_barrier(to));
+    advance(to);
+}
+
+/* The same for one that this warp widens first. Returns its unit, given that of the block before. */
+INLINE float end_widened_block(const gathered_source *from, int panels, bool unpacks, ring *to,
+                               const key_scales *scales, float unit) {
+    if (unpacks) {
+        unit = raise_unit(unit, from->row_scales, scales);
+        if (lane_index() == 0) from->notes[ring_stage(to)].unit = unit;
+    }
+    COPY_WAIT(0);
+    sync_warp();
+    if (unpacks)
+        unpack_block(own_panels(from, panels, to), from->part * panels / 2, panels / 2, from->row_scales,
+                     scales, unit);
+    else
+        widen_rotary(ring_buffer(to));
+    fence_async_proxy();
+    sync_warp();
+    barrier_arrive_elected(full_barrier(to));
+    advance(to);
+    return unit;
+}
+
+/* `panels` and `unpacks` are constants. A job's first two turns of the loop only start its lookups. */
+INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, const job_board *board,
+                         ring to, bool asks) {
+    bool widens = unpacks || (V_UNPACKS && from->view->dtype == FOVEA_E4M3);
+    /* Wide heads have only two buffers, which is too few to hide memory's latency and the widening. */
+    bool prefetches = V_UNPACKS || (V_TOP_K && from->p->tiled.distribution.l2_prefetch);
+    job_reader reader = read_jobs(board);
+    for (float unit = 0; open_job(&reader); close_job(&reader)) {
+        job_loads loads = begin_loads(&from->p->tiled, &reader, asks);
+        lookups ahead = begin_lookups(from, &loads, reader.visit);
+        found_rows found = {{0}, {0}};
+        NO_UNROLL for (int32_t turn = -2; reader.visit; turn++) {
+            key_scales scales[LANE_KEYS] = {{{0}}};
+            if (turn >= 0) {
+                FOR_UNROLLED (i, LANE_KEYS)
+                    if (unpacks)
+                        scales[i] =
+                            request_scales(from->row_scales, found.scale_rows[i], found.offsets[i] != DEAD);
+                next_load(&reader, &loads);
+                begin_block(from, panels, unpacks, &to, &found, ahead.tile->kv_head);
+                if (!widens) end_block(&to);
+            }
+            if (ahead.block != DEAD) {
+                found = find_rows(from, &ahead);
+                if (prefetches && turn >= 0)
+                    prefetch_rows(from, unpacks ? panels / 2 : panels, &found, ahead.tile->kv_head);
+            }
+            if (ahead.left) request_pages(from, &ahead, loads.job->blocks.first + take_last(&ahead.left));
+            if (turn >= 0 && widens) unit = end_widened_block(from, panels, unpacks, &to, scales, unit);
+        }
+        if (loads.job->ends_tile) unit = 0;
+    }
+}
+
+#endif
