@@ -17,11 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from bench.harness import first_line, say
-from bench.problems import HERE, MAX_COPIES, Inputs, Problem
+from bench.problems import HERE, LATENT_DIM, MAX_COPIES, Inputs, Problem
 
 Run = Callable[[Inputs], torch.Tensor]
 
-FA3, FA4 = "flash_attn_interface", "flash_attn.cute"
+FA3, FA4, FLASH_MLA = "flash_attn_interface", "flash_attn.cute", "flash_mla"
+FLASH_MLA_HEADS = 64  # it takes multiples of this, so engines pad the queries
 MAX_COMPILING_THREADS = 16  # each holds a problem's tensors
 MAX_MATH_SCORES = 2**26  # SDPA's math back end stores the scores, and is far behind long before this many
 
@@ -167,6 +168,37 @@ def _flex(inputs: Inputs) -> torch.Tensor:
     return compiled_flex()(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options).transpose(1, 2)
 
 
+def _flash_mla_takes(problem: Problem) -> bool:
+    is_decode = problem.whole_cache and problem.kv_dtype == "flash_mla"
+    is_prefill = len(problem.lengths) == 1 and not problem.page and problem.kv_dtype == "bf16"
+    return (
+        bool(problem.top)
+        and not problem.top_block
+        and problem.dim == LATENT_DIM
+        and (is_decode or is_prefill)
+    )
+
+
+@functools.lru_cache(maxsize=MAX_COPIES)
+def _flash_mla_setup(inputs: Inputs) -> tuple[torch.Tensor, Any]:
+    """The padded queries, and the schedule that all layers of a step share. Neither is timed."""
+    padding = (0, 0, 0, -inputs.problem.heads % FLASH_MLA_HEADS)
+    schedule, _ = importlib.import_module(FLASH_MLA).get_mla_metadata()
+    return torch.nn.functional.pad(torch.cat(inputs.query_parts, -1), padding), schedule
+
+
+def _flash_mla(inputs: Inputs) -> torch.Tensor:
+    api, problem, lists = importlib.import_module(FLASH_MLA), inputs.problem, inputs.options["key_lists"]
+    q, schedule = _flash_mla_setup(inputs)
+    if problem.whole_cache:
+        out, _ = api.flash_mla_with_kvcache(
+            q, inputs.k, None, None, problem.dim_v, schedule, is_fp8_kvcache=True, indices=lists[:, :, 0]
+        )
+    else:
+        out, _, _ = api.flash_mla_sparse_fwd(q[0], inputs.k[0], lists[0], problem.dim**-0.5)
+    return cast(torch.Tensor, out[..., : problem.heads, :])
+
+
 @functools.cache
 def _live_peers(device_type: str) -> dict[str, Peer]:
     if device_type == "cpu":
@@ -184,6 +216,9 @@ def _live_peers(device_type: str) -> dict[str, Peer]:
             peers[name] = Peer(_fa3_takes, run)
             deterministic = functools.partial(_flash, module, deterministic=True)
             peers[f"{name}_deterministic"] = Peer(_fa3_takes, deterministic)
+    with contextlib.suppress(ImportError):
+        importlib.import_module(FLASH_MLA)
+        peers["flash_mla"] = Peer(_flash_mla_takes, _flash_mla)
     return peers
 
 

@@ -311,6 +311,11 @@ class Inputs:
         self.options.update(key_lists=entries, query_block=query_block, key_block=key_block)
 
     @property
+    def query_parts(self) -> list[torch.Tensor]:
+        """Q's channels in order, of which the latent ones may be an option of their own."""
+        return [self.options["q_v"], self.q] if "q_v" in self.options else [self.q]
+
+    @property
     def differentiable(self) -> list[torch.Tensor]:
         return [self.q, self.k, self.v, *([self.options["bias"]] if self.problem.bias else [])]
 

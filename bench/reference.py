@@ -48,9 +48,10 @@ def _attend(inputs: Inputs, sequence: int, rows: list[int], rule: ScoreRule | No
     problem = inputs.problem
     queries, keys = problem.lengths[sequence]
     index = torch.tensor(rows, device=inputs.device)
-    parts = [inputs.options["q_v"], inputs.q] if "q_v" in inputs.options else [inputs.q]
     first = sum(problem.q_lengths[:sequence])
-    q = torch.cat([part.flatten(0, -3).narrow(0, first, queries).double()[index] for part in parts], -1)
+    q = torch.cat(
+        [x.flatten(0, -3).narrow(0, first, queries).double()[index] for x in inputs.query_parts], -1
+    )
     k, v = inputs.keys_of(sequence)
 
     scores = float64.scores(q, k, softcap=problem.softcap)

@@ -1,5 +1,6 @@
-"""Checks and times key lists on the rows of sparse.csv, beside compiled FlexAttention and dense attention.
+"""Checks and times key lists on the rows of sparse.csv, beside dense attention and the peers.
 
+Those are compiled FlexAttention for blocks, and FlashMLA, where it imports, for top-k on latent heads.
 TFLOP/s counts the listed pairs only. The dense rate is Fovea's own, on all keys in the queries' type.
 Published figures are of like problems on other machines: nothing here measures them.
 """
@@ -14,7 +15,7 @@ from bench import training
 from bench.comparison import Result, compare, make_parser, measure_forward
 from bench.problems import HERE, Problem, read_problems
 
-PEERS = ("flex",)
+PEERS = ("flex", "flash_mla")
 PUBLISHED = {
     "blocks-128": "sliding tile attention, about 580 TFLOP/s",
     "blocks-64": "a proposal for FlashInfer, 317 TFLOP/s on an H200",

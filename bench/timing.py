@@ -83,7 +83,8 @@ def race(
     the inputs. With `sustain_s`, each runs flat out for that long instead of in bursts."""
     bursts = {}
     for name, calls in contenders.items():
-        calls[0]()
+        for call in calls:  # what a call prepares only once stays out of the bursts
+            call()
         single = Burst(calls, 1, device)
         count = min(int(pace.burst_us / single.us_per_call()), MAX_BURST_CALLS)
         bursts[name] = Burst(calls, count, device) if count > 1 else single

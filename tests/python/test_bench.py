@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fovea
-from bench import chart, comparison, features, random_calls, sparse, suite, training, workloads
+from bench import chart, comparison, features, peers, random_calls, sparse, suite, training, workloads
 from bench.peers import recorded_times
 from bench.problems import COLUMNS, HERE, Inputs, read_problems
 from bench.reference import GradientReference, Reference, WrongResultError
@@ -140,6 +140,16 @@ def test_sparse(tiny, capsys):
             lines,
             published,
         )
+
+
+def test_flash_mla_is_given_the_same_problem(tiny, monkeypatch):
+    monkeypatch.setattr(peers, "FLASH_MLA", "fovea.compat.flash_mla")
+    tiny.write_text(SPARSE)
+    problems = list(filter(peers._flash_mla_takes, read_problems([tiny])))
+    assert [problem.name for problem in problems] == ["prefill", "records"]
+    for problem in problems:
+        inputs = Inputs(problem, torch.device("cpu"))
+        Reference(inputs).check(peers._flash_mla(inputs))
 
 
 def test_a_wrong_gradient_fails_the_check(tiny):
