@@ -60,9 +60,10 @@ def attention(
         The result; or a tuple of it, then the lse, then the maximum, as far as they were asked for.
     """
     library = library_of(q, "q")
-    is_one_step = quantize is None and append is None and second_cache is None
-    if is_one_step and out_dtype is None and not (return_lse or return_max):
-        result = library.shortcut(q, k, v, out, options)
+    if out_dtype is None and quantize is None and not (return_lse or return_max):
+        is_one_step = append is None and second_cache is None
+        steps = options if is_one_step else {**options, "append": append, "second_cache": second_cache}
+        result = library.shortcut(q, k, v, out, steps)
         if result is not None:
             return result
     arguments = _gather(library, q, k, v, out, out_dtype, append, second_cache, options)

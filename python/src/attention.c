@@ -62,38 +62,49 @@ static void take_dropout(fv_call *call, fovea_attention_args *a) {
     }
 }
 
-static fovea_key_lists take_key_lists(fv_call *call, bool packed) {
-    fovea_key_lists lists = {.entries = fv_take_indices(call, "key_lists", axes_of(packed, "blhn"))};
-    lists.counts = fv_take_indices(call, "key_counts", axes_of(packed, "blh"));
-    lists.query_block = fv_take_integer(call, "query_block");
-    lists.key_block = fv_take_integer(call, "key_block");
-    return lists;
+static void take_key_lists(fv_call *call, fovea_key_lists *lists, bool packed) {
+    PyObject *entries = fv_take(call, "key_lists"), *counts = fv_take(call, "key_counts");
+    if (entries)
+        lists->entries = fv_as_indices(call, "key_lists", fv_read_array(call, "key_lists", entries, READ),
+                                       axes_of(packed, "blhn"));
+    if (counts)
+        lists->counts = fv_as_indices(call, "key_counts", fv_read_array(call, "key_counts", counts, READ),
+                                      axes_of(packed, "blh"));
+    lists->query_block = fv_take_integer(call, "query_block");
+    lists->key_block = fv_take_integer(call, "key_block");
 }
 
-/* All that a call says about one cache. A second cache's struct has just those fields, so it serves both.
- * `axes` are those of an array that is not packed. */
-static fovea_second_cache take_keys(fv_call *call, const fovea_attention_args *a, const char *axes) {
-    fovea_second_cache keys = {.size = sizeof keys};
+/* Where to put all that a call says about one cache. Attention's struct and a second cache's name it alike.
+ */
+typedef struct {
+    fovea_tensor *k, *v, *k_row_scales, *v_row_scales;
+    fovea_sequences *seqs;
+    fovea_key_lists *lists;
+    uint32_t *flags;
+} cache_fields;
+
+#define CACHE_FIELDS(s)                                                                      \
+    ((cache_fields){&(s)->k, &(s)->v, &(s)->k_row_scales, &(s)->v_row_scales, &(s)->kv_seqs, \
+                    &(s)->key_lists, &(s)->flags})
+
+/* `axes` are those of an array that is not packed. */
+static void take_keys(fv_call *call, const fovea_attention_args *a, const char *axes, cache_fields to) {
     int64_t batch = a->batch;
-    keys.kv_seqs.offsets = take_per_sequence(call, "kv_offsets", batch + 1);
-    axes = axes_of(keys.kv_seqs.offsets, axes);
-    fv_cache k = fv_take_cache(call, "k", axes, READ), v = fv_take_cache(call, "v", axes, READ);
-    keys.k = k.elements;
-    keys.v = v.elements;
-    keys.k_row_scales = k.row_scales;
-    keys.v_row_scales = v.row_scales;
-    keys.k.scale = fv_take_scale(call, "k_scale", batch, READ);
-    keys.v.scale = fv_take_scale(call, "v_scale", batch, READ);
+    to.seqs->offsets = take_per_sequence(call, "kv_offsets", batch + 1);
+    axes = axes_of(to.seqs->offsets, axes);
+    *to.k = fv_take_cache(call, "k", axes, READ, to.k_row_scales);
+    *to.v = fv_take_cache(call, "v", axes, READ, to.v_row_scales);
+    to.k->scale = fv_take_scale(call, "k_scale", batch, READ);
+    to.v->scale = fv_take_scale(call, "v_scale", batch, READ);
 
-    keys.kv_seqs.lengths = take_per_sequence(call, "kv_lengths", batch);
-    keys.kv_seqs.starts = take_per_sequence(call, "kv_starts", batch);
-    keys.kv_seqs.slots = take_per_sequence(call, "kv_slots", batch);
-    keys.kv_seqs.pages = fv_take_page_table(call);
-    keys.kv_seqs.max_length = fv_take_integer(call, "max_kv_length");
+    to.seqs->lengths = take_per_sequence(call, "kv_lengths", batch);
+    to.seqs->starts = take_per_sequence(call, "kv_starts", batch);
+    to.seqs->slots = take_per_sequence(call, "kv_slots", batch);
+    to.seqs->pages = fv_take_page_table(call);
+    to.seqs->max_length = fv_take_integer(call, "max_kv_length");
 
-    keys.key_lists = take_key_lists(call, a->q_seqs.offsets);
-    keys.flags = fv_take_flag(call, "whole_cache", FOVEA_WHOLE_CACHE);
-    return keys;
+    take_key_lists(call, to.lists, a->q_seqs.offsets);
+    *to.flags |= fv_take_flag(call, "whole_cache", FOVEA_WHOLE_CACHE);
 }
 
 static call_axes take_operands(fv_call *call, fovea_attention_args *a, fv_access results) {
@@ -107,15 +118,7 @@ static call_axes take_operands(fv_call *call, fovea_attention_args *a, fv_access
     const char *in = fv_take_flag(call, "heads_first", 1) ? "bhtc" : "bthc";
     const char *out = fv_take_flag(call, "out_heads_first", 1) ? "bhtc" : "bthc";
 
-    fovea_second_cache keys = take_keys(call, a, in);
-    a->flags |= keys.flags;
-    a->k = keys.k;
-    a->v = keys.v;
-    a->k_row_scales = keys.k_row_scales;
-    a->v_row_scales = keys.v_row_scales;
-    a->kv_seqs = keys.kv_seqs;
-    a->key_lists = keys.key_lists;
-
+    take_keys(call, a, in, CACHE_FIELDS(a));
     call_axes axes = {.q = axes_of(packed, in),
                       .kv = axes_of(a->kv_seqs.offsets, in),
                       .out = axes_of(packed, out),
@@ -188,7 +191,8 @@ static fovea_executor take_executor(fv_call *call) {
 
 static void add_second_cache(fv_call *call, PyObject *arguments, fv_passes *passes) {
     fv_load_arguments(call, "second_cache", arguments);
-    passes->second = take_keys(call, &passes->forward, "bthc");
+    passes->second = (fovea_second_cache){.size = sizeof passes->second};
+    take_keys(call, &passes->forward, "bthc", CACHE_FIELDS(&passes->second));
     fv_refuse_others(call, "second_cache");
     passes->forward.second_cache = &passes->second;
 }

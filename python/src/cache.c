@@ -90,8 +90,8 @@ static fovea_tensor field(fv_call *call, const char *name, fovea_tensor bytes, i
     return bytes;
 }
 
-static fv_cache view_records(fv_call *call, const char *name, fovea_tensor bytes, const format *f,
-                             bool is_key) {
+static fovea_tensor view_records(fv_call *call, const char *name, fovea_tensor bytes, const format *f,
+                                 bool is_key, fovea_tensor *row_scales) {
     int64_t body = bytes.shape[3] - f->tail_bytes, blocks = body / f->block_bytes;
     int64_t channels = blocks * f->block_channels, scale_bytes = bits_of(f->scale_type) / 8;
     if (body <= 0 || body % f->block_bytes)
@@ -99,31 +99,31 @@ static fv_cache view_records(fv_call *call, const char *name, fovea_tensor bytes
                   "%s has rows of %lld bytes, which no row of %s has; see row_bytes()", name,
                   (long long)bytes.shape[3], f->name);
     bool tail_is_key = f->tail_bytes > scale_bytes;
-    if (tail_is_key && is_key)
-        return (fv_cache){.elements = field(call, name, bytes, body, FOVEA_BF16, f->tail_bytes / 2)};
+    if (tail_is_key && is_key) return field(call, name, bytes, body, FOVEA_BF16, f->tail_bytes / 2);
 
-    fv_cache cache = {
-        .elements = field(call, name, bytes, f->scales == IN_BLOCKS ? scale_bytes : 0, f->dtype, channels)};
+    fovea_tensor elements =
+        field(call, name, bytes, f->scales == IN_BLOCKS ? scale_bytes : 0, f->dtype, channels);
     if (f->scales == BEHIND)
-        cache.row_scales = field(call, name, bytes, channels * bits_of(f->dtype) / 8, f->scale_type,
-                                 f->tail_bytes == scale_bytes ? 1 : blocks);
+        *row_scales = field(call, name, bytes, channels * bits_of(f->dtype) / 8, f->scale_type,
+                            f->tail_bytes == scale_bytes ? 1 : blocks);
     if (f->scales == IN_BLOCKS) {
-        cache.elements.layout = bits_of(f->dtype) == 4 ? FOVEA_FOLDED_32 : FOVEA_BLOCKED_32;
-        cache.elements.stride[3] = (int64_t)f->block_bytes * 8 / bits_of(f->dtype);
-        cache.row_scales = field(call, name, bytes, 0, f->scale_type, blocks);
-        cache.row_scales.stride[3] = f->block_bytes / scale_bytes;
+        elements.layout = bits_of(f->dtype) == 4 ? FOVEA_FOLDED_32 : FOVEA_BLOCKED_32;
+        elements.stride[3] = (int64_t)f->block_bytes * 8 / bits_of(f->dtype);
+        *row_scales = field(call, name, bytes, 0, f->scale_type, blocks);
+        row_scales->stride[3] = f->block_bytes / scale_bytes;
     }
-    return cache;
+    return elements;
 }
 
-fv_cache fv_take_cache(fv_call *call, const char *name, const char *axes, fv_access access) {
+fovea_tensor fv_take_cache(fv_call *call, const char *name, const char *axes, fv_access access,
+                           fovea_tensor *row_scales) {
     bool is_key = name[0] == 'k';
     const char *scales_name = is_key ? "k_row_scales" : "v_row_scales";
     const format *f = take_format(call, is_key ? "k_format" : "v_format");
     if (!f) {
-        fv_cache cache = {.elements = fv_take_tensor(call, name, axes, access)};
-        cache.row_scales = fv_take_tensor(call, scales_name, axes, access);
-        return cache;
+        fovea_tensor elements = fv_take_tensor(call, name, axes, access);
+        *row_scales = fv_take_tensor(call, scales_name, axes, access);
+        return elements;
     }
     fovea_tensor bytes = as_bytes(call, name, fv_read_array(call, name, fv_take(call, name), access), axes);
     fv_array scales = fv_read_array(call, scales_name, fv_take(call, scales_name), access);
@@ -131,16 +131,16 @@ fv_cache fv_take_cache(fv_call *call, const char *name, const char *axes, fv_acc
         fv_refuse(call, PyExc_ValueError, "the format %s %s %s", f->name, scales.dtype ? "takes no" : "needs",
                   scales_name);
 
-    fv_cache cache = view_records(call, name, bytes, f, is_key);
+    fovea_tensor elements = view_records(call, name, bytes, f, is_key, row_scales);
     if (!f->scale_type) {
-        cache.row_scales = fv_as_tensor(call, scales_name, scales, axes);
+        *row_scales = fv_as_tensor(call, scales_name, scales, axes);
     } else if (f->scales == APART) {
-        int64_t blocks = cache.elements.shape[3] / f->block_channels;
+        int64_t blocks = elements.shape[3] / f->block_channels;
         bytes = as_bytes(call, scales_name, scales, axes);
         if (bytes.shape[3] != blocks)
             fv_refuse(call, PyExc_ValueError, "%s must have %lld bytes in a row, one for each %d channels",
                       scales_name, (long long)blocks, f->block_channels);
-        cache.row_scales = field(call, scales_name, bytes, 0, f->scale_type, blocks);
+        *row_scales = field(call, scales_name, bytes, 0, f->scale_type, blocks);
     }
-    return cache;
+    return elements;
 }

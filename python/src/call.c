@@ -4,26 +4,32 @@
 PyObject *fv_unsupported_error, *fv_device_error, *fv_exchange_name, *fv_stream_name;
 
 void fv_open_call(fv_call *call, const char *function, PyObject *args) {
-    memset(call, 0, offsetof(fv_call, arguments));
+    memset(call, 0, offsetof(fv_call, buckets));
     call->function = function;
     PyObject *arguments = NULL;
-    call->failed = !PyArg_ParseTuple(args, "OO", &call->library, &arguments);
-    if (!call->failed) fv_load_arguments(call, "arguments", arguments);
+    call->failed = !PyArg_UnpackTuple(args, function, 2, 2, &call->library, &arguments);
+    fv_load_arguments(call, "arguments", call->failed ? Py_None : arguments);
 }
 
 void fv_load_arguments(fv_call *call, const char *name, PyObject *arguments) {
     if (!PyDict_Check(arguments)) fv_refuse(call, PyExc_TypeError, "%s must be a dict", name);
     PyObject *key = NULL, *value = NULL;
     call->count = 0;
+    memset(call->buckets, 0, sizeof call->buckets);
     for (Py_ssize_t at = 0; !call->failed && PyDict_Next(arguments, &at, &key, &value);) {
-        const char *text = PyUnicode_AsUTF8AndSize(key, NULL);
-        if (!text)
+        Py_ssize_t length = 0;
+        const char *text = PyUnicode_AsUTF8AndSize(key, &length);
+        if (!text) {
             call->failed = true;
-        else if (call->count == MAX_ARGUMENTS)
+        } else if (call->count == MAX_ARGUMENTS) {
             fv_refuse(call, PyExc_TypeError, "%s() got too many arguments", call->function);
-        else
-            call->arguments[call->count++] = (fv_argument){text, value};
+        } else {
+            uint8_t *first = &call->buckets[bucket_of(text, (size_t)length)];
+            call->arguments[call->count++] = (fv_argument){text, value, *first};
+            *first = (uint8_t)call->count;
+        }
     }
+    call->untaken = call->count;
 }
 
 PyObject *fv_close_call(fv_call *call) {
@@ -72,23 +78,22 @@ PyObject *fv_hold(fv_call *call, PyObject *object) {
     return call->failed ? NULL : object;
 }
 
-/* A call names a handful of the fifty options, so a scan of those is quicker than hashing each name. */
-PyObject *fv_take(fv_call *call, const char *name) {
-    for (int i = 0; i < call->count && !call->failed; i++) {
-        fv_argument *argument = &call->arguments[i];
-        if (!argument->value || argument->name[0] != name[0] || strcmp(argument->name, name) != 0) continue;
+PyObject *fv_take_from_bucket(fv_call *call, const char *name, uint8_t first) {
+    for (int at = first; at && !call->failed; at = call->arguments[at - 1].next) {
+        fv_argument *argument = &call->arguments[at - 1];
+        if (!argument->value || strcmp(argument->name, name) != 0) continue;
         PyObject *value = argument->value;
         argument->value = NULL;
+        call->untaken--;
         return value == Py_None ? NULL : value;
     }
     return NULL;
 }
 
-uint32_t fv_take_flag(fv_call *call, const char *name, uint32_t flag) {
-    PyObject *value = fv_take(call, name);
-    int truth = value ? PyObject_IsTrue(value) : 0;
+bool fv_as_bool(fv_call *call, const char *name, PyObject *value) {
+    int truth = PyObject_IsTrue(value);
     if (truth < 0) fv_refuse(call, PyExc_TypeError, "%s must be a bool, not %R", name, Py_TYPE(value));
-    return truth > 0 ? flag : 0;
+    return truth > 0;
 }
 
 int64_t fv_as_integer(fv_call *call, const char *name, PyObject *value) {
@@ -97,10 +102,6 @@ int64_t fv_as_integer(fv_call *call, const char *name, PyObject *value) {
     if (integer != -1 || !PyErr_Occurred()) return integer;
     fv_refuse(call, PyExc_TypeError, "%s must be an integer of at most 64 bits, not %R", name, value);
     return 0;
-}
-
-int64_t fv_take_integer(fv_call *call, const char *name) {
-    return fv_as_integer(call, name, fv_take(call, name));
 }
 
 double fv_as_double(fv_call *call, const char *name, PyObject *value) {
@@ -117,7 +118,7 @@ PyObject *fv_as_pair(fv_call *call, PyObject *value) {
 }
 
 void fv_refuse_others(fv_call *call, const char *owner) {
-    for (int i = 0; i < call->count; i++)
+    for (int i = 0; call->untaken && i < call->count; i++)
         if (call->arguments[i].value)
             fv_refuse(call, PyExc_TypeError, "%s%s got an unexpected keyword argument '%s'",
                       owner ? owner : call->function, owner ? "" : "()", call->arguments[i].name);

@@ -7,15 +7,17 @@
 
 #include <Python.h>
 #include <stdbool.h>
+#include <string.h>
 
 #include "dlpack.h"
 #include "fovea.h"
 
-enum { MAX_ARGUMENTS = 96, MAX_RANK = 5 };
+enum { MAX_ARGUMENTS = 96, NAME_BUCKETS = 128, MAX_RANK = 5 };
 
 typedef struct {
     const char *name;
     PyObject *value; /* borrowed; null once it is taken */
+    uint8_t next;    /* the following one in its bucket, counted from 1; 0 for none */
 } fv_argument;
 
 typedef struct {
@@ -32,7 +34,9 @@ typedef struct {
     int32_t device;
     const dl_exchange *exchange; /* for arrays of its type, or null */
 
-    int count;
+    /* The arguments, as a hash table by name. */
+    int count, untaken;
+    uint8_t buckets[NAME_BUCKETS]; /* the first argument of each, counted from 1; 0 for none */
     fv_argument arguments[MAX_ARGUMENTS];
 } fv_call;
 
@@ -58,14 +62,35 @@ void fv_add_to_list(fv_call *call, PyObject **list, PyObject *object);
 /* Keeps a new reference until the call is closed, and returns it. Null fails the call. */
 PyObject *fv_hold(fv_call *call, PyObject *object);
 
-/* Removes an argument from the call and returns it, borrowed. */
-PyObject *fv_take(fv_call *call, const char *name);
-uint32_t fv_take_flag(fv_call *call, const char *name, uint32_t flag);
-int64_t fv_take_integer(fv_call *call, const char *name);
+PyObject *fv_take_from_bucket(fv_call *call, const char *name, uint8_t first);
+bool fv_as_bool(fv_call *call, const char *name, PyObject *value);
 int64_t fv_as_integer(fv_call *call, const char *name, PyObject *value);
 double fv_as_double(fv_call *call, const char *name, PyObject *value);
 /* A tuple or list of two as a tuple, borrowed; null for anything else, which does not fail the call. */
 PyObject *fv_as_pair(fv_call *call, PyObject *value);
+
+/* A call names a handful of the fifty options. So the readers named fv_take... are inline as far as their
+ * test for absence: the compiler then hashes each name, and an absent option costs the load of one byte. */
+
+static inline size_t bucket_of(const char *name, size_t length) {
+    return ((size_t)name[0] * 7 + (size_t)name[length / 2] * 3 + length * 13) % NAME_BUCKETS;
+}
+
+/* Removes an argument from the call and returns it, borrowed. */
+static inline PyObject *fv_take(fv_call *call, const char *name) {
+    uint8_t first = call->buckets[bucket_of(name, strlen(name))];
+    return first ? fv_take_from_bucket(call, name, first) : NULL;
+}
+
+static inline uint32_t fv_take_flag(fv_call *call, const char *name, uint32_t flag) {
+    PyObject *value = fv_take(call, name);
+    return value && fv_as_bool(call, name, value) ? flag : 0;
+}
+
+static inline int64_t fv_take_integer(fv_call *call, const char *name) {
+    PyObject *value = fv_take(call, name);
+    return value ? fv_as_integer(call, name, value) : 0;
+}
 
 /* Refuses any argument that nothing took. `owner` names their dict, or is null for the call's own. */
 void fv_refuse_others(fv_call *call, const char *owner);
@@ -114,19 +139,37 @@ bool fv_require_dtype(fv_call *call, const char *name, const fv_array *array, in
  * a list's entries. Those before a '|' may be left out, from the left, as broadcasting allows. */
 
 fovea_tensor fv_as_tensor(fv_call *call, const char *name, fv_array array, const char *axes);
-fovea_tensor fv_take_tensor(fv_call *call, const char *name, const char *axes, fv_access access);
-/* The same for an input that must be of int32. */
-fovea_tensor fv_take_indices(fv_call *call, const char *name, const char *axes);
+/* The same for an array that must be of int32. */
+fovea_tensor fv_as_indices(fv_call *call, const char *name, fv_array array, const char *axes);
 /* A mask of bools, or of bits if the array is of uint8. */
 fovea_tensor fv_as_mask(fv_call *call, const char *name, fv_array array, const char *axes);
 /* A number, an array [batch, heads] or a fovea.Scale. */
-fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_access access);
+fovea_scale fv_as_scale(fv_call *call, const char *name, PyObject *object, int64_t batch, fv_access access);
 /* Exactly `count` adjacent elements, for a field that is a bare pointer. */
 void *fv_as_vector(fv_call *call, const char *name, const fv_array *array, int32_t dtype, int64_t count);
-void *fv_take_vector(fv_call *call, const char *name, int32_t dtype, int64_t count, fv_access access);
 /* Offsets whose length tells the number of sequences. Leaves `batch` alone if they are absent. */
 const int32_t *fv_take_offsets(fv_call *call, const char *name, int64_t *batch);
 fovea_page_table fv_take_page_table(fv_call *call);
+
+static inline fovea_tensor fv_take_tensor(fv_call *call, const char *name, const char *axes,
+                                          fv_access access) {
+    PyObject *object = fv_take(call, name);
+    if (!object) return (fovea_tensor){0};
+    return fv_as_tensor(call, name, fv_read_array(call, name, object, access), axes);
+}
+
+static inline fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_access access) {
+    PyObject *object = fv_take(call, name);
+    return object ? fv_as_scale(call, name, object, batch, access) : (fovea_scale){0};
+}
+
+static inline void *fv_take_vector(fv_call *call, const char *name, int32_t dtype, int64_t count,
+                                   fv_access access) {
+    PyObject *object = fv_take(call, name);
+    if (!object) return NULL;
+    fv_array array = fv_read_array(call, name, object, access);
+    return fv_as_vector(call, name, &array, dtype, count);
+}
 
 /* A packed array lacks the batch axis, which `axes` names first. */
 static inline const char *axes_of(bool packed, const char *axes) {
@@ -139,12 +182,10 @@ static inline int32_t *take_per_sequence(fv_call *call, const char *name, int64_
 
 /* ---- cache.c ---- */
 
-typedef struct {
-    fovea_tensor elements, row_scales;
-} fv_cache;
-
-/* The keys or the values, as the first letter of `name` says, with their format and their row scales. */
-fv_cache fv_take_cache(fv_call *call, const char *name, const char *axes, fv_access access);
+/* The keys or the values, as the first letter of `name` says, in their format. Sets their row scales, if any.
+ */
+fovea_tensor fv_take_cache(fv_call *call, const char *name, const char *axes, fv_access access,
+                           fovea_tensor *row_scales);
 PyObject *fv_py_formats(PyObject *module, PyObject *args);
 
 /* ---- planning.c ---- */

@@ -42,35 +42,48 @@ static PyObject *alibi_slopes(PyObject *Py_UNUSED(module), PyObject *args) {
     return bytes;
 }
 
-static bool add_unless_scalar(PyObject *list, PyObject *value) {
-    bool is_scalar =
-        value == Py_None || PyLong_Check(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value);
-    return is_scalar || PyList_Append(list, value) == 0;
+/* Each of the limited API's tests of a type is a call, so this makes one for all kinds. */
+static unsigned long kinds_of(PyObject *value) {
+    return PyType_GetFlags(Py_TYPE(value));
 }
 
-/* A dict among the arguments holds those of an append or of a second cache, and has no such dict itself. */
-static bool add_arguments(PyObject *objects, PyObject *arguments, bool opens_dicts) {
-    PyObject *name = NULL, *value = NULL;
+static bool add_unless_scalar(PyObject *objects, PyObject *value) {
+    bool is_scalar = value == Py_None || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) ||
+                     kinds_of(value) & Py_TPFLAGS_LONG_SUBCLASS;
+    return is_scalar || PyList_Append(objects, value) == 0;
+}
+
+static bool add_argument(PyObject *objects, PyObject *value) {
+    if (value == Py_None) return true;
+    unsigned long kinds = kinds_of(value);
     bool ok = true;
-    for (Py_ssize_t at = 0; ok && PyDict_Next(arguments, &at, &name, &value);) {
-        if (PyTuple_Check(value))
-            for (Py_ssize_t i = 0; ok && i < PyTuple_Size(value); i++)
-                ok = add_unless_scalar(objects, PyTuple_GetItem(value, i));
-        else if (PyList_Check(value))
-            for (Py_ssize_t i = 0; ok && i < PyList_Size(value); i++)
-                ok = add_unless_scalar(objects, PyList_GetItem(value, i));
-        else if (opens_dicts && PyDict_Check(value))
-            ok = add_arguments(objects, value, false);
-        else
-            ok = add_unless_scalar(objects, value);
-    }
+    if (kinds & Py_TPFLAGS_TUPLE_SUBCLASS)
+        for (Py_ssize_t i = 0; ok && i < PyTuple_Size(value); i++)
+            ok = add_unless_scalar(objects, PyTuple_GetItem(value, i));
+    else if (kinds & Py_TPFLAGS_LIST_SUBCLASS)
+        for (Py_ssize_t i = 0; ok && i < PyList_Size(value); i++)
+            ok = add_unless_scalar(objects, PyList_GetItem(value, i));
+    else
+        ok = add_unless_scalar(objects, value);
+    return ok;
+}
+
+/* A dict among the arguments holds those of an append or of a second cache. */
+static bool add_step(PyObject *objects, PyObject *step) {
+    PyObject *value = NULL;
+    bool ok = true;
+    for (Py_ssize_t at = 0; ok && PyDict_Next(step, &at, NULL, &value);) ok = add_argument(objects, value);
     return ok;
 }
 
 /* Most of a call's arguments are None or numbers, and Python would take a microsecond to pass over them. */
 static PyObject *objects_in(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *objects = PyList_New(0);
-    if (objects && !add_arguments(objects, arguments, true)) Py_CLEAR(objects);
+    PyObject *objects = PyList_New(0), *value = NULL;
+    bool ok = objects;
+    for (Py_ssize_t at = 0; ok && PyDict_Next(arguments, &at, NULL, &value);)
+        ok =
+            value != Py_None && PyDict_Check(value) ? add_step(objects, value) : add_argument(objects, value);
+    if (!ok) Py_CLEAR(objects);
     return objects;
 }
 

@@ -18,12 +18,8 @@ void fv_take_append(fv_call *call, fovea_append_args *a) {
     a->v = fv_take_tensor(call, "v", axes, READ);
     a->new_seqs.lengths = take_per_sequence(call, "counts", batch);
 
-    fv_cache keys = fv_take_cache(call, "k_cache", "bthc", WRITE);
-    fv_cache values = fv_take_cache(call, "v_cache", "bthc", WRITE);
-    a->k_cache = keys.elements;
-    a->v_cache = values.elements;
-    a->k_row_scales = keys.row_scales;
-    a->v_row_scales = values.row_scales;
+    a->k_cache = fv_take_cache(call, "k_cache", "bthc", WRITE, &a->k_row_scales);
+    a->v_cache = fv_take_cache(call, "v_cache", "bthc", WRITE, &a->v_row_scales);
     a->k_cache.scale = fv_take_scale(call, "k_scale", batch, READ);
     a->v_cache.scale = fv_take_scale(call, "v_scale", batch, READ);
     a->cache_seqs.lengths = take_per_sequence(call, "lengths", batch);

@@ -60,16 +60,7 @@ fovea_tensor fv_as_tensor(fv_call *call, const char *name, fv_array array, const
     return tensor;
 }
 
-fovea_tensor fv_take_tensor(fv_call *call, const char *name, const char *axes, fv_access access) {
-    PyObject *object = fv_take(call, name);
-    if (!object) return (fovea_tensor){0};
-    return fv_as_tensor(call, name, fv_read_array(call, name, object, access), axes);
-}
-
-fovea_tensor fv_take_indices(fv_call *call, const char *name, const char *axes) {
-    PyObject *object = fv_take(call, name);
-    if (!object) return (fovea_tensor){0};
-    fv_array array = fv_read_array(call, name, object, READ);
+fovea_tensor fv_as_indices(fv_call *call, const char *name, fv_array array, const char *axes) {
     fv_require_dtype(call, name, &array, FOVEA_I32);
     return fv_as_tensor(call, name, array, axes);
 }
@@ -87,11 +78,15 @@ fovea_tensor fv_as_mask(fv_call *call, const char *name, fv_array array, const c
     return mask;
 }
 
-fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_access access) {
-    fovea_scale scale = {0};
-    PyObject *object = fv_take(call, name);
-    if (!object) return scale;
+/* An empty array may have no address, but a null pointer would mean that the argument is absent. */
+static void *address_of(fv_call *call, const char *name, const fv_array *array, bool empty) {
+    static int64_t never_read;
+    if (!array->data && !empty) fv_refuse(call, PyExc_ValueError, "%s has no memory of its own", name);
+    return array->data ? array->data : &never_read;
+}
 
+fovea_scale fv_as_scale(fv_call *call, const char *name, PyObject *object, int64_t batch, fv_access access) {
+    fovea_scale scale = {0};
     const char *axes = "bh|";
     PyObject *pair = fv_as_pair(call, object);
     if (pair) {
@@ -117,17 +112,10 @@ fovea_scale fv_take_scale(fv_call *call, const char *name, int64_t batch, fv_acc
     memcpy(scale.stride, tensor.stride, sizeof scale.stride);
     /* The library would broadcast an empty axis, and read its first entry. */
     if (scale.shape[0] && scale.shape[1] && scale.shape[2])
-        scale.data = tensor.data;
+        scale.data = address_of(call, name, &array, false);
     else if (batch > 0)
         fv_refuse(call, PyExc_ValueError, "%s is empty", name);
     return scale;
-}
-
-/* An empty array may have no address, but a null pointer would mean that the argument is absent. */
-static void *address_of(fv_call *call, const char *name, const fv_array *array, bool empty) {
-    static int64_t never_read;
-    if (!array->data && !empty) fv_refuse(call, PyExc_ValueError, "%s has no memory of its own", name);
-    return array->data ? array->data : &never_read;
 }
 
 void *fv_as_vector(fv_call *call, const char *name, const fv_array *array, int32_t dtype, int64_t count) {
@@ -142,13 +130,6 @@ void *fv_as_vector(fv_call *call, const char *name, const fv_array *array, int32
     return address_of(call, name, array, count == 0);
 }
 
-void *fv_take_vector(fv_call *call, const char *name, int32_t dtype, int64_t count, fv_access access) {
-    PyObject *object = fv_take(call, name);
-    if (!object) return NULL;
-    fv_array array = fv_read_array(call, name, object, access);
-    return fv_as_vector(call, name, &array, dtype, count);
-}
-
 const int32_t *fv_take_offsets(fv_call *call, const char *name, int64_t *batch) {
     fv_array array = fv_read_array(call, name, fv_take(call, name), READ);
     if (!array.dtype) return NULL;
@@ -156,8 +137,9 @@ const int32_t *fv_take_offsets(fv_call *call, const char *name, int64_t *batch) 
     return fv_as_vector(call, name, &array, FOVEA_I32, *batch + 1);
 }
 
-static fovea_page_table take_table(fv_call *call, const char *name) {
-    fv_array array = fv_read_array(call, name, fv_take(call, name), READ);
+static fovea_page_table as_table(fv_call *call, const char *name, PyObject *object) {
+    if (!object) return (fovea_page_table){0};
+    fv_array array = fv_read_array(call, name, object, READ);
     if (!fv_require_dtype(call, name, &array, FOVEA_I32)) return (fovea_page_table){0};
 
     int64_t rows = array.shape[0], columns = array.shape[1];
@@ -172,7 +154,8 @@ static fovea_page_table take_table(fv_call *call, const char *name) {
 }
 
 fovea_page_table fv_take_page_table(fv_call *call) {
-    fovea_page_table k = take_table(call, "page_table"), v = take_table(call, "v_page_table");
+    fovea_page_table k = as_table(call, "page_table", fv_take(call, "page_table"));
+    fovea_page_table v = as_table(call, "v_page_table", fv_take(call, "v_page_table"));
     if (v.k && (!k.k || v.rows != k.rows || v.columns != k.columns || v.stride != k.stride))
         fv_refuse(call, PyExc_ValueError, "v_page_table needs a page_table of the same shape and strides");
     k.v = v.k;

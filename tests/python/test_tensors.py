@@ -85,6 +85,20 @@ def test_fake_tensors():
         fovea.attention(operands("cpu")[0], k, v)
 
 
+@pytest.mark.parametrize("name", ["q", "v", "bias", "k_scale"])
+def test_a_zero_tensor_is_never_read_as_absent(name):
+    """PyTorch's efficient zeros have no memory, and a null pointer would say "none" to the library."""
+    arguments = dict(zip("qkv", operands("cpu", dtype=torch.int8), strict=True))
+    arguments |= {"bias": torch.ones(37, 70), "k_scale": torch.ones(2)}
+    arguments[name] = torch._efficientzerotensor(arguments[name].shape, dtype=arguments[name].dtype)
+    outs = torch.empty(2, 2, 37, 4, 64)
+    fovea.attention(**arguments, out=outs[0])
+    fovea.attention(
+        **arguments | {name: torch.zeros(arguments[name].shape, dtype=arguments[name].dtype)}, out=outs[1]
+    )
+    assert torch.equal(*outs)
+
+
 def test_a_meta_tensor_among_real_ones_is_refused():
     q, k, v = operands("cpu")
     with pytest.raises(fovea.UnsupportedError, match="v is neither"):

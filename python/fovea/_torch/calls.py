@@ -28,8 +28,7 @@ from fovea._types import Arguments, DType, Results, Wanted
 
 ARRAYS: Any = sys.modules[fovea._arrays.torch.__name__]
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
-
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 Compute: TypeAlias = Callable[[str, Arguments, Wanted, DType], Results]
 
@@ -54,21 +53,26 @@ def written_tensors(operation: str, arguments: Arguments) -> list[Tensor]:
     return [value[0] if isinstance(value, (list, tuple)) else value for value in values]
 
 
-def plain_tensors(arguments: Arguments) -> list[Tensor] | None:
-    """A call's tensors if it may go directly: each is of no subclass, and its memory holds its values."""
-    if (
+def is_intercepted() -> bool:
+    """Whether something traces or transforms the operators that run now."""
+    return (
         is_compiling()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    ):
+    )
+
+
+def plain_tensors(arguments: Arguments) -> list[Tensor] | None:
+    """A call's tensors if it may go directly: each is of no subclass, and its memory holds its values."""
+    if is_intercepted():
         return None
     tensors = _native.objects_in(arguments)
     try:
         for tensor in tensors:
             if (
-                type(tensor) not in _PLAIN_TYPES
+                type(tensor) not in PLAIN_TYPES
                 or tensor.is_neg()
                 or tensor.is_nested
                 or not tensor.data_ptr()

@@ -4,8 +4,8 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _increment_version, _is_any_autocast_enabled
+from torch import Tensor, empty_like
+from torch._C import _increment_version, _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
 
 import fovea._torch.operators  # noqa: F401
@@ -14,7 +14,7 @@ from fovea._arrays import KNOWN_TYPES
 from fovea._arrays.torch import EXCHANGE, MUTABLE, convert, empty, export, stream, xp
 from fovea._results import allocate
 from fovea._torch import autograd, splitting
-from fovea._torch.calls import ARRAYS, BY_OPERATOR, DIRECTLY, plain_tensors
+from fovea._torch.calls import ARRAYS, BY_OPERATOR, DIRECTLY, PLAIN_TYPES, is_intercepted, plain_tensors
 from fovea._torch.schemas import RESULTS
 from fovea._torch.second_cache import attend_to_each_cache, require_mergeable
 from fovea._types import Arguments, DType, Results, Wanted
@@ -41,7 +41,8 @@ _SHORTCUT_OPTIONS = frozenset(
     | {"q_v", "scale", "softcap", "alibi_slopes", "bias", "dropout_p", "q_scale", "k_scale", "v_scale"}
     | {"q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "kv_starts", "kv_slots", "page_table"}
     | {"v_page_table", "max_q_length", "max_kv_length", "workspace"}
-    | {"key_lists", "key_counts", "query_block", "key_block", "whole_cache"}
+    | {"key_lists", "key_counts", "query_block", "key_block", "whole_cache", "append", "second_cache"}
+    | {"k_format", "k_row_scales", "v_row_scales"}
     | {"splits", "batch_invariant", "keep_padding", "portable", "exact_exp", "check", "sm_margin", "threads"}
 )
 
@@ -132,25 +133,29 @@ def compute(operation: str, arguments: Arguments, wanted: Wanted, dtype: DType) 
 
 
 def shortcut(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) -> Tensor | None:
-    """A decode step is bound by the host, and the general way takes it 3 microseconds longer."""
-    arguments = {"q": q, "k": k, "v": v, "out": out, **options}
-    tensors = plain_tensors(arguments)
-    if (
-        tensors is None
-        or type(v) is not Tensor
-        or not _SHORTCUT_OPTIONS.issuperset(options)
-        or options.get("dropout_p")
-        or _is_any_autocast_enabled()
-        or autograd.needs_gradient(tensors)
-    ):
+    """A decode step is bound by the host, and the general way takes it twice as long.
+
+    This asks only what the extension cannot see. That refuses a tensor without dense memory before it writes
+    anything, and the general way then serves the call or says what is wrong with it.
+    """
+    if is_intercepted() or _is_any_autocast_enabled():
         return None
-    if out is not None:
+    if options and (options.get("dropout_p") or not _SHORTCUT_OPTIONS.issuperset(options)):
+        return None
+    arguments, records = {"q": q, "k": k, "v": v, "out": out, **options}, is_grad_enabled()
+    for tensor in _native.objects_in(arguments):
+        if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or (records and tensor.requires_grad):
+            return None
+    try:
+        if out is None:
+            if q.itemsize == 1 or q.shape[-1] != v.shape[-1]:
+                return None
+            out = arguments["out"] = empty_like(q) if q.is_contiguous() else empty(q, q.shape, q.dtype)
         _increment_version(_native.attention(ARRAYS, arguments))
-        return out
-    if q.itemsize == 1 or not (q.ndim and v.ndim) or q.shape[-1] != v.shape[-1]:
+    except _native.DeviceError:
+        raise
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         return None
-    out = arguments["out"] = torch.empty_like(q) if q.is_contiguous() else empty(q, q.shape, q.dtype)
-    _native.attention(ARRAYS, arguments)
     return out
 
 
