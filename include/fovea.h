@@ -33,7 +33,7 @@ extern "C" {
 #endif
 
 #define FOVEA_VERSION_MAJOR 0
-#define FOVEA_VERSION_MINOR 1
+#define FOVEA_VERSION_MINOR 2
 #define FOVEA_VERSION_PATCH 0
 
 #if defined(__GNUC__)

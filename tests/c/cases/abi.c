@@ -24,6 +24,17 @@ static void attention_of_size(size_t size) {
     expect_no_other_writes();
 }
 
+static void second_cache_of_size(size_t size) {
+    const problem second = {.keys = {40}};
+    fovea_attention_args a = make_attention(&(problem){.queries = {20}, .keys = {30}, .second = &second});
+    fovea_attention_args d = attention_on_device(&a);
+    d.second_cache = resized(d.second_cache, sizeof *d.second_cache, size);
+    upload_arrays();
+    if (!EXPECT_OK(fovea_attention(&d))) return;
+    download_arrays();
+    compare_attention(&a);
+}
+
 static void other_operations(void) {
     fovea_append_args append = sample_append();
     fovea_merge_args merge = sample_merge();
@@ -85,6 +96,8 @@ void abi_cases(void) {
         expect_refusal(fovea_attention((fovea_attention_args *)longer), FOVEA_UNSUPPORTED, "not zero");
         expect_nothing_written();
     }
+    CASE ("abi/shorter-second-cache") second_cache_of_size(offsetof(fovea_second_cache, k_row_scales));
+    CASE ("abi/longer-second-cache") second_cache_of_size(sizeof(fovea_second_cache) + 64);
     CASE ("abi/other-operations") other_operations();
     CASE ("abi/backward") backward_of_other_sizes();
     CASE ("abi/shorter-results") shorter_results();

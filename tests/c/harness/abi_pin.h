@@ -239,4 +239,30 @@ VALUE(FOVEA_CPU, 0);
 VALUE(FOVEA_CUDA(2), 3);
 VALUE(FOVEA_MAX_PART_GROUPS, 16);
 
+#ifndef __cplusplus
+#define FUNCTION(result, name, ...) \
+    static_assert(_Generic(&(name), result(*)(__VA_ARGS__) : 1, default : 0), "the type of " #name)
+
+FUNCTION(const char *, fovea_version, void);
+FUNCTION(const char *, fovea_status_name, fovea_status);
+FUNCTION(const char *, fovea_last_error, void);
+FUNCTION(const char *, fovea_dtype_name, fovea_dtype);
+FUNCTION(fovea_tensor, fovea_contiguous, const void *, fovea_dtype, int64_t, int64_t, int64_t, int64_t);
+FUNCTION(int32_t, fovea_device_count, void);
+FUNCTION(fovea_status, fovea_device_describe, int32_t, fovea_device_info *);
+FUNCTION(const char *, fovea_kernel_name, int32_t);
+FUNCTION(fovea_status, fovea_allocate, int32_t, uint64_t, void **);
+FUNCTION(fovea_status, fovea_free, int32_t, void *);
+FUNCTION(fovea_status, fovea_copy, int32_t, void *, const void *, uint64_t);
+FUNCTION(fovea_status, fovea_synchronize, int32_t, void *);
+FUNCTION(fovea_status, fovea_append, const fovea_append_args *);
+FUNCTION(fovea_status, fovea_attention, const fovea_attention_args *);
+FUNCTION(fovea_status, fovea_attention_plan, const fovea_attention_args *, fovea_plan *);
+FUNCTION(fovea_status, fovea_alibi_slopes, int64_t, float *);
+FUNCTION(fovea_status, fovea_attention_backward, const fovea_backward_args *);
+FUNCTION(fovea_status, fovea_attention_backward_plan, const fovea_backward_args *, fovea_plan *);
+FUNCTION(fovea_status, fovea_merge, const fovea_merge_args *);
+FUNCTION(fovea_status, fovea_quantize, const fovea_quantize_args *);
+#endif
+
 #endif
