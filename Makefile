@@ -2,12 +2,14 @@
 # make run    build, then check and time attention on the best device present
 # make test   build everything, and run the C and the Python tests
 # make lint   run the formatters' checks, the linters and the type checker
+# make dist   build a source package, and from it a manylinux wheel for every GPU, into dist/
 #
 # Tools that the machine already has are used, so nothing is downloaded. The others go into .venv.
 
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
+DIST ?= dist
 VENV := $(CURDIR)/.venv
 
 # $(call python_with,a b): python3 if it has those modules, else the virtual environment's.
@@ -27,7 +29,7 @@ C_FILES = $(shell find cli examples ggml include python reference src tests -nam
 CONFIGURE = $(CMAKE) -S . -DFOVEA_TESTS=ON $(CMAKE_FLAGS)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all run test test-build test-c test-python lint lint-includes lint-format lint-tidy lint-python format clean
+.PHONY: all run test test-build test-c test-python lint lint-includes lint-format lint-tidy lint-python format dist clean
 
 all: | $(CMAKE)
 	@$(CONFIGURE) -B $(BUILD) $(ONLY_RUNNABLE)
@@ -75,6 +77,17 @@ lint-tidy: | $(CMAKE)
 format: $(call set_up,$(LINT_PYTHON))
 	@$(CLANG_FORMAT) -i $(C_FILES)
 	$(LINT_PYTHON) -m ruff format .
+
+# An isolated build downloads its tools in any case, so these have an environment of their own.
+dist: TOOLS = $(abspath $(BUILD))/dist-tools
+dist: STAGE = $(BUILD)/dist
+dist:
+	rm -rf $(STAGE)
+	python3 -m venv $(TOOLS)
+	$(TOOLS)/bin/pip install --quiet auditwheel build patchelf
+	CMAKE_ARGS="-DFOVEA_CUDA_ARCHITECTURES=all $(CMAKE_FLAGS)" $(TOOLS)/bin/python -m build --outdir $(STAGE)
+	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --wheel-dir $(DIST) $(STAGE)/*.whl
+	cp $(STAGE)/*.tar.gz $(DIST)
 
 clean:
 	rm -rf $(BUILD)

@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
 from vllm.plugins import load_general_plugins
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from fovea.vllm import _backend, _latent
 
@@ -106,6 +107,12 @@ def test_latent_attention(cache, tmp_path):
     whole = {"enable_chunked_prefill": False, "enable_prefix_caching": False, "max_num_batched_tokens": 128}
     options = {"attention_backend": "FOVEA_MLA", "kv_cache_dtype": cache} | (whole if cache == "fp8" else {})
     check_generation(tmp_path, random_prompts(), **options)
+
+
+def test_the_command_line_knows_the_prefill_back_end():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    options = parser.parse_args(["--attention-config.mla_prefill_backend", "FOVEA"])
+    assert options.attention_config.mla_prefill_backend.get_class() is _latent.Prefill
 
 
 def test_what_it_does_not_serve_is_declined_with_a_reason():
