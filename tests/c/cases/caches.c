@@ -341,6 +341,13 @@ static void listed_cases(void) {
     p.dim_v = 0;
     p.q_v = false;
     CASE ("caches/lists/v4.1") attend_to_two_formats(p);
+    for (int dim = 128; dim <= 256; dim *= 2)
+        CASE ("caches/lists/blocks/%d", dim)
+            attend_to((problem){.dim = dim,
+                                .queries = {130},
+                                .keys = {900, .page_size = 16},
+                                .lists = {64, 64, 3, .bad_share = 50}},
+                      &formats[Q4_0], &formats[I4_TOKEN]);
     for (int i = 0; i < FORMATS; i++) {
         CASE ("caches/lists/%s", formats[i].name)
             attend_to((problem){.heads = 4,
