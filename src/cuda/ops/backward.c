@@ -29,7 +29,7 @@ static void bind_workspace(fv_backward_plan *plan, void *workspace) {
     t->blocks = within(workspace, at->blocks);
     t->surveys.data = within(workspace, at->surveys);
     t->dq_sums = within(workspace, at->dq_sums);
-    t->inversions.is_made = within(workspace, at->inversions.is_made);
+    t->inversions.early_tiles = within(workspace, at->inversions.early_tiles);
     t->inversions.tiles = within(workspace, at->inversions.tiles);
     t->inversions.rows = within(workspace, at->inversions.rows);
     t->inversions.visits = within(workspace, at->inversions.visits);

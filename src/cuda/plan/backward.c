@@ -1,6 +1,7 @@
 #include "cuda/plan/backward.h"
 
 #include "core/status.h"
+#include "cuda/plan/choose.h"
 #include "cuda/plan/distribute.h"
 #include "cuda/plan/layouts.h"
 #include "cuda/plan/tuning.h"
@@ -121,13 +122,30 @@ static fovea_status check_count(int64_t count) {
                    (long long)count, MAX_EXTENT);
 }
 
+/* Early tiles need time to finish, so only the second half of a call has them. */
+static void plan_early_items(fv_backward_plan *plan) {
+    const fv_attention *a = &plan->tiled.problem.forward;
+    const fv_inversions *all = &plan->tiled.inversions;
+    fv_walk *walk = &plan->tiled.walks[KEY_TILES];
+    int32_t tiles = max_i32(ceil_div(fv_typical_sequence(a).kv.length, walk->tile_tokens), 1);
+    int64_t last_items = EARLY_WAVES * plan->matrix[KEY_TILES].blocks;
+    int64_t inversion_items = (int64_t)tiles * all->kv_heads * walk->parts;
+    int32_t count = a->batch * all->heads;
+    int32_t first = count - (int32_t)min_i64(ceil_div_i64(last_items, inversion_items), count / 2);
+    walk->first_early_run =
+        first / all->heads * walk->runs + first % all->heads * all->kv_heads * walk->parts;
+    walk->early_tiles = ceil_div(tiles, TILES_PER_EARLY_TILE);
+    walk->early_items = (a->batch * walk->runs - walk->first_early_run) * walk->early_tiles;
+}
+
 /* The prepare kernel makes them, in thread blocks of their own. */
 static fovea_status plan_inversions(fv_backward_plan *plan) {
     const fv_attention *a = &plan->tiled.problem.forward;
     const fv_lists *lists = &a->lists;
     int32_t keys = plan->tiled.surveys.keys;
     fv_inversions *all = &plan->tiled.inversions;
-    all->heads = lists->heads_per_list == a->heads ? 1 : a->kv_heads;
+    all->kv_heads = lists->heads_per_list == a->heads ? ceil_div(a->kv_heads, 2) : 1;
+    all->heads = ceil_div(a->kv_heads, all->kv_heads);
     all->row_heads = lists->heads_per_list == 1 ? a->group : 1;
     all->row_visits = lists->width * ceil_div(lists->key_block, keys);
     int64_t count = (int64_t)a->batch * all->heads;
@@ -138,12 +156,13 @@ static fovea_status plan_inversions(fv_backward_plan *plan) {
     TRY(check_count(visits * (a->group / all->row_heads) * (lists->query_block / QUERY_BLOCK))); /* steps */
 
     fv_backward_workspace *at = &plan->workspace;
-    at->inversions.is_made = reserve(&at->bytes, count * (int64_t)sizeof *all->is_made);
+    at->inversions.early_tiles = reserve(&at->bytes, count * (int64_t)sizeof *all->early_tiles);
     at->inversions.tiles = reserve(&at->bytes, tiles * (int64_t)sizeof *all->tiles);
     at->inversions.rows = reserve(&at->bytes, rows * (int64_t)sizeof *all->rows);
     at->inversions.visits = reserve(&at->bytes, visits * (int64_t)sizeof *all->visits);
     at->inversions.tallies = reserve(&at->bytes, tiles * (int64_t)sizeof *all->tallies);
     at->inversions.sort_keys = reserve(&at->bytes, visits * (int64_t)sizeof *all->sort_keys);
+    plan_early_items(plan);
     plan->prepare = (fv_grid){KERNEL_backward_prepare_listed, plan->prepare.blocks + count};
     return FOVEA_OK;
 }

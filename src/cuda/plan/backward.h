@@ -14,7 +14,7 @@ enum { BACKWARD_OPERANDS = 4 };
 typedef struct {
     int64_t claims, blocks, surveys, dq_sums;
     struct {
-        int64_t is_made, tiles, rows, visits, tallies, sort_keys;
+        int64_t early_tiles, tiles, rows, visits, tallies, sort_keys;
     } inversions;
     int64_t schedules[WALKS], operands[BACKWARD_OPERANDS], targets[GRADIENTS];
     int64_t bytes;

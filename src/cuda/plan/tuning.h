@@ -94,6 +94,10 @@ enum {
     BIAS_PART_WAVES = 1,
     MAX_BIAS_PARTS = 128,
 
+    /* With block lists. A tile that every list names takes eight waves when an eighth is kept. */
+    EARLY_WAVES = 16,
+    TILES_PER_EARLY_TILE = 16,
+
     MAX_BUNDLE = 8, /* beside one long sequence, the rest of a bundle is nearly all empty items */
 
     /* The tensor cores truncate their sums, by about 7e-8 for every 16 terms of one sign. After this many

@@ -73,7 +73,15 @@ typedef struct {
     int32_t upward;                    /* causal tiles of keys walk away from the diagonal */
     int32_t heads_outermost;           /* a tile visits all blocks of a head before the next head */
     fv_scheduled *schedule;            /* [batch], longest first; null when the host knows the lengths */
+
+    /* With block lists, these items come before all others: room for `early_tiles` in each of the call's last
+     * runs. See cuda/shared/inversion.h. */
+    int32_t early_items, early_tiles, first_early_run;
 } fv_walk;
+
+INLINE int32_t scheduled_sequence(const fv_walk *walk, int32_t place) {
+    return walk->schedule ? walk->schedule[place].index : place;
+}
 
 /* With block lists, the waves of tiles in a section. More would wait less for dQ, and find less in L2. */
 enum { LISTED_WAVES = 2 };

@@ -1,9 +1,13 @@
 /* Block lists turned around, for the backward kernels that hold keys: for each tile of keys, the lists that
  * name it. See docs/dev/backward.md.
  *
- * An inversion covers one sequence, and one KV head unless all heads share their lists. Its rows are those
- * lists, numbered from the last block of queries, and then by head. A visit is an entry's part in one tile.
- */
+ * An inversion covers one sequence and one KV head, or half of the KV heads if all share their lists. Its
+ * rows are those lists, numbered from the last block of queries, and then by head. A visit is an entry's part
+ * in one tile.
+ *
+ * An inversion's longest tiles are claimed last, so that they hold up no other. Near the end of a call that
+ * would leave a few workers with them and the rest idle. So there they are early tiles: they are claimed at
+ * the start of the call, and are done before the others of their inversion begin. */
 #ifndef FOVEA_CUDA_SHARED_INVERSION_H
 #define FOVEA_CUDA_SHARED_INVERSION_H
 
@@ -32,8 +36,8 @@ enum { ROW_RANGES = 8 };
 
 /* A tile while it is being inverted. Its visits are kept apart by equal ranges of the rows. */
 typedef struct {
-    int32_t
-        ends[ROW_RANGES]; /* each range's count, then where its visits begin, and at last where they end */
+    /* Each range's count, then where its visits begin, and at last where they end. */
+    int32_t ends[ROW_RANGES];
     int32_t visits, begin;
     int32_t claimed;     /* the number of the tile that is claimed in this place */
     uint8_t is_named[2]; /* each half */
@@ -41,10 +45,11 @@ typedef struct {
 
 /* The arrays hold one inversion after the other; see find_inversion. */
 typedef struct {
-    int32_t heads;         /* inversions of a sequence: 1 or the KV heads; 0 in a call without any */
+    int32_t heads;         /* inversions of a sequence; 0 in a call without any */
+    int32_t kv_heads;      /* that share one */
     int32_t row_heads;     /* rows of a block of queries: 1 or the group */
     int32_t row_visits;    /* the most that a row can make */
-    int32_t *is_made;      /* [batch, heads]; false only where wrong offsets make sequences overlap */
+    int32_t *early_tiles;  /* [batch, heads]: how many each has */
     fv_listed_tile *tiles; /* in the order in which they are claimed */
     fv_listed_row *rows;
     fv_visit *visits;
@@ -72,7 +77,7 @@ INLINE int64_t count_of_blocks(const fv_sequences *seqs, int32_t batch, int32_t 
 
 INLINE fv_inversion find_inversion(const fv_attention *a, const fv_inversions *all, int32_t tile_keys,
                                    fv_sequence s, int32_t index, int32_t kv_head) {
-    int32_t head = all->heads > 1 ? kv_head : 0, size = a->lists.query_block;
+    int32_t head = kv_head / all->kv_heads, size = a->lists.query_block;
     fv_inversion own = {index * all->heads + head, 0, ceil_div(s.kv.length, tile_keys), 0,
                         ceil_div(s.q.length, size) * all->row_heads};
     own.first_tile = first_of_blocks(&a->kv_seqs, s.kv, index, tile_keys) * all->heads + head * own.tiles;

@@ -105,6 +105,17 @@ static void backward_cases(void) {
                            .lists = blocks_of(0, by_size(4, 4, 12), EACH_HEAD)},
                  true);
 
+    /* Most tiles have no visit, so the others count as long, and some are claimed at the start of the call.
+     */
+    problem uneven = {
+        .heads = 3, .dim = 8, .queries = {260}, .keys = {4500}, .lists = blocks_of(0, 6, ALL_HEADS)};
+    at_each_size("early-tiles/shared-lists", uneven, true);
+    uneven.batch = 3;
+    uneven.queries = (side){.lengths = LENGTHS(130, 200, 70), .form = PACKED};
+    uneven.keys = (side){.lengths = LENGTHS(2200, 100, 4500), .form = PACKED};
+    uneven.lists = blocks_of(0, 3, EACH_HEAD);
+    at_each_size("early-tiles/packed", uneven, true);
+
     /* The rows, or the tallies, do not fit in shared memory. */
     list_options sparse = blocks_of(64, 1, EACH_HEAD);
     sparse.bad_share = 95;

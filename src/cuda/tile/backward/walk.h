@@ -81,9 +81,15 @@ INLINE fv_interval blocks_of_tile(const fv_attention *a, const fv_walk *walk, co
     return blocks;
 }
 
-/* False past the last item. The tile may lie past its sequence's end. */
-INLINE bool find_backward_tile(const fv_backward_tiled *t, int32_t item, backward_tile *tile) {
-    const fv_attention *a = &t->problem.forward;
+/* Where an item stands in the order of the walk. */
+typedef struct {
+    int32_t place, run; /* in the schedule, and among the runs from there on */
+    int32_t number;     /* of the tile */
+    bool upward;
+} walk_item;
+
+/* False past the last item. */
+INLINE bool find_walk_item(const fv_backward_tiled *t, int32_t item, walk_item *found) {
     const fv_walk *walk = own_walk(t);
     bundle b = find_bundle(t, item);
     int32_t runs = b.sequences * walk->runs, at = item - b.first_item;
@@ -94,32 +100,46 @@ INLINE bool find_backward_tile(const fv_backward_tiled *t, int32_t item, backwar
     int32_t first = at >= tail * b.tiles ? tail : at / (b.tiles * section) * section;
     int32_t width = first == tail ? runs - first : min_i32(section, tail - first);
     at -= first * b.tiles;
-    int32_t run = first + at % width, place = b.first + run / walk->runs;
-    run %= walk->runs;
-
-    tile->index = walk->schedule ? walk->schedule[place].index : place;
-    tile->sequence = find_sequence(a, tile->index);
-    tile->upward = walk->upward && first != tail;
-    int32_t number = HOLDS_KEYS && !tile->upward ? at / width : b.tiles - 1 - at / width;
-    tile->first = number * (HOLDS_KEYS ? V_KEYS : V_ROWS);
-    tile->head = run / walk->ranges * walk->heads;
-    tile->kv_head = tile->head / a->group;
-    tile->part = run % walk->parts;
+    found->place = b.first;
+    found->run = first + at % width;
+    found->upward = walk->upward && first != tail;
+    found->number = HOLDS_KEYS && !found->upward ? at / width : b.tiles - 1 - at / width;
     return true;
 }
 
-/* With block lists, the inversion says which tile of keys is claimed in each place. */
-INLINE void look_up_tile(const fv_backward_tiled *t, backward_tile *tile) {
+INLINE walk_item find_early_item(const fv_walk *walk, int32_t item) {
+    walk_item found = {0, walk->first_early_run + item / walk->early_tiles, item % walk->early_tiles, false};
+    return found;
+}
+
+/* The tile may lie past its sequence's end. */
+INLINE void find_backward_tile(const fv_backward_tiled *t, walk_item item, backward_tile *tile) {
+    const fv_attention *a = &t->problem.forward;
+    const fv_walk *walk = own_walk(t);
+    int32_t run = item.run % walk->runs;
+    tile->index = scheduled_sequence(walk, item.place + item.run / walk->runs);
+    tile->sequence = find_sequence(a, tile->index);
+    tile->upward = item.upward;
+    tile->first = item.number * (HOLDS_KEYS ? V_KEYS : V_ROWS);
+    tile->head = run / walk->ranges * walk->heads;
+    tile->kv_head = tile->head / a->group;
+    tile->part = run % walk->parts;
+}
+
+/* With block lists, the inversion says which tile of keys is claimed in each place. Its first places have
+ * both an early item and an ordinary one; this is false for the one that is not meant. */
+INLINE bool look_up_tile(const fv_backward_tiled *t, bool is_early, backward_tile *tile) {
     const fv_inversions *all = &t->inversions;
     fv_inversion own =
         find_inversion(&t->problem.forward, all, V_KEYS, tile->sequence, tile->index, tile->kv_head);
-    fv_listed_tile listed = all->tiles[own.first_tile + tile->first / V_KEYS];
-    fv_interval none = {0, 0};
-    bool is_made = all->is_made[own.number];
-    if (is_made) tile->first = listed.number * V_KEYS;
-    tile->visits = is_made ? listed.visits : none;
+    int32_t place = tile->first / V_KEYS;
+    if (is_early != (place < all->early_tiles[own.number])) return false;
+    fv_listed_tile listed = all->tiles[own.first_tile + place];
+    tile->first = listed.number * V_KEYS;
+    tile->visits = listed.visits;
     tile->halves = (uint8_t)listed.halves;
     tile->first_row = own.first_row;
+    return true;
 }
 
 /* The keys that a tile may read. The others of its sequence may hold NaN. */
@@ -134,14 +154,24 @@ INLINE fv_interval readable_keys(const fv_attention *a, const backward_tile *til
 /* A whole warp calls this, and every lane gets the next tile; false when none is left. Every row of the tile
  * that is in its sequence must be written, even if it visits nothing. */
 INLINE bool claim_tile(const fv_backward_tiled *t, backward_tile *tile) {
-    do {
-        int32_t item = 0;
+    const fv_walk *walk = own_walk(t);
+    bool listed = HOLDS_KEYS && follows_lists(&t->problem.forward);
+    for (bool found = false; !found;) {
+        int32_t number = 0;
         if (lane_index() == 0)
-            item = (int32_t)atomic_add(&t->claims[HOLDS_KEYS ? KEY_TILES : QUERY_TILES], 1);
-        if (!find_backward_tile(t, shuffle(item, 0), tile)) return false;
-    } while (tile->first >= (HOLDS_KEYS ? tile->sequence.kv.length : tile->sequence.q.length));
-    if (HOLDS_KEYS && follows_lists(&t->problem.forward)) look_up_tile(t, tile);
-    tile->blocks = blocks_of_tile(&t->problem.forward, own_walk(t), tile);
+            number = (int32_t)atomic_add(&t->claims[HOLDS_KEYS ? KEY_TILES : QUERY_TILES], 1);
+        number = shuffle(number, 0);
+        bool is_early = RARELY(number < walk->early_items);
+        walk_item item;
+        if (is_early)
+            item = find_early_item(walk, number);
+        else if (!find_walk_item(t, number - walk->early_items, &item))
+            return false;
+        find_backward_tile(t, item, tile);
+        found = tile->first < (HOLDS_KEYS ? tile->sequence.kv.length : tile->sequence.q.length);
+        if (found && listed) found = look_up_tile(t, is_early, tile);
+    }
+    tile->blocks = blocks_of_tile(&t->problem.forward, walk, tile);
     return true;
 }
 

@@ -4,8 +4,8 @@
  * that order to sort and rank their visits. Atomics deal in any order, but the sort leaves no trace of it.
  *
  * The tiles add to a row's dQ in their order, so one that comes early waits. Two choices keep that rare.
- * Tiles with fewer visits come first, so that none is held up by a longer one. And each visits first the rows
- * that the tiles before it leave first, going by a model in which every visit takes the same time. */
+ * Apart from the early ones, tiles with fewer visits come first. And each visits first the rows that the
+ * tiles before it leave first, going by a model in which every visit takes the same time. */
 #ifndef FOVEA_CUDA_KERNELS_SUPPORT_BACKWARD_INVERT_H
 #define FOVEA_CUDA_KERNELS_SUPPORT_BACKWARD_INVERT_H
 
@@ -22,14 +22,14 @@ enum {
      * a tile with more than this many is shared among warps. */
     BATCH_VISITS = 48,
     STAGED_VISITS = 128, /* a larger batch is sorted in the workspace */
-    EARLY_CODES = 2      /* that a lane loads a tile ahead */
+    LANE_CODES = 2,      /* that a lane loads a tile ahead */
+    LONG_FACTOR = 2      /* an early tile has more than this many times the mean of visits */
 };
 
 typedef struct {
     uint64_t unsorted[ROW_RANGES][STAGED_VISITS], sorted[ROW_RANGES][STAGED_VISITS];
     fv_listed_row rows[1024];
     fv_tally tallies[512];
-    int32_t overlaps;
 } inversion_memory;
 
 /* Rows and tallies are in shared memory if they fit. */
@@ -37,6 +37,7 @@ typedef struct {
     const fv_backward_tiled *t;
     fv_sequence sequence;
     int32_t index, kv_head;
+    int32_t early_tiles; /* the most that it may have, until the tiles are ordered */
     fv_inversion own;
     fv_listed_row *rows;
     fv_tally *tallies;
@@ -76,12 +77,22 @@ INLINE void follow_rows(const inverter *v, bool deals) {
     sync_block();
 }
 
-/* Lays out the tiles' visits in the order of the claims. */
-INLINE void order_tiles(const inverter *v) {
+INLINE int32_t count_long_tiles(const inverter *v) {
+    int32_t visits = 0, count = 0;
+    for (int32_t tile = 0; tile < v->own.tiles; tile++) visits += v->tallies[tile].visits;
+    int32_t most = LONG_FACTOR * visits / v->own.tiles;
+    for (int32_t tile = 0; tile < v->own.tiles; tile++) count += v->tallies[tile].visits > most;
+    return count;
+}
+
+/* Lays out the tiles' visits from the shortest tile to the longest. They are claimed in that order too, but
+ * with the early ones moved from its end to its start. */
+INLINE void order_tiles(inverter *v) {
     NO_UNROLL for (int32_t tile = thread_index(); tile < v->own.tiles; tile += V_THREADS) {
         FOR_UNROLLED (range, ROW_RANGES) v->tallies[tile].visits += v->tallies[tile].ends[range];
     }
     sync_block();
+    if (v->early_tiles) v->early_tiles = min_i32(v->early_tiles, count_long_tiles(v));
     NO_UNROLL for (int32_t tile = thread_index(); tile < v->own.tiles; tile += V_THREADS) {
         fv_tally *tally = &v->tallies[tile];
         int32_t own = tally->visits, place = 0, begin = v->own.first_row * v->t->inversions.row_visits;
@@ -89,7 +100,7 @@ INLINE void order_tiles(const inverter *v) {
             int32_t theirs = v->tallies[other].visits;
             if (theirs < own + (other < tile)) place++, begin += theirs;
         }
-        v->tallies[place].claimed = tile;
+        v->tallies[(place + v->early_tiles) % v->own.tiles].claimed = tile;
         tally->begin = begin;
         FOR_UNROLLED (range, ROW_RANGES) {
             int32_t count = tally->ends[range];
@@ -100,25 +111,30 @@ INLINE void order_tiles(const inverter *v) {
     sync_block();
 }
 
+INLINE const fv_tally *claimed_tally(const inverter *v, int32_t place) {
+    return &v->tallies[v->tallies[place].claimed];
+}
+
 /* ---- The order of a tile's visits ---- */
 
 typedef struct {
-    int32_t begin, count;
-    uint32_t codes[EARLY_CODES]; /* the lane's first */
+    int32_t begin, count, tile_begin;
+    uint32_t codes[LANE_CODES]; /* the lane's first */
 } batch;
 
 /* The warp's batch of the tile that is claimed in a place. It may be empty. */
 INLINE batch find_batch(const inverter *v, int32_t place) {
-    batch found = {0, 0, {0}};
+    batch found = {0, 0, 0, {0}};
     if (place >= v->own.tiles) return found;
-    const fv_tally *tally = &v->tallies[v->tallies[place].claimed];
+    const fv_tally *tally = claimed_tally(v, place);
     int32_t ranges = ROW_RANGES;
     while (ranges > 1 && tally->visits > BATCH_VISITS * (ROW_RANGES / ranges)) ranges /= 2;
     int32_t first = thread_index() / 32 * ranges;
     if (first >= ROW_RANGES) return found;
+    found.tile_begin = tally->begin;
     found.begin = first ? tally->ends[first - 1] : tally->begin;
     found.count = tally->ends[first + ranges - 1] - found.begin;
-    FOR_UNROLLED (i, EARLY_CODES)
+    FOR_UNROLLED (i, LANE_CODES)
         if (lane_index() + 32 * i < found.count)
             found.codes[i] = v->t->inversions.visits[found.begin + lane_index() + 32 * i].code;
     return found;
@@ -183,9 +199,9 @@ INLINE void order_batch(const inverter *v, inversion_memory *memory, batch own, 
     bool staged = own.count <= STAGED_VISITS;
     uint64_t *unsorted = staged ? memory->unsorted[thread_index() / 32] : (uint64_t *)visits;
     uint64_t *sorted = staged ? memory->sorted[thread_index() / 32] : v->t->inversions.sort_keys + own.begin;
-    FOR_UNROLLED (i, EARLY_CODES)
+    FOR_UNROLLED (i, LANE_CODES)
         if (lane_index() + 32 * i < own.count) unsorted[lane_index() + 32 * i] = sort_key(v, own.codes[i]);
-    NO_UNROLL for (int32_t i = lane_index() + 32 * EARLY_CODES; i < own.count; i += 32) unsorted[i] =
+    NO_UNROLL for (int32_t i = lane_index() + 32 * LANE_CODES; i < own.count; i += 32) unsorted[i] =
         sort_key(v, visits[i].code);
     sync_warp();
     sort_keys(unsorted, sorted, own.count);
@@ -194,39 +210,23 @@ INLINE void order_batch(const inverter *v, inversion_memory *memory, batch own, 
 }
 
 /* In the model, a tile starts when the workers are through the visits of the tiles before it, and of the
- * other runs of its section. */
+ * other runs of its section. The early tiles start together, and are done before the first of the others. */
 INLINE void order_visits(const inverter *v, inversion_memory *memory) {
     const fv_inversions *all = &v->t->inversions;
     int32_t first_visit = v->own.first_row * all->row_visits;
     float pace = LISTED_WAVES / (float)min_i32(v->own.tiles, v->t->walks[KEY_TILES].section_items);
+    float after_early = v->early_tiles ? (float)claimed_tally(v, v->early_tiles - 1)->visits : 0;
     batch next = find_batch(v, 0);
     NO_UNROLL for (int32_t place = 0; place < v->own.tiles; place++) {
         batch own = next;
         next = find_batch(v, place + 1);
-        int32_t begin = v->tallies[v->tallies[place].claimed].begin;
-        if (own.count)
-            order_batch(v, memory, own, (float)(begin - first_visit) * pace + (float)(own.begin - begin));
+        float start = place < v->early_tiles ? 0 : after_early + (float)(own.tile_begin - first_visit) * pace;
+        if (own.count) order_batch(v, memory, own, start + (float)(own.begin - own.tile_begin));
         sync_block();
     }
 }
 
 /* ---- The whole ---- */
-
-/* Wrong offsets could give two inversions the same memory. The later one is then not made. */
-INLINE bool overlaps_earlier(const inverter *v, inversion_memory *memory) {
-    const fv_attention *a = &v->t->problem.forward;
-    if (!a->q_seqs.offsets && !a->kv_seqs.offsets) return false;
-    if (thread_index() == 0) memory->overlaps = false;
-    sync_block();
-    NO_UNROLL for (int32_t index = thread_index(); index < v->index; index += V_THREADS) {
-        fv_sequence s = find_sequence(a, index);
-        if ((a->q_seqs.offsets && s.q.first + s.q.length > v->sequence.q.first) ||
-            (a->kv_seqs.offsets && s.kv.first + s.kv.length > v->sequence.kv.first))
-            memory->overlaps = true;
-    }
-    sync_block();
-    return memory->overlaps;
-}
 
 INLINE void clear_counts(const inverter *v) {
     const fv_listed_row no_row = {0, 0};
@@ -251,22 +251,27 @@ INLINE void store_results(const inverter *v) {
     }
 }
 
+/* Inversions are numbered here in the order of the schedule. */
 INLINE void invert_lists(const fv_backward_tiled *t, int32_t number, inversion_memory *memory) {
     const fv_attention *a = &t->problem.forward;
     const fv_inversions *all = &t->inversions;
+    const fv_walk *walk = &t->walks[KEY_TILES];
+    int32_t place = number / all->heads;
     inverter v;
     v.t = t;
-    v.index = number / all->heads;
-    v.kv_head = number % all->heads;
+    v.index = scheduled_sequence(walk, place);
+    v.kv_head = number % all->heads * all->kv_heads;
     v.sequence = find_sequence(a, v.index);
     v.own = find_inversion(a, all, t->surveys.keys, v.sequence, v.index, v.kv_head);
     v.rows = v.own.rows <= (int32_t)COUNT_OF(memory->rows) ? memory->rows : all->rows + v.own.first_row;
     v.tallies =
         v.own.tiles <= (int32_t)COUNT_OF(memory->tallies) ? memory->tallies : all->tallies + v.own.first_tile;
 
-    bool is_made = !overlaps_earlier(&v, memory);
-    if (thread_index() == 0) all->is_made[number] = is_made;
-    if (is_made && v.own.tiles) {
+    /* If wrong offsets make sequences overlap, so would their inversions. The schedule then has no tiles. */
+    bool has_tiles = v.own.tiles && (!walk->schedule || walk->schedule[place].tiles);
+    bool is_late = place * walk->runs + v.kv_head * walk->parts >= walk->first_early_run;
+    v.early_tiles = has_tiles && is_late ? walk->early_tiles : 0;
+    if (has_tiles) {
         clear_counts(&v);
         follow_rows(&v, false);
         order_tiles(&v);
@@ -274,6 +279,7 @@ INLINE void invert_lists(const fv_backward_tiled *t, int32_t number, inversion_m
         order_visits(&v, memory);
         store_results(&v);
     }
+    if (thread_index() == 0) all->early_tiles[v.own.number] = v.early_tiles;
     sync_block();
 }
 
