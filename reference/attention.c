@@ -83,12 +83,15 @@ reference_keys gather_keys(const fovea_attention_args *a, int64_t sequence, int6
     return keys;
 }
 
+static void release_cache(reference_keys *keys) {
+    free(keys->k);
+    free(keys->v);
+    free(keys->cache_rows);
+}
+
 void release_keys(reference_keys *keys) {
-    for (reference_keys *cache = keys; cache; cache = cache->second) {
-        free(cache->k);
-        free(cache->v);
-        free(cache->cache_rows);
-    }
+    release_cache(keys);
+    if (keys->second) release_cache(keys->second);
     free(keys->second);
 }
 

@@ -5,9 +5,9 @@
 #include "core/validate/arguments.h"
 
 static fovea_status read_block(const char *name, int64_t given, int32_t *block) {
+    *block = given > 0 && given <= MAX_EXTENT ? (int32_t)given : 1;
     REQUIRE(given >= 0 && given <= MAX_EXTENT, "key_lists.%s is %" PRId64 "; it must be in [0, %d]", name,
             given, MAX_EXTENT);
-    *block = max_i32((int32_t)given, 1);
     return FOVEA_OK;
 }
 

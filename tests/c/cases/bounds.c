@@ -60,7 +60,9 @@ static void unchecked_attention(target t, int32_t value, int variety) {
     p.splits = variety == 1 ? 3 : 0;
     if (variety == 2) p.mask = (pattern){FOVEA_BIT, .hidden_share = 50}, p.bias = (pattern){FOVEA_BF16};
     if (variety == 3) p.k = p.v = (operand){FOVEA_E4M3, .scale = BLOCK_SCALE, .block = 32};
-    if (variety >= 4) p.k.dtype = FOVEA_E4M3, p.v.dtype = FOVEA_I8;
+    if (variety == 4 || variety == 5) p.k.dtype = FOVEA_E4M3, p.v.dtype = FOVEA_I8;
+    if (variety == 6) p.lists = (list_options){64, 64, 3, EACH_KV_HEAD, .counts = true};
+    if (variety == 7) p.lists = (list_options){1, 1, 150, .counts = true};
     fovea_attention_args a = make_attention(&p);
     spoil(&a.q_seqs, &a.kv_seqs, t, value);
     if (!run_attention(&a)) return;
@@ -137,6 +139,7 @@ void bound_cases(void) {
             CASE ("bounds/checked/append/%s/%d", names[t], i) wrong_append(t, value, true);
             if (always_checked) continue;
             CASE ("bounds/unchecked/attention/%s/%d", names[t], i) unchecked_attention(t, value, (i + t) % 6);
+            CASE ("bounds/unchecked/lists/%s/%d", names[t], i) unchecked_attention(t, value, 6 + i / 2);
             CASE ("bounds/unchecked/append/%s/%d", names[t], i) wrong_append(t, value, false);
         }
     }

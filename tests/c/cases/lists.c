@@ -1,5 +1,6 @@
 /* lists/: what the random problems with key lists and second caches leave out. */
 #include <math.h>
+#include <string.h>
 
 #include "cases/cases.h"
 
@@ -16,7 +17,7 @@ static fovea_attention_args counting_call(problem p, const int32_t *entries) {
         set_row_to(&a.v, nth_row(&a.v, row), (double)row);
     }
     const fovea_tensor *lists = &a.key_lists.entries;
-    for (int64_t i = 0; i < row_count(lists) * p.lists.width; i++) ((int32_t *)lists->data)[i] = entries[i];
+    if (entries) memcpy(lists->data, entries, (size_t)(row_count(lists) * p.lists.width) * sizeof *entries);
     return a;
 }
 

@@ -1,8 +1,6 @@
 /* Building the key lists of a problem. */
 #include "reference/lists.h"
 
-#include <limits.h>
-
 #include "harness/problem.h"
 #include "harness/random.h"
 
@@ -32,21 +30,22 @@ static void fill_list(const fovea_key_lists *lists, const list_options *o, choic
                       uint64_t key) {
     int32_t taken = 0;
     for (int32_t i = 0; i < o->width; i++) {
-        uint64_t entry_key = mix(key, i), dice = mix(entry_key, 0) % 100;
+        uint64_t entry_key = mix(key, i);
+        int dice = (int)(mix(entry_key, 0) % 100);
         int32_t entry = -1;
-        if (dice < (uint64_t)o->bad_share) {
+        if (dice < o->bad_share) {
             entry = bad_entry(c, entry_key);
-        } else if (dice < (uint64_t)(o->bad_share + o->repeated_share) && taken) {
+        } else if (dice < o->bad_share + o->repeated_share && taken) {
             entry = c->blocks[entry_key % (uint64_t)taken];
         } else if (taken < c->count) { /* a step of a shuffle */
-            int32_t *other = &c->blocks[taken + entry_key % (uint64_t)(c->count - taken)];
+            int32_t *other = &c->blocks[taken + entry_key % (uint32_t)(c->count - taken)];
             entry = *other;
             *other = c->blocks[taken];
             c->blocks[taken++] = entry;
         }
         set(&lists->entries, at, i, entry);
     }
-    int64_t count = (int64_t)(mix(key, -1) % (uint64_t)(o->width + 5)) - 1; /* some are out of range */
+    int64_t count = (int64_t)(mix(key, -1) % ((uint64_t)o->width + 5)) - 1; /* some are out of range */
     if (lists->counts.dtype) set(&lists->counts, at, 0, (double)count);
 }
 
