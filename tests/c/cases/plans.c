@@ -89,6 +89,8 @@ static void workspace_is_an_upper_bound(void) {
          k.masked ? " masked" : "", k.keys_contiguous ? " keys-contiguous" : "");
     for (int i = 0; i < 200 && !case_is_decided(); i++) {
         extent e[2] = {draw_within((extent){256, 8192, 1 << 16, .entries = 4096})};
+        if (e[0].batch * e[0].queries * k.kv_heads * k.group * k.splits > 1 << 29)
+            continue; /* more partial results than one call may have */
         e[1] = draw_within(e[0]);
         fovea_plan plans[2] = {{.size = sizeof *plans}, {.size = sizeof *plans}};
         for (int j = 0; j < 2; j++) {
