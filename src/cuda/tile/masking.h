@@ -36,10 +36,7 @@ INLINE uint32_t columns_in_mask(const fv_tiled *t, const fv_tile *tile, tile_row
                                 int keys) {
     const fv_attention *a = &t->problem;
     int32_t column = first_key - mask_origin(a, tile->sequence) + lane_index() % 4 * 32 % keys;
-    int64_t offset = offset_of_row(&a->mask, tile, row);
-    uint32_t word = all_lanes(mask_word_is_aligned(&a->mask, offset, column))
-                        ? load_mask_word(&a->mask, offset, column)
-                        : gather_mask_word(&a->mask, offset, column);
+    uint32_t word = mask_word(&a->mask, offset_of_row(&a->mask, tile, row), column);
     uint32_t columns = 0;
     FOR_UNROLLED (i, keys / 32)
         columns |= columns_in_word((uint32_t)shuffle((int32_t)word, (lane_index() & ~3) + i)) << 8 * i;

@@ -8,8 +8,9 @@
 /* A warp summarises 32 blocks of one row, reading 32 keys to a lane at a time. */
 INLINE void summarize_blocks(const fv_view *mask, int64_t row, int32_t first_block, int32_t keys,
                              uint32_t *to) {
-    uint32_t any = 0, gaps = 0;
-    for (int32_t key = 32 * lane_index(); key < 32 * keys; key += 32 * 32) {
+    int32_t blocks = min_i32(ceil_div(mask->shape[CHANNEL], keys) - first_block, 32);
+    uint32_t any = 0, gaps = ~low_bits(blocks);
+    for (int32_t key = 32 * lane_index(); key < blocks * keys; key += 32 * 32) {
         uint32_t word = mask_word(mask, row, first_block * keys + key), block = 1u << key / keys;
         if (word != 0) any |= block;
         if (word != ~0u) gaps |= block;

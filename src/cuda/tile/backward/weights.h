@@ -42,10 +42,7 @@ INLINE uint32_t visible_word(const fv_attention *a, const patch *at, int32_t que
     uint32_t word = bit_range(keys.begin - key, keys.end - key);
     if (!a->mask.dtype) return word;
     int64_t row = row_offset(&a->mask, s.q.entry, s.q.first + query, at->head);
-    int32_t column = key - mask_origin(a, s);
-    return word &
-           (all_lanes(mask_word_is_aligned(&a->mask, row, column)) ? load_mask_word(&a->mask, row, column)
-                                                                   : gather_mask_word(&a->mask, row, column));
+    return word & mask_word(&a->mask, row, key - mask_origin(a, s));
 }
 
 /* The registers whose query sees their key. Each lane looks at 32 pairs, and then all exchange them. */
