@@ -89,6 +89,7 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     t->partial_dim = (int32_t)round_up(a->dim_v, 4);
     t->out_bytes = dtype_bytes(a->out.dtype);
     t->bias_is_aligned = fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT);
+    t->bias_end = fv_end_address(&a->bias);
     t->bias_is_mapped = fv_variants[choice->kernel].streams_bias && fv_bias_is_mappable(t);
     TRY(fv_distribute(gpu, choice, t, &plan->grids));
     plan_workspace(choice, plan);

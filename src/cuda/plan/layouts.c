@@ -96,12 +96,19 @@ bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel) {
     return turned.stride[TOKEN] != 0 && fv_is_loadable(&turned);
 }
 
+uintptr_t fv_end_address(const fv_view *view) {
+    int64_t elements = view->shape[CHANNEL];
+    for (int axis = BATCH; axis <= HEAD; axis++)
+        elements += max_i64((view->shape[axis] - 1) * view->stride[axis], 0);
+    return (uintptr_t)view->data + (uintptr_t)(elements * dtype_bytes(view->dtype));
+}
+
 bool fv_bias_is_streamable(const fv_attention *a, const fv_variant *kernel) {
     const fv_view *bias = &a->bias;
     /* The loader keeps the offsets between a tile's rows in 32 bits. */
     double reach = 2 * (fabs((double)bias->stride[TOKEN]) * kernel->rows +
                         fabs((double)bias->stride[HEAD]) * (a->group - 1));
-    return bias->dtype == a->q.dtype && bias->stride[CHANNEL] == 1 && reach < INT32_MAX;
+    return bias->dtype == a->q.dtype && bias->stride[CHANNEL] == 1 && reach < INT32_MAX / 2;
 }
 
 bool fv_bias_is_mappable(const fv_tiled *t) {

@@ -12,6 +12,9 @@ enum { OPERAND_COUNT = 4 }; /* Q, K, V and q_v, in the order of enum fovea_opera
 /* `alignment` is a power of two, up to ROW_ALIGNMENT. */
 bool fv_rows_are_aligned(const fv_view *view, int64_t alignment);
 
+/* Past the last byte of a view with contiguous channels of whole bytes. */
+uintptr_t fv_end_address(const fv_view *view);
+
 /* As Q, K or V, with contiguous channels. */
 bool fv_is_loadable(const fv_view *view);
 

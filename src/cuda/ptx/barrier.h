@@ -45,6 +45,11 @@ INLINE void barrier_expect(uint32_t barrier, uint32_t bytes) {
                      : "memory");
 }
 
+/* Orders this thread's stores before its later arrivals. barrier_arrive_after_copies alone does not. */
+INLINE void fence_block(void) {
+    __asm__ volatile("fence.acq_rel.cta;" ::: "memory");
+}
+
 /* Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma. */
 INLINE void fence_async_proxy(void) {
     __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory");

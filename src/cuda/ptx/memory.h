@@ -82,6 +82,10 @@ INLINE void load_shared_128(uint32_t *r, uint32_t address) {
                      : "memory");
 }
 
+INLINE void store_shared_16(uint32_t address, uint16_t x) {
+    __asm__ volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(x) : "memory");
+}
+
 INLINE void store_shared_32(uint32_t address, uint32_t x) {
     __asm__ volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(x) : "memory");
 }

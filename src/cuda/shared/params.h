@@ -102,6 +102,7 @@ typedef struct {
     int32_t out_bytes;       /* of an element */
     int32_t bias_is_aligned; /* each of its rows starts on 16 bytes */
     int32_t bias_is_mapped;  /* the copy engine loads it */
+    uintptr_t bias_end;      /* past its last byte */
 
     /* For each row of the mask and each 32 blocks of keys, two words: the blocks in which any key is
      * true, and those in which all are. Absent when the blocks are not worth classifying. */

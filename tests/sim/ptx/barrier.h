@@ -35,6 +35,9 @@ INLINE void barrier_expect(uint32_t barrier, uint32_t bytes) {
     sim_barrier_arrive(barrier, bytes);
 }
 
+INLINE void fence_block(void) {
+}
+
 INLINE void fence_async_proxy(void) {
 }
 

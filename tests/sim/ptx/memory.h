@@ -66,6 +66,10 @@ INLINE void load_shared_128(uint32_t *r, uint32_t address) {
     memcpy(r, sim_shared(address, 16, 16), 16);
 }
 
+INLINE void store_shared_16(uint32_t address, uint16_t x) {
+    *(uint16_t *)sim_shared(address, 2, 2) = x;
+}
+
 INLINE void store_shared_32(uint32_t address, uint32_t x) {
     *(uint32_t *)sim_shared(address, 4, 4) = x;
 }

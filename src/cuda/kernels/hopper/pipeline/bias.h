@@ -52,18 +52,27 @@ INLINE void copy_whole_rows(uint32_t to, const uint8_t *from, int32_t offset) {
     }
 }
 
-/* The same for rows of which only `bytes` exist. */
-INLINE void copy_cut_rows(uint32_t to, const uint8_t *from, int32_t offset, int32_t bytes) {
+/* The same for rows of which only `bytes` exist. It copies nothing from offset `limit` on. */
+INLINE void copy_cut_rows(uint32_t to, const uint8_t *from, int32_t offset, int32_t bytes, int32_t limit) {
     int32_t first_row = lane_index() / ROW_LANES, first_byte = lane_index() % ROW_LANES * 16;
     to += (uint32_t)(first_row * BIAS_PITCH + first_byte);
     from += first_byte;
     FOR_UNROLLED (i, 32 / COPIED_ROWS) {
         int32_t start = shuffle(offset, first_row + COPIED_ROWS * i),
-                left = bytes + (start & 15) - first_byte;
+                left = min_i32(start + bytes, limit) - (start & -16) - first_byte;
         FOR_UNROLLED (j, BIAS_ROW_BYTES / 128 + 1)
             copy_async_up_to_16(to + i * COPIED_ROWS * BIAS_PITCH + 128 * j, from + (start & -16) + 128 * j,
                                 left - 128 * j);
     }
+}
+
+/* Copies what that left out, which is the chunk in which the whole bias ends. compute-sanitizer takes an
+ * asynchronous copy of a part of a chunk for a read of all of it, and would stop the user's program. */
+INLINE void copy_last_chunk(uint32_t to, const uint8_t *from, int32_t offset, int32_t bytes, int32_t limit) {
+    to += (uint32_t)(lane_index() * BIAS_PITCH - (offset & -16));
+    NO_UNROLL for (int32_t at = max_i32(offset, limit); at < offset + bytes; at += 2)
+        store_shared_16(to + (uint32_t)at, *(const uint16_t *)(from + at));
+    fence_block();
 }
 
 INLINE void copy_bias(const fv_tiled *t, const fv_tile *tile, int32_t group, const ring *to,
@@ -76,14 +85,17 @@ INLINE void copy_bias(const fv_tiled *t, const fv_tile *tile, int32_t group, con
     FOR_UNROLLED (half, 2)
         offsets[half] = (int32_t)(bias_row_start(t, tile, 64 * group + 32 * half + lane_index()) - origin);
     origin += 2 * first_key;
+    int32_t last_chunk = (int32_t)min_i64((int64_t)(t->bias_end / 16 * 16 - (uintptr_t)origin), INT32_MAX);
     await_empty(to);
     NO_UNROLL for (int32_t done = 0; done < rows; done += 32) {
         uint32_t buffer = ring_buffer(to) + (uint32_t)done * BIAS_PITCH;
         int32_t offset = done ? offsets[1] : offsets[0];
-        if (columns == V_KEYS)
+        bool ends_bias = any_lane(offset + 2 * columns > last_chunk);
+        if (columns == V_KEYS && !ends_bias)
             copy_whole_rows(buffer, origin, offset);
         else
-            copy_cut_rows(buffer, origin, offset, 2 * columns);
+            copy_cut_rows(buffer, origin, offset, 2 * columns, last_chunk);
+        if (RARELY(ends_bias)) copy_last_chunk(buffer, origin, offset, 2 * columns, last_chunk);
     }
     barrier_arrive_after_copies(full_barrier(to));
 }
