@@ -48,26 +48,20 @@ static extent measure(const fv_attention *a) {
                     .keys = max_i32(live.end - live.begin, 1)};
 }
 
-static uintptr_t aligned_bias_end(const fv_view *bias) {
-    if (dtype_bytes(bias->dtype) != 2 || !fv_rows_are_aligned(bias, ROW_ALIGNMENT) || bias->stride[BATCH] < 0)
-        return 0;
-    fv_rows rows = rows_of(bias);
-    return row_address(&rows, bias->shape[BATCH] - 1, bias->shape[TOKEN] - 1, bias->shape[HEAD] - 1) +
-           2 * (uintptr_t)bias->shape[CHANNEL];
-}
-
 static fv_direct_plan cut(const fv_attention *a, fv_kernel kernel, int32_t parts, int32_t splits) {
     bool rows_differ = a->mask.stride[TOKEN] || (a->mask.stride[HEAD] && a->group != 1);
-    return (fv_direct_plan){.kernel = kernel,
-                            .blocks = (int64_t)a->batch * a->kv_heads * parts * splits,
-                            .block_size = fv_whole_block(kernel),
-                            .work = {.kv_heads = make_divisor(a->kv_heads),
-                                     .parts = make_divisor(parts),
-                                     .splits = make_divisor(splits),
-                                     .group = make_divisor(a->group),
-                                     .mask_by_key = a->mask.dtype && !rows_differ,
-                                     .mask_by_row = a->mask.dtype && rows_differ,
-                                     .aligned_bias_end = aligned_bias_end(&a->bias)}};
+    return (fv_direct_plan){
+        .kernel = kernel,
+        .blocks = (int64_t)a->batch * a->kv_heads * parts * splits,
+        .block_size = fv_whole_block(kernel),
+        .work = {.kv_heads = make_divisor(a->kv_heads),
+                 .parts = make_divisor(parts),
+                 .splits = make_divisor(splits),
+                 .group = make_divisor(a->group),
+                 .mask_by_key = a->mask.dtype && !rows_differ,
+                 .mask_by_row = a->mask.dtype && rows_differ,
+                 .bias_is_aligned = fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT),
+                 .wide_bias_end = dtype_bytes(a->bias.dtype) == 2 ? fv_end_address(&a->bias) : 0}};
 }
 
 /* ---- Short sequences ---- */
@@ -80,7 +74,7 @@ static fv_kernel choose_short_kernel(const fv_attention *a, const fv_gpu *gpu, e
     if (by_warp == KERNEL_COUNT || by_group == KERNEL_COUNT)
         return by_warp == KERNEL_COUNT ? by_group : by_warp;
     const fv_variant *warp = &fv_variants[by_warp], *group = &fv_variants[by_group];
-    if (e.rows <= group->rows) return by_warp;
+    if (e.rows <= group->rows && warp->dim == group->dim) return by_warp;
     int64_t warp_cost = round_up(e.rows, warp->rows) * warp->dim * WARP_COST_PERCENT;
     return round_up(e.rows, group->rows) * group->dim * 100 <= warp_cost ? by_group : by_warp;
 }
@@ -139,16 +133,25 @@ static fv_block_size size_step(const fv_gpu *gpu, fv_kernel kernel, int64_t bloc
     return (fv_block_size){32 * warps, fixed_bytes + warps * ring_bytes};
 }
 
+/* As many as allowed, unless they spare a thread block too little reading to pay for their merge. */
+static int32_t worthwhile_splits(const fv_variant *v, int32_t keys, int32_t allowed) {
+    int32_t splits = clamp_i32(allowed, 1, min_i32(ceil_div(keys, LEAST_STEP_KEYS), MOST_STEP_SPLITS));
+    int64_t spared = (int64_t)(keys - keys / splits) * 2 * v->dim * dtype_bytes(v->q_type);
+    return spared > SPLIT_COST_BYTES ? splits : 1;
+}
+
 static bool plan_step(const fv_attention *a, const fv_gpu *gpu, fv_kernel kernel, extent e,
                       fv_direct_plan *plan) {
-    if (kernel == KERNEL_COUNT || e.strips > STEP_STRIPS) return false;
+    /* A call with a multiprocessor for each strip, and a slab for each warp, only waits for latencies. */
+    bool is_tiny = e.runs * e.strips <= gpu->multiprocessors && e.keys <= FEW_KEYS;
+    if (kernel == KERNEL_COUNT || (e.strips > STEP_STRIPS && !is_tiny)) return false;
     const fv_variant *v = &fv_variants[kernel];
     if (fv_keys_per_box(&a->kv_seqs, v->keys) < v->keys) return false;
 
-    int32_t most = min_i32(ceil_div(e.keys, LEAST_STEP_KEYS), MOST_STEP_SPLITS);
-    int32_t filling = (int32_t)(gpu->multiprocessors / (e.runs * e.strips));
-    int32_t splits = clamp_i32(filling, 1, most);
     bool is_even = lengths_are_static(&a->kv_seqs) || a->batch == 1;
+    int32_t filling = (int32_t)(gpu->multiprocessors / (e.runs * e.strips));
+    int32_t most = worthwhile_splits(v, e.keys, is_even ? filling : MOST_STEP_SPLITS);
+    int32_t splits = clamp_i32(filling, 1, most);
     bool shares = !is_even && most > 1 && filling && a->batch <= MOST_SHARING_SEQUENCES;
     int32_t block_keys = ceil_div(e.keys, splits);
     if (block_keys > STEP_BLOCK_KEYS && (e.strips > 1 || !(is_even || shares))) return false;

@@ -56,7 +56,7 @@ enum {
     BLOCKS_PER_SM = 4
 };
 
-/* The direct kernels, from `short`, and from `decode` at 128 channels. Other shapes have not been timed. */
+/* The direct kernels, from `short`, and from `decode` at 128 channels. */
 enum {
     /* With more keys, or more bytes of K and V, too few thread blocks fit to hide each other's loads. */
     SHORT_KEYS = 256,
@@ -77,7 +77,10 @@ enum {
     /* With more keys for each thread block, its start hardly counts. Reading them twice does, and so does the
      * balance between sequences. */
     STEP_BLOCK_KEYS = 1024,
-    MOST_RESIDENT_STEPS = 4
+    MOST_RESIDENT_STEPS = 4,
+    /* Merging splits takes 2 us, in which a thread block reads this much. From the random calls on an H200.
+     */
+    SPLIT_COST_BYTES = 160 << 10
 };
 
 /* The backward pass, from `training`. */

@@ -47,9 +47,9 @@ typedef struct {
     int32_t shares_splits;            /* `splits` are those of the whole batch; see share_splits */
     int32_t most_splits;              /* that one sequence then gets */
     int32_t mask_by_key, mask_by_row; /* there is a mask, and all rows of a run share it, or do not */
-    uintptr_t aligned_bias_end; /* past its last element, if it has 16 bits and rows that start on 16 bytes;
-                                   else 0 */
-    int32_t partial_rows;       /* of each block */
+    int32_t partial_rows;             /* of each block */
+    int32_t bias_is_aligned;          /* each of its rows starts on 16 bytes */
+    uintptr_t wide_bias_end;          /* past the last byte of a bias of 16 bits; else 0 */
 } fv_direct_work;
 
 typedef struct {

@@ -8,7 +8,12 @@
 
 enum {
     MOST_WARPS = V_THREADS / 32,
-    MERGED_TOGETHER = 16 /* partial results whose loads are in flight at once */
+    /* Where few threads have many channels, a piece has several chunks of four. They share the weights of a
+     * merge, which cost more than a chunk's products, and one wait for memory. */
+    PIECE_CHUNKS = V_DIM > V_THREADS ? 4 : 1,
+    ROW_PIECES = V_DIM / 4 / PIECE_CHUNKS,
+    CHUNK_PITCH = 4 * ROW_PIECES,                /* in channels */
+    MERGED_TOGETHER = PIECE_CHUNKS == 1 ? 16 : 8 /* partial results whose loads are in flight at once */
 };
 
 typedef struct {
@@ -16,29 +21,39 @@ typedef struct {
     fv_statistics statistics[STRIP_ROWS];
 } warp_result;
 
-/* Four channels of a row, summed over some of its keys. */
+/* Some channels of a row, summed over some of its keys. */
 typedef struct {
     fv_statistics statistics;
-    uint32_t sums[4];
+    uint32_t sums[PIECE_CHUNKS][4];
 } piece;
 
 INLINE piece empty_piece(void) {
-    piece empty = {{-INFINITY, 0}, {0, 0, 0, 0}};
+    piece empty = {{-INFINITY, 0}, {{0}}};
     return empty;
 }
 
-INLINE piece merge_pieces(const piece *parts, int count) {
-    piece merged = empty_piece();
-    fv_statistics *whole = &merged.statistics;
-    FOR_UNROLLED (i, count) whole->reference = fmaxf(whole->reference, parts[i].statistics.reference);
-    FOR_UNROLLED (i, count) {
-        float weight = weight_below(parts[i].statistics.reference, whole->reference);
-        whole->sum = fmaf(parts[i].statistics.sum, weight, whole->sum);
-        FOR_UNROLLED (c, 4)
-            merged.sums[c] =
-                float_bits(fmaf(bits_float(parts[i].sums[c]), weight, bits_float(merged.sums[c])));
+/* Adds `count` parts, or `most` if that is fewer, which is a constant. */
+INLINE void add_pieces(piece *whole, const piece *parts, int32_t count, int most) {
+    float reference = whole->statistics.reference;
+    FOR_UNROLLED (i, most) reference = fmaxf(reference, parts[i].statistics.reference);
+    float decay = weight_below(whole->statistics.reference, reference);
+    whole->statistics = (fv_statistics){reference, whole->statistics.sum * decay};
+    FOR_UNROLLED (j, PIECE_CHUNKS)
+        FOR_UNROLLED (c, 4) whole->sums[j][c] = float_bits(bits_float(whole->sums[j][c]) * decay);
+    FOR_UNROLLED (i, most) {
+        if (i % 4 == 0 && i >= count) break;
+        float weight = weight_below(parts[i].statistics.reference, reference);
+        whole->statistics.sum = fmaf(parts[i].statistics.sum, weight, whole->statistics.sum);
+        FOR_UNROLLED (j, PIECE_CHUNKS)
+            FOR_UNROLLED (c, 4)
+                whole->sums[j][c] =
+                    float_bits(fmaf(bits_float(parts[i].sums[j][c]), weight, bits_float(whole->sums[j][c])));
     }
-    return merged;
+}
+
+/* Whether chunk `j` of the piece that starts at `channel` is within the row. */
+INLINE bool has_chunk(const fv_direct *p, int32_t channel, int j) {
+    return j == 0 || channel + j * CHUNK_PITCH < p->problem.dim_v;
 }
 
 INLINE void publish_strip(const strip *s, const fv_direct *p, const run *own, warp_result *result) {
@@ -57,9 +72,13 @@ INLINE piece merge_warps(const warp_result *results, int32_t row, int32_t channe
         parts[i] = empty_piece();
         if (32 * i >= thread_count()) continue;
         parts[i].statistics = results[i].statistics[row];
-        load_shared_128(parts[i].sums, shared_address(&results[i].out[row][channel]));
+        FOR_UNROLLED (j, PIECE_CHUNKS)
+            load_shared_128(parts[i].sums[j],
+                            shared_address(&results[i].out[row][channel + j * CHUNK_PITCH]));
     }
-    return merge_pieces(parts, MOST_WARPS);
+    piece whole = empty_piece();
+    add_pieces(&whole, parts, thread_count() / 32, MOST_WARPS);
+    return whole;
 }
 
 /* From the thread block of one split to that of the next. */
@@ -76,8 +95,10 @@ INLINE void store_partial(const fv_direct *p, int32_t row, int32_t channel, cons
     int32_t at = block_index() * p->work.partial_rows + row;
     store_if_64(channel == 0, p->partial_statistics + at, float_bits(part->statistics.reference),
                 float_bits(part->statistics.sum));
-    store_if_128(true, p->partial_out + at * p->problem.dim_v + channel, part->sums[0], part->sums[1],
-                 part->sums[2], part->sums[3]);
+    float *sums = p->partial_out + at * p->problem.dim_v + channel;
+    FOR_UNROLLED (j, PIECE_CHUNKS)
+        store_if_128(has_chunk(p, channel, j), sums + j * CHUNK_PITCH, part->sums[j][0], part->sums[j][1],
+                     part->sums[j][2], part->sums[j][3]);
 }
 
 INLINE piece merge_splits(const fv_direct *p, const run *own, int32_t row, int32_t channel, int32_t splits) {
@@ -85,38 +106,46 @@ INLINE piece merge_splits(const fv_direct *p, const run *own, int32_t row, int32
             at = first_split_block(p, own) * p->work.partial_rows + row;
     const fv_statistics *statistics = p->partial_statistics + at;
     const float *sums = p->partial_out + at * p->problem.dim_v + channel;
-    piece parts[MERGED_TOGETHER + 1];
-    parts[MERGED_TOGETHER] = empty_piece();
+    piece whole = empty_piece();
     NO_UNROLL for (int32_t first = 0; first < splits; first += MERGED_TOGETHER) {
+        piece parts[MERGED_TOGETHER];
         FOR_UNROLLED (i, MERGED_TOGETHER) {
             parts[i] = empty_piece();
             if (i >= splits - first) continue;
             int32_t down = (first + i) * rows;
             parts[i].statistics = statistics[down];
-            load_global_128(parts[i].sums, sums + down * p->problem.dim_v);
+            FOR_UNROLLED (j, PIECE_CHUNKS)
+                if (has_chunk(p, channel, j))
+                    load_global_128(parts[i].sums[j], sums + down * p->problem.dim_v + j * CHUNK_PITCH);
         }
-        parts[MERGED_TOGETHER] = merge_pieces(parts, MERGED_TOGETHER + 1);
+        add_pieces(&whole, parts, splits - first, MERGED_TOGETHER);
     }
-    return parts[MERGED_TOGETHER];
+    return whole;
 }
 
 INLINE void store_piece(const fv_direct *p, const run *own, tile_row row, int32_t channel,
                         const piece *whole) {
-    float x[4], factor = finish_row(&p->problem, &own->tile, row, whole->statistics, channel == 0);
-    FOR_UNROLLED (c, 4) x[c] = bits_float(whole->sums[c]) * factor;
-    uint8_t *to = run_row_start(&p->out, own, row) + ELEMENT_BYTES * channel;
-    if (FLOATS)
-        FOR_UNROLLED (i, 2) store_if_64(true, to + 8 * i, float_bits(x[2 * i]), float_bits(x[2 * i + 1]));
-    else
-        store_if_64(true, to, pack_pair(V_Q_TYPE, x[0], x[1]), pack_pair(V_Q_TYPE, x[2], x[3]));
+    float factor = finish_row(&p->problem, &own->tile, row, whole->statistics, channel == 0);
+    uint8_t *start = run_row_start(&p->out, own, row) + ELEMENT_BYTES * channel;
+    FOR_UNROLLED (j, PIECE_CHUNKS) {
+        float x[4];
+        FOR_UNROLLED (c, 4) x[c] = bits_float(whole->sums[j][c]) * factor;
+        uint8_t *to = start + ELEMENT_BYTES * j * CHUNK_PITCH;
+        bool exists = has_chunk(p, channel, j);
+        if (FLOATS)
+            FOR_UNROLLED (i, 2)
+                store_if_64(exists, to + 8 * i, float_bits(x[2 * i]), float_bits(x[2 * i + 1]));
+        else
+            store_if_64(exists, to, pack_pair(V_Q_TYPE, x[0], x[1]), pack_pair(V_Q_TYPE, x[2], x[3]));
+    }
 }
 
 /* Merges the block's warps, or with `of_splits` the strip's blocks. A thread takes one piece at a time. */
 INLINE void merge_rows(const fv_direct *p, const run *own, int32_t first_row, const warp_result *results,
                        int32_t splits, bool of_splits) {
-    uint32_t end = (uint32_t)min_i32(own->rows - first_row, STRIP_ROWS) * V_DIM;
-    NO_UNROLL for (uint32_t i = 4 * (uint32_t)thread_index(); i < end; i += 4 * (uint32_t)thread_count()) {
-        int32_t row = (int32_t)(i / V_DIM), channel = (int32_t)(i % V_DIM);
+    uint32_t end = (uint32_t)min_i32(own->rows - first_row, STRIP_ROWS) * ROW_PIECES;
+    NO_UNROLL for (uint32_t i = (uint32_t)thread_index(); i < end; i += (uint32_t)thread_count()) {
+        int32_t row = (int32_t)(i / ROW_PIECES), channel = (int32_t)(i % ROW_PIECES * 4);
         if (channel >= p->problem.dim_v) continue;
         piece whole =
             of_splits ? merge_splits(p, own, row, channel, splits) : merge_warps(results, row, channel);

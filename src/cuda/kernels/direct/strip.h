@@ -51,9 +51,11 @@ INLINE void begin_strip(strip *s, const fv_direct *p, const run *own, int32_t ro
         int bytes = a->bias.dtype == FOVEA_F32 ? 4 : 2;
         FOR_UNROLLED (r, 2) s->bias[r] = run_row_start(&p->bias, own, rows[r]) + lane_key() * bytes;
         /* Past the end of a row there is a gap or another row, unless it is one of the last. */
-        uintptr_t reach = 2 * (uintptr_t)(uint32_t)(((s->hull.end - 1) & -V_KEYS) + LANE_KEYS);
-        s->has_wide_bias = !FLOATS && all_lanes((uintptr_t)s->bias[0] + reach <= p->work.aligned_bias_end &&
-                                                (uintptr_t)s->bias[1] + reach <= p->work.aligned_bias_end);
+        int32_t loaded = p->work.bias_is_aligned ? LANE_KEYS : 2 * LANE_KEYS;
+        uintptr_t reach = 2 * (uintptr_t)(uint32_t)(((s->hull.end - 1) & -V_KEYS) + loaded);
+        s->has_wide_bias = !FLOATS && (LANE_KEYS == 8 || p->work.bias_is_aligned) &&
+                           all_lanes((uintptr_t)s->bias[0] + reach <= p->work.wide_bias_end &&
+                                     (uintptr_t)s->bias[1] + reach <= p->work.wide_bias_end);
     }
     if (RARELY(uses(a, FEATURE_DROPOUT))) {
         uint64_t stream = dropout_stream(&a->dropout);
@@ -96,16 +98,28 @@ typedef struct {
     uint32_t pairs[2][4];
 } wide_bias;
 
-INLINE void load_wide_bias(wide_bias *bias, const strip *s, int32_t first_key) {
-    FOR_UNROLLED (r, 2) {
-        const uint8_t *from = s->bias[r] + 2 * (int64_t)first_key;
+/* Eight elements from any even address, out of the two aligned chunks that hold them. L1 takes as long for a
+ * warp's load of single elements as for one of chunks, because each touches eight rows. */
+INLINE void load_unaligned_128(uint32_t *pairs, const uint8_t *from) {
+    uint32_t lead = (uint32_t)(uintptr_t)from % 16, words[8];
+    FOR_UNROLLED (i, 2) load_global_128(words + 4 * i, from - lead + 16 * i);
+    FOR_UNROLLED (j, 6) words[j] = lead & 8 ? words[j + 2] : words[j];
+    FOR_UNROLLED (j, 5) words[j] = lead & 4 ? words[j + 1] : words[j];
+    FOR_UNROLLED (j, 4) pairs[j] = byte_permute(words[j], words[j + 1], lead & 2 ? 0x5432 : 0x3210);
+}
+
+INLINE void load_wide_bias(wide_bias *bias, const strip *s, const fv_direct *p, int32_t first_key) {
+    FOR_UNROLLED (r, 2)
         FOR_UNROLLED (j, 4) bias->pairs[r][j] = 0;
-        if (!s->has_wide_bias) continue;
-        if (LANE_KEYS == 8)
-            load_global_128(bias->pairs[r], from);
-        else
-            FOR_UNROLLED (j, LANE_KEYS / 2) bias->pairs[r][j] = ((const uint32_t *)from)[j];
-    }
+    if (!s->has_wide_bias) return;
+    const uint8_t *from[2] = {s->bias[0] + 2 * (int64_t)first_key, s->bias[1] + 2 * (int64_t)first_key};
+    if (LANE_KEYS < 8)
+        FOR_UNROLLED (r, 2)
+            FOR_UNROLLED (j, LANE_KEYS / 2) bias->pairs[r][j] = ((const uint32_t *)from[r])[j];
+    else if (p->work.bias_is_aligned)
+        FOR_UNROLLED (r, 2) load_global_128(bias->pairs[r], from[r]);
+    else
+        FOR_UNROLLED (r, 2) load_unaligned_128(bias->pairs[r], from[r]);
 }
 
 INLINE void add_wide_bias(float *scores, const wide_bias *bias, float scale) {
@@ -186,7 +200,7 @@ INLINE void take_step(strip *s, const fv_direct *p, const run *own, uint32_t sla
     const fv_attention *a = &p->problem;
     float scores[V_KEYS / 2];
     wide_bias bias;
-    if (!is_bare) load_wide_bias(&bias, s, first_key);
+    if (!is_bare) load_wide_bias(&bias, s, p, first_key);
     multiply_keys(&s->x, scores, slab);
     if (!is_bare && s->has_wide_bias) add_wide_bias(scores, &bias, a->scale);
     hide_and_bias(s, p, own, scores, first_key, shown, is_bare);
