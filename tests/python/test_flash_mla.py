@@ -71,8 +71,11 @@ def test_dense_decoding(device, causal):
     assert lse[1].isposinf().all()
 
 
-@pytest.mark.parametrize("records", [(656,), (656, 656), (584,), (584, 584), (528,), (528, 288)], ids=str)
-def test_sparse_decoding(device, records):
+@pytest.mark.parametrize(
+    "records", [(656,), (656, 656), (584,), (584, 584), (584, 288), (528,), (528, 288)], ids=str
+)
+def test_sparse_decoding(device, records, monkeypatch):
+    monkeypatch.setattr("fovea.compat.flash_mla._COPIED_ROWS", 100)
     q = randn(3, 2, HEADS, 576 if records[0] == 656 else 512, device=device)
     names = (
         ("k_cache", "indices", "topk_length"),
@@ -111,6 +114,13 @@ def test_sparse_prefill(device, dim):
     assert_lse_close(top, scores(q, kv, bias.isfinite(), scale=0.05).amax(-1).T)
 
 
+MIXED = {
+    "q": randn(1, 1, 2, 576),
+    "k_cache": torch.zeros(1, 2, 1, 656, dtype=torch.uint8),
+    "extra_k_cache": randn(1, 2, 1, 576),
+}
+
+
 @pytest.mark.parametrize(
     ("changes", "refusal", "words"),
     [
@@ -119,7 +129,8 @@ def test_sparse_prefill(device, dim):
         ({"indices": None}, ValueError, "block_table and cache_seqlens"),
         ({"extra_indices_in_kvcache": None}, ValueError, "extra_indices_in_kvcache must be"),
         ({"extra_k_cache": None}, ValueError, "need extra_k_cache"),
-        ({"extra_k_cache": torch.zeros(1, 2, 1, 584, dtype=torch.uint8)}, fovea.UnsupportedError, "the same"),
+        ({"indices": ints([[[0], [0]]])}, ValueError, "indices must be a tensor"),
+        (MIXED, fovea.UnsupportedError, "the same"),
     ],
 )
 def test_mistakes(changes, refusal, words):

@@ -1,4 +1,4 @@
-"""What FlashAttention-2 and FlashAttention-3 have in common."""
+"""What the drop-ins have in common."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -89,8 +89,8 @@ def differentiate(
 
 
 def mark_empty_rows(lse: Tensor) -> Tensor:
-    """FlashAttention-2 gives a row without keys the lse +inf."""
-    return lse.masked_fill(lse == -torch.inf, torch.inf)
+    """FlashAttention-2 and FlashMLA give a row without keys the lse +inf."""
+    return lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)  # one kernel
 
 
 def unpack(packed: Tensor, name: str, parts: int, rank: int) -> tuple[Tensor, ...]:

@@ -11,95 +11,131 @@ import torch
 from torch import Tensor
 
 import fovea
+from fovea.compat._shared import mark_empty_rows
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 __version__ = "1.0.0"
 
-_ROTARY = 64  # the last channels of a head
-_LATENT = 512
+_LATENT, _ROTARY = 512, 64
+# As in FlashMLA, the bytes of a record and the channels of a query tell a cache's format.
+_FORMATS = {
+    (656, _LATENT + _ROTARY): "flash_mla",
+    (528, _LATENT): "mxfp8_record",
+    (288, _LATENT): "nvfp4_record",
+}
+_V4_RECORD = 584
+_COPIED_ROWS = 1 << 18  # of V4's records at a time, which then take 1 KiB each
 
 
-class _Reading(NamedTuple):
-    """How one call of fovea.attention reads a cache."""
+class _Listed(NamedTuple):
+    """A cache of sparse decoding, with the rows that each query names."""
 
-    cache: dict[str, Any]
-    """k and v, with their formats."""
-    q: slice | None = None
-    """The queries' channels that meet k, if not all do."""
-    q_v: slice | None = None
-    """Those that meet v."""
+    cache: Tensor
+    indices: Tensor
+    lengths: Tensor | None
+
+    def part(self, sequences: slice) -> "_Listed":
+        return _Listed(
+            self.cache, self.indices[sequences], None if self.lengths is None else self.lengths[sequences]
+        )
 
 
-def _read_v4_pages(cache: Tensor) -> list[_Reading]:
-    """A page holds all its rows, of 448 e4m3 and 64 bf16, and then 8 bytes of scales for each.
+def _is_v4(cache: Tensor) -> bool:
+    return cache.itemsize == 1 and cache.shape[2:] == (1, _V4_RECORD)
 
-    The values have both types, and a call has one. So each part is v in one call, and k in the other.
+
+def _decode_v4_rows(cache: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The listed records as a pool of bf16 rows, exactly, and the indices of that pool.
+
+    Their values have two types, which no tensor-core kernel reads in place. A page holds all its rows, of
+    448 e4m3 and 64 bf16, and then for each row an exponent for every 64 of the 448, padded to 8 bytes.
     """
-    narrow, rows = _LATENT - _ROTARY, cache.shape[1]
-    row_bytes = narrow + 2 * _ROTARY
-    pages = cache.view(torch.uint8).flatten(1)
-    data = pages[:, : rows * row_bytes].unflatten(1, (rows, 1, row_bytes))
-    scales = pages[:, rows * row_bytes :].unflatten(1, (rows, 1, 8))[..., :7]
-    latent, rotary = data[..., :narrow], data[..., narrow:].view(torch.bfloat16)
-    first, last = slice(narrow), slice(narrow, None)
-    return [
-        _Reading({"k": rotary, "v": latent, "v_format": "mxfp8_64", "v_row_scales": scales}, last, first),
-        _Reading({"k": latent, "v": rotary, "k_format": "mxfp8_64", "k_row_scales": scales}, first, last),
-    ]
+    pages, size = cache.shape[:2]
+    narrow, row_words = _LATENT - _ROTARY, (_LATENT + _ROTARY) // 8
+    is_key = (indices >= 0) & (indices < pages * size)
+    keys = indices.where(is_key, 0).flatten().long()
+    page, row = keys // size, keys % size
+
+    words = cache.view(torch.uint8).flatten(1).view(torch.int64)  # quicker to gather than bytes
+    data = words[:, : size * row_words].unflatten(1, (size, row_words))[page, row].view(torch.uint8)
+    exponents = words[:, size * row_words :, None][page, row].view(torch.uint8)[:, : narrow // 64]
+    scales = (exponents.short() << 7).view(torch.bfloat16)
+
+    rows = scales.new_empty(len(keys), _LATENT)
+    rows[:, :narrow] = data[:, :narrow].view(torch.float8_e4m3fn)
+    rows[:, :narrow].unflatten(1, (-1, 64)).mul_(scales[..., None])
+    rows[:, narrow:] = data[:, narrow:].view(torch.bfloat16)
+    places = torch.arange(len(keys), dtype=torch.int32, device=keys.device).view(indices.shape)
+    return rows[None, :, None], places.where(is_key, -1)
 
 
-def _read_cache(name: str, cache: Tensor, dim: int, dim_v: int) -> list[_Reading]:
-    """A reading for each part of the result. As in FlashMLA, the size of a row tells its format."""
+def _read_cache(name: str, cache: Tensor, dim: int, dim_v: int) -> dict[str, Any]:
+    """Attention's k and v, with their formats."""
     if cache.ndim != 4:
         raise ValueError(f"{name} must be [pages, page size, kv_heads, row], not {list(cache.shape)}")
     if cache.shape[3] == dim:
-        return [_Reading({"k": cache, "v": cache[..., :dim_v]})]
-
-    def records(format: str) -> dict[str, Any]:
-        return {"k": cache, "v": cache, "k_format": format, "v_format": format}
-
-    sizes = (cache.shape[3], dim) if cache.itemsize == 1 and dim_v == _LATENT else None
-    if sizes == (656, _LATENT + _ROTARY):
-        return [_Reading(records("flash_mla"), slice(_LATENT, None), slice(_LATENT))]
-    if sizes == (584, _LATENT) and cache.shape[2] == 1:
-        return _read_v4_pages(cache)
-    if sizes == (528, _LATENT):
-        return [_Reading(records("mxfp8_record"))]
-    if sizes == (288, _LATENT):
-        return [_Reading(records("nvfp4_record"))]
-    raise ValueError(
-        f"{name} is {cache.dtype} {list(cache.shape)}, which is no format for heads of {dim} and {dim_v} "
-        "channels: a record has 656 bytes for 576 and 512, and 584, 528 or 288 for 512 and 512"
-    )
+        return {"k": cache, "v": cache[..., :dim_v]}
+    format = _FORMATS.get((cache.shape[3], dim))
+    if format is None or cache.itemsize != 1 or dim_v != _LATENT:
+        raise ValueError(
+            f"{name} is {cache.dtype} {list(cache.shape)}, which is no format for heads of {dim} and {dim_v} "
+            "channels: a record has 656 bytes for 576 and 512, and for 512 and 512 it has 528, 288 or, "
+            "with indices, 584"
+        )
+    return {"k": cache, "v": cache, "k_format": format, "v_format": format}
 
 
-def _attend(
-    q: Tensor, readings: list[_Reading], sink: Tensor | None, **options: Any
-) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _read_listed(name: str, listed: _Listed, dim: int, dim_v: int) -> dict[str, Any]:
+    cache, indices, lengths = listed
+    if _is_v4(cache) and dim == dim_v == _LATENT:
+        cache, indices = _decode_v4_rows(cache, indices)
+    counts = None if lengths is None else lengths[:, None, None]
+    lists = {"key_lists": indices[:, :, None], "key_counts": counts, "whole_cache": True}
+    return _read_cache(name, cache, dim, dim_v) | lists
+
+
+def _attend(q: Tensor, sink: Tensor | None, **options: Any) -> tuple[Tensor, ...]:
     """The result, FlashMLA's lse, and the maximum if `options` ask for it."""
     device = "cuda" if q.is_cuda else "cpu"
     if torch.is_autocast_enabled(device):  # which FlashMLA ignores
         with torch.autocast(device, enabled=False):
-            return _attend(q, readings, sink, **options)
+            return _attend(q, sink, **options)
 
+    if options.get("k_format") == "flash_mla":  # its k is the rotary channels alone
+        q, options["q_v"] = q[..., _LATENT:], q[..., :_LATENT]
     if sink is not None:
         options.update(sinks=sink.contiguous(), lse_without_sink=True)
-    parts = []
-    for cache, key_channels, value_channels in readings:
-        queries: dict[str, Any] = {"q": q}
-        if key_channels is not None:
-            queries = {"q": q[..., key_channels], "q_v": q[..., value_channels]}
-        part, lse, *maximum = fovea.attention(**queries, **cache, **options, return_lse=True)
-        parts.append(part)
-    out = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    return out, lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf), maximum
+    out, lse, *maximum = fovea.attention(q, **options, return_lse=True)
+    return out, mark_empty_rows(lse), *maximum
 
 
-def _listing(name: str, indices: Tensor | None, lengths: Tensor | None) -> dict[str, Any]:
-    if indices is None or indices.ndim != 3:
+def _decode_sparsely(
+    q: Tensor, dim_v: int, caches: list[_Listed], sink: Tensor | None, **options: Any
+) -> tuple[Tensor, ...]:
+    batch, dim = q.shape[0], q.shape[-1]
+    copied = sum(listed.indices.numel() for listed in caches if _is_v4(listed.cache))
+    if copied > _COPIED_ROWS and batch > 1:
+        step = max(1, _COPIED_ROWS * batch // copied)
+        parts = [
+            _decode_sparsely(q[some], dim_v, [listed.part(some) for listed in caches], sink, **options)
+            for some in (slice(first, first + step) for first in range(0, batch, step))
+        ]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    options |= _read_listed("k_cache", caches[0], dim, dim_v)
+    if len(caches) > 1:
+        extra = options["second_cache"] = _read_listed("extra_k_cache", caches[1], dim, dim_v)
+        if (options.get("k_format") == "flash_mla") != (extra.get("k_format") == "flash_mla"):
+            raise fovea.UnsupportedError(
+                "if one cache has records of 656 bytes, the other must have the same"
+            )
+    return _attend(q, sink, **options)
+
+
+def _require_indices(name: str, indices: Tensor | None, q: Tensor) -> Tensor:
+    if indices is None or indices.ndim != 3 or indices.shape[:2] != q.shape[:2]:
         raise ValueError(f"{name} must be a tensor [batch, queries, topk]")
-    counts = None if lengths is None else lengths[:, None, None]
-    return {"key_lists": indices[:, :, None], "key_counts": counts, "whole_cache": True}
+    return indices
 
 
 @dataclasses.dataclass
@@ -151,30 +187,25 @@ def flash_mla_with_kvcache(
     Returns:
         The result [batch, queries, heads, head_dim_v], and its lse [batch, heads, queries].
     """
-    readings = _read_cache("k_cache", k_cache, q.shape[-1], head_dim_v)
+    options: dict[str, Any] = {"scale": softmax_scale, "batch_invariant": enable_batch_invariant}
+    if extra_k_cache is None and (extra_indices_in_kvcache is not None or extra_topk_length is not None):
+        raise ValueError("extra_indices_in_kvcache and extra_topk_length need extra_k_cache")
     if indices is not None:
         if causal:
             raise ValueError("causal must be False beside indices")
-        options = _listing("indices", indices, topk_length)
+        caches = [_Listed(k_cache, _require_indices("indices", indices, q), topk_length)]
+        if extra_k_cache is not None:
+            extra_indices = _require_indices("extra_indices_in_kvcache", extra_indices_in_kvcache, q)
+            caches.append(_Listed(extra_k_cache, extra_indices, extra_topk_length))
+        out, lse = _decode_sparsely(q, head_dim_v, caches, attn_sink, **options)
     elif block_table is None or cache_seqlens is None:
         raise ValueError("without indices, block_table and cache_seqlens must be given")
     elif topk_length is not None or extra_k_cache is not None:
         raise ValueError("topk_length and extra_k_cache need indices")
     else:
-        options = {"page_table": block_table, "kv_lengths": cache_seqlens.contiguous(), "causal": causal}
-
-    if extra_k_cache is not None:
-        lists = _listing("extra_indices_in_kvcache", extra_indices_in_kvcache, extra_topk_length)
-        extras = _read_cache("extra_k_cache", extra_k_cache, q.shape[-1], head_dim_v)
-        if [reading.q for reading in readings] != [extra.q for extra in extras]:
-            raise fovea.UnsupportedError("records of 656 or 584 bytes take only an extra_k_cache of the same")
-        for reading, extra in zip(readings, extras, strict=True):
-            reading.cache["second_cache"] = extra.cache | lists
-    elif extra_indices_in_kvcache is not None or extra_topk_length is not None:
-        raise ValueError("extra_indices_in_kvcache and extra_topk_length need extra_k_cache")
-
-    options.update(scale=softmax_scale, batch_invariant=enable_batch_invariant)
-    out, lse, _ = _attend(q, readings, attn_sink, **options)
+        options |= _read_cache("k_cache", k_cache, q.shape[-1], head_dim_v)
+        options.update(page_table=block_table, kv_lengths=cache_seqlens.contiguous(), causal=causal)
+        out, lse = _attend(q, attn_sink, **options)
     return out, lse.transpose(1, 2).contiguous()
 
 
@@ -201,10 +232,7 @@ def flash_mla_sparse_fwd(
     """
     if not q.ndim == kv.ndim == indices.ndim == 3:
         raise ValueError("q, kv and indices must each have three axes, and none for a batch")
-    reading = _Reading({"k": kv[None], "v": kv[None, ..., :d_v]})
-    lists = {
-        "key_lists": indices[None],
-        "key_counts": None if topk_length is None else topk_length[None, :, None],
-    }
-    out, lse, (maximum,) = _attend(q[None], [reading], attn_sink, scale=sm_scale, return_max=True, **lists)
+    counts = None if topk_length is None else topk_length[None, :, None]
+    keys = {"k": kv[None], "v": kv[None, ..., :d_v], "key_lists": indices[None], "key_counts": counts}
+    out, lse, maximum = _attend(q[None], attn_sink, scale=sm_scale, return_max=True, **keys)
     return out[0], maximum[0], lse[0]
