@@ -73,7 +73,7 @@ static const char *const advice[] = {
     [DROPOUT] = "no faster kernel for these inputs has dropout. Leave out dropout_p if you can",
     [BIAS] = "no faster kernel for these inputs takes a bias. Pass a mask or alibi_slopes if either will do",
     [LISTS] =
-        "no faster kernel for these inputs takes such key lists. Use blocks of 64 or 128, or pass a mask",
+        "no faster kernel for these inputs takes such key lists. Use blocks of 64 or 128 queries, or a mask",
     [HEAD_SIZE] =
         "no faster kernel for its type and options has this head size. Use smaller heads, padded to a "
         "multiple of 16 bytes",

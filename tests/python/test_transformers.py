@@ -292,17 +292,20 @@ def test_listed_keys_narrow_the_mask():
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, visible))
 
 
-@pytest.mark.parametrize(("queries", "form"), [(1, "key_lists"), (30, "mask")])
-def test_chosen_keys_go_as_lists_where_that_reads_less(queries, form, monkeypatch):
+@pytest.mark.parametrize(
+    ("queries", "trains", "form"), [(1, False, "key_lists"), (1, True, "mask"), (30, False, "mask")]
+)
+def test_chosen_keys_go_as_lists_where_that_reads_less(queries, trains, form, monkeypatch):
     """A key that is chosen twice counts once, and the layer's additive mask is never built."""
-    q, (k, v) = torch.randn(2, 2, queries, 16), torch.randn(2, 2, 2, 30, 16)
+    q, (k, v) = torch.randn(2, 2, queries, 16, requires_grad=trains), torch.randn(2, 2, 2, 30, 16)
     indices = torch.randint(-1, 6, (2, queries, 9))
     mask = lazy_mask(indices, False, (2, 1, queries, 30), q.dtype, q.device)
     calls, attention = [], fovea.attention
     monkeypatch.setattr(
         fovea, "attention", lambda *x, **options: calls.append(options) or attention(*x, **options)
     )
-    out, _ = fovea.transformers.attend(torch.nn.Module(), q, k, v, mask, indices=indices)
+    with torch.enable_grad():
+        out, _ = fovea.transformers.attend(torch.nn.Module(), q, k, v, mask, indices=indices)
     assert calls[0].keys() == {"scale", form}
     assert mask.dense is None
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, mask.build()))

@@ -10,7 +10,13 @@ from fovea.transformers._keywords import check_keywords
 from fovea.transformers._lazy_mask import LazyMask
 from fovea.transformers._loading import EAGER_ONLY
 from fovea.transformers._masks import make_mask
-from fovea.transformers._sparse import Blocks, describe_padding, keep_listed_blocks, keep_listed_keys
+from fovea.transformers._sparse import (
+    Blocks,
+    describe_padding,
+    keep_listed_blocks,
+    keep_listed_keys,
+    listed_in,
+)
 
 
 def _form_options(form: torch.Tensor, keys: int) -> dict[str, Any]:
@@ -33,13 +39,6 @@ def _mask_options(mask: torch.Tensor, queries: int, keys: int) -> dict[str, Any]
         if mask.shape[2:] == (queries, keys) and (mask.form is None or mask.form.ndim == 4):
             return {"causal": True} if mask.form is None else _form_options(mask.form, keys)
     return _form_options(mask.build(), keys)
-
-
-def _listed_in(mask: torch.Tensor, indices: torch.Tensor | None) -> torch.Tensor | None:
-    """The keys of each query, if a mask says no more than that and the layer passes no others."""
-    if not isinstance(mask, LazyMask) or mask.dense is not None or mask.form is None or mask.form.ndim != 3:
-        return None
-    return mask.form if indices is None or indices is mask.form else None
 
 
 def _flag_options(module: torch.nn.Module, causal: bool | None, window: int | None) -> dict[str, Any]:
@@ -102,7 +101,7 @@ def attend(
         if block_indices is not None:
             raise fovea.UnsupportedError("block_indices comes without a mask that would tell of padding")
         options = _flag_options(module, is_causal, sliding_window)
-    elif (listed := _listed_in(attention_mask, indices)) is not None:
+    elif (listed := listed_in(attention_mask, indices)) is not None:
         options, indices = {}, listed
     else:
         options = _mask_options(attention_mask, queries, keys)
@@ -123,7 +122,7 @@ def attend(
     if block_indices is not None:
         keep_listed_blocks(options, module, block_indices)
     if indices is not None:
-        keep_listed_keys(options, indices, keys, group=query.shape[1] // key.shape[1])
+        keep_listed_keys(options, indices, query, key, value)
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if dropout and module.training:

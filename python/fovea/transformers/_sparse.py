@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import fovea
-from fovea.transformers._lazy_mask import lazy_mask, listed_keys
+from fovea.transformers._lazy_mask import LazyMask, lazy_mask, listed_keys
 
 # How many rows, of queries and of a group's heads, a kernel for a mask lets share one read of a key.
 _ROWS_OF_A_TILE = 64
@@ -62,6 +62,13 @@ def adapt(namespace: dict[str, Any], name: str) -> None:
         indexer.forward = _keep_padding(indexer.forward, name)
 
 
+def listed_in(mask: Tensor, indices: Tensor | None) -> Tensor | None:
+    """The keys of each query, if a mask says no more than that and the layer passes no others."""
+    if not isinstance(mask, LazyMask) or mask.dense is not None or mask.form is None or mask.form.ndim != 3:
+        return None
+    return mask.form if indices is None or indices is mask.form else None
+
+
 def _as_entries(indices: Tensor) -> Tensor:
     """A key that is named twice is seen once in a mask, so its repeats are struck out."""
     ordered = indices.int().sort().values
@@ -69,17 +76,22 @@ def _as_entries(indices: Tensor) -> Tensor:
     return ordered.masked_fill(is_repeat[..., : ordered.shape[-1]], -1).contiguous()
 
 
-def keep_listed_keys(options: dict[str, Any], indices: Tensor, keys: int, group: int) -> None:
+def keep_listed_keys(
+    options: dict[str, Any], indices: Tensor, query: Tensor, key: Tensor, value: Tensor
+) -> None:
     """Hides all keys but those of `indices`, [batch, queries, n].
 
     With lists, each query reads its own keys. With a mask, a tile of queries reads all keys. This takes
     whichever reads fewer, which is lists for decoding, for large groups of heads and for long contexts.
+    Training takes the mask, since the gradients of such lists have no tensor-core kernel.
     """
     if indices.ndim != 3:
         raise fovea.UnsupportedError(f"indices is {list(indices.shape)}, not [batch, queries, n]")
     _, queries, width = indices.shape
+    keys, group = key.shape[2], query.shape[1] // key.shape[1]
     tiles = (queries * group + _ROWS_OF_A_TILE - 1) // _ROWS_OF_A_TILE
-    if queries * width < tiles * keys and "key_lists" not in options:
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
+    if queries * width < tiles * keys and not trains and "key_lists" not in options:
         options["key_lists"] = _as_entries(indices)[:, :, None]
     else:
         options["mask"] = listed_keys(indices, keys) & options.get("mask", True)
