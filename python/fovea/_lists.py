@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fovea._arrays import library_of
-from fovea._masks import contiguous, pack_mask, require_booleans
+from fovea._arrays import contiguous, library_of
+from fovea._masks import pack_mask, require_booleans
 from fovea._options import AttentionOptions
 from fovea._types import Array
 

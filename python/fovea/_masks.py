@@ -1,10 +1,10 @@
-"""Helpers that make attention's mask and score arguments."""
+"""Helpers that make and recognise attention's mask and score arguments."""
 
 import importlib
 import sys
 
 from fovea import _native
-from fovea._arrays import library_of
+from fovea._arrays import contiguous, library_of
 from fovea._types import Array, Arrays
 
 
@@ -19,11 +19,6 @@ def alibi_slopes(heads: int, like: Array | None = None) -> Array:
 def require_booleans(arrays: Arrays, array: Array, name: str, axes: str, ranks: range) -> None:
     if array.dtype != arrays.empty(array, (0,), "bool").dtype or array.ndim not in ranks:
         raise TypeError(f"{name} must be a bool array {axes}, not {array.dtype} {list(array.shape)}")
-
-
-def contiguous(array: Array) -> Array:
-    """A result has the order of its operands in memory, and kernels need the last axis to be adjacent."""
-    return array.flatten().reshape(array.shape)
 
 
 def pack_mask(mask: Array) -> Array:
@@ -42,3 +37,11 @@ def pack_mask(mask: Array) -> Array:
     for bit in range(1, 8):
         packed = packed | bits[..., bit::8] << bit
     return contiguous(packed)
+
+
+def is_causal_bias(mask: Array) -> bool:
+    """Whether it comes from PyTorch's causal_lower_right() or causal_upper_left(), and has no values.
+
+    The class is known by its name or its attributes, because importing it imports the compiler.
+    """
+    return type(mask).__name__ == "CausalBias" or hasattr(mask, "seq_len_kv")

@@ -62,7 +62,7 @@ class CacheOptions(TypedDict, total=False):
     """Lists name rows of all pages, not of the sequence: key j is k[j // k.shape[1], j % k.shape[1]]."""
 
 
-class SecondCache(CacheOptions, total=False):
+class SecondCache(CacheOptions):
     """More keys that join the same softmax. Only its own lengths and lists hide any of them."""
 
     k: Array
@@ -149,7 +149,6 @@ class AttentionOptions(CacheOptions, total=False):
     """CPU: how many threads to use; by default all."""
 
 
-FORMAT_OPTIONS = ("k_format", "v_format", "k_row_scales", "v_row_scales")
 DIFFERENTIABLE = frozenset(
     {"q", "k", "v", "heads_first", "out_heads_first", "causal", "top_left", "window", "chunk"}
     | {"row_starts", "row_ends", "mask", "mask_bits", "tree_mask"}
@@ -163,6 +162,10 @@ DIFFERENTIABLE = frozenset(
 
 _NAMES = frozenset(AttentionOptions.__annotations__)
 _SECOND_CACHE_NAMES = frozenset(SecondCache.__annotations__)
+
+
+def is_given(option: Any) -> bool:
+    return option is not None and option is not False
 
 
 def require_second_cache(cache: Any) -> None:

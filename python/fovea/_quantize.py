@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from fovea._arrays import library_of
 from fovea._native import UnsupportedError
-from fovea._options import FORMAT_OPTIONS, Scale
-from fovea._types import Array, Library, is_given
+from fovea._options import Scale, is_given
+from fovea._types import Array, Library
 
 _DTYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 # The shortest that Hopper's fastest kernel for the type takes.
@@ -21,7 +21,7 @@ _HIDING_OPTIONS = (
 )
 _EXCLUDED_OPTIONS = (
     *("page_table", "kv_slots", "whole_cache", "second_cache", "q_v", "q_scale", "k_scale", "v_scale"),
-    *FORMAT_OPTIONS,
+    *("k_format", "v_format", "k_row_scales", "v_row_scales"),
 )
 # A scale of a packed array may spend this much on blocks that its sequences may not have: so many entries,
 # or one for so many of the array's elements.

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from fovea._arrays import library_of
 from fovea._attention import attention
+from fovea._masks import is_causal_bias
 from fovea._native import UnsupportedError
-from fovea._types import is_causal_bias
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -63,19 +63,7 @@ class Library(Arrays, Protocol):
         """The commonest calls of attention() in as few steps as can be; None for any other."""
 
 
-def is_given(option: Any) -> bool:
-    return option is not None and option is not False
-
-
 def require_type(array: Array, name: str, expected: type, library: str) -> None:
     """Libraries do not order their streams with each other, so a call cannot mix them."""
     if not isinstance(array, expected):
         raise TypeError(f"{name} must be a {library} array, as the others are, not {type(array).__name__}")
-
-
-def is_causal_bias(mask: Any) -> bool:
-    """Whether it comes from PyTorch's causal_lower_right() or causal_upper_left(), and has no values.
-
-    The class is known by its name or its attributes, because importing it imports the compiler.
-    """
-    return type(mask).__name__ == "CausalBias" or hasattr(mask, "seq_len_kv")

@@ -35,3 +35,8 @@ def widen(library: Library, array: Array) -> Array:
     """A 16-bit array in float32, and anything else as it is. Models keep their sinks in 16 bits."""
     narrow = hasattr(array, "dtype") and array.dtype.itemsize == 2
     return library.convert(array, array, "float32") if narrow else array
+
+
+def contiguous(array: Array) -> Array:
+    """A result has the order of its operands in memory, and kernels need the last axis to be adjacent."""
+    return array.flatten().reshape(array.shape)

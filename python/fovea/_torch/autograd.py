@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fovea._arrays.torch import resolve
-from fovea._options import DIFFERENTIABLE
+from fovea._options import DIFFERENTIABLE, is_given
 from fovea._results import GRADIENTS
 from fovea._torch.calls import BY_OPERATOR, DIRECTLY, Way, named_tensors, plain_tensors, written_tensors
 from fovea._torch.schemas import RESULTS
-from fovea._types import Arguments, DType, Results, Wanted, is_given
+from fovea._types import Arguments, DType, Results, Wanted
 
 # The caches that hold tokens which need a gradient. A cache stays outside the graph, since joining it would
 # keep every step's graph alive and is not allowed for some views. Attention to one is refused instead.

@@ -18,8 +18,9 @@ from torch.compiler import is_compiling
 
 from fovea import _native
 from fovea._arrays.torch import require_dense
-from fovea._options import DIFFERENTIABLE, Scale
-from fovea._types import Arguments, is_causal_bias, is_given
+from fovea._masks import is_causal_bias
+from fovea._options import DIFFERENTIABLE, Scale, is_given
+from fovea._types import Arguments
 
 _READ, _WRITTEN = "Tensor? {0}=None", "Tensor({0}!)? {0}=None"
 _INTEGER, _FLOAT = "SymInt? {0}=None", "float? {0}=None"
