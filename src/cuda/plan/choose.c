@@ -105,8 +105,14 @@ static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t 
     return fewer ? single : packed;
 }
 
-static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_tiling *tiling, fv_sequence s) {
-    return estimate_steps(a, tiling, s).steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
+/* A call that cannot fill the GPU, and has too few keys to split, takes as long as its longest tile. */
+static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_tiling *tiling, fv_sequence s,
+                         int32_t multiprocessors) {
+    fv_estimate estimate = estimate_steps(a, tiling, s);
+    float steps = estimate.steps * (float)a->batch / (float)multiprocessors;
+    if (s.kv.length <= SPLIT_KEYS_PER_ROW * min_i32(s.q.length, USUAL_TILE_ROWS))
+        steps = fmaxf(steps, (float)estimate.longest);
+    return steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
 }
 
 /* In batch-invariant mode lengths must not choose the arithmetic. One tile serves decode and prefill:
@@ -198,8 +204,9 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
         choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
 
         fv_tiling tiling = fill_tiles(v, a, r->typical.q.length);
-        float cost =
-            a->flags & FOVEA_BATCH_INVARIANT ? invariant_cost(v) : tiling_cost(v, a, &tiling, r->typical);
+        float cost = a->flags & FOVEA_BATCH_INVARIANT
+                         ? invariant_cost(v)
+                         : tiling_cost(v, a, &tiling, r->typical, r->multiprocessors);
         if (choice.kernel != KERNEL_plain && cost >= least_cost) continue;
         least_cost = cost;
         choice.kernel = kernel;

@@ -7,6 +7,7 @@ enum {
     /* A step costs as if its tile had this many more rows. From the rates of the 128-row and 192-row Hopper
      * kernels on `prefill`. */
     STEP_OVERHEAD_ROWS = 128,
+    USUAL_TILE_ROWS = 128, /* stands for any tile where they are compared */
 
     /* With fewer rows for each KV head of a sequence, memory is the limit, and linear weights gain nothing.
      */
