@@ -82,7 +82,10 @@ class Platform(CpuPlatform):
         return CpuArchEnum.OTHER  # whose model runner needs no Triton
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend, *args, **kwargs):
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        """Asks the back end whether it serves the layer, as the CUDA platform does."""
+        layer = attn_selector_config._asdict()
+        assert selected_backend.get_class().validate_configuration(device_capability=None, **layer) == []
         return selected_backend.get_path()
 
     @classmethod

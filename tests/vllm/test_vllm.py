@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.config import AttentionConfig
 from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -96,6 +97,13 @@ def test_a_model_with_a_window_and_a_softcap(cache, tmp_path):
     check_generation(tmp_path, random_prompts(), kv_cache_dtype=cache)
 
 
+def test_a_model_with_alibi(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.BloomConfig(vocab_size=128, hidden_size=96, n_head=6, initializer_range=0.3)
+    transformers.BloomForCausalLM(config).save_pretrained(tmp_path)
+    check_generation(tmp_path, random_prompts())
+
+
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_latent_attention(cache, tmp_path):
     """On the CPU vLLM cannot expand an FP8 latent from the cache, so there each prompt is one chunk."""
@@ -109,9 +117,11 @@ def test_latent_attention(cache, tmp_path):
     check_generation(tmp_path, random_prompts(), **options)
 
 
-def test_the_command_line_knows_the_prefill_back_end():
+def test_the_command_line_knows_the_back_ends():
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    options = parser.parse_args(["--attention-config.mla_prefill_backend", "FOVEA"])
+    line = "--attention-backend FOVEA_MLA --attention-config.mla_prefill_backend FOVEA"
+    options = parser.parse_args(line.split())
+    assert AttentionConfig(backend=options.attention_backend).backend.get_class() is _latent.Backend
     assert options.attention_config.mla_prefill_backend.get_class() is _latent.Prefill
 
 
