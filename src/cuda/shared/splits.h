@@ -15,6 +15,8 @@ enum {
     SPLIT_KEYS_PER_ROW = 8,
     /* In place of the first, for a list. Each of its blocks waits for its entries too, so it takes longer. */
     LEAST_LISTED_SPLIT_KEYS = 128,
+    /* In fp32 a step takes ten times as long, beside which partial results hardly count. An estimate. */
+    LEAST_FP32_SPLIT_KEYS = 128,
     /* Splitting aims at up to this many full waves of items, so it bounds the partial results. */
     MAX_SPLIT_WAVES = 5,
     /* Batch-invariant splitting treats a sequence as if it were alone on this many workers, but cuts no
@@ -83,13 +85,13 @@ INLINE int32_t balanced_splits(float quotas, float fill) {
 }
 
 INLINE int32_t least_split_keys(const fv_attention *a) {
-    return is_top_k(a) ? LEAST_LISTED_SPLIT_KEYS : LEAST_SPLIT_KEYS;
+    if (is_top_k(a)) return LEAST_LISTED_SPLIT_KEYS;
+    return a->q.dtype == FOVEA_F32 ? LEAST_FP32_SPLIT_KEYS : LEAST_SPLIT_KEYS;
 }
 
 INLINE int32_t least_split_blocks(const fv_tiled *t, int32_t queries) {
-    return ceil_div(
-        max_i32(least_split_keys(&t->problem), SPLIT_KEYS_PER_ROW * filled_rows(&t->tiling, queries)),
-        t->tiling.keys);
+    int32_t rows = t->problem.q.dtype == FOVEA_F32 ? 0 : filled_rows(&t->tiling, queries);
+    return ceil_div(max_i32(least_split_keys(&t->problem), SPLIT_KEYS_PER_ROW * rows), t->tiling.keys);
 }
 
 INLINE int32_t most_invariant_splits(const fv_attention *a) {
