@@ -140,8 +140,8 @@ def _fa3(inputs: Inputs) -> torch.Tensor:
 
 
 @functools.cache
-def compiled_flex() -> Callable[..., torch.Tensor]:
-    return torch.compile(flex_attention, dynamic=False)
+def compiled_flex(mode: str | None = None) -> Callable[..., torch.Tensor]:
+    return torch.compile(flex_attention, dynamic=False, mode=mode)
 
 
 @functools.lru_cache(maxsize=MAX_COPIES)
@@ -162,10 +162,18 @@ def _flex_takes(problem: Problem) -> bool:
 def _flex(inputs: Inputs) -> torch.Tensor:
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
     block = inputs.problem.sparse_block
-    # Its tiles must divide the blocks, and its own choices are for blocks of 128.
-    tiles: Any = {f"BLOCK_{side}": block for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_warps": 4}
-    mask, options = _block_mask(inputs.lists, block, k.shape[2]), tiles if block < 128 else None
-    return compiled_flex()(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options).transpose(1, 2)
+    tiles: Any = None
+    mode = None
+    if block < 128:
+        # Its tiles must divide the blocks, and its own choices are for blocks of 128. The backward pass
+        # takes given tiles only if one of its own candidates fits too, and only autotuning has such a one.
+        tiles = {f"BLOCK_{side}": block for side in ("M", "N", "M1", "N1", "M2", "N2")}
+        tiles |= {"num_warps": 4, "num_stages": 3}
+        mode = "max-autotune-no-cudagraphs" if q.requires_grad else None
+    mask = _block_mask(inputs.lists, block, k.shape[2])
+    return compiled_flex(mode)(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=tiles).transpose(
+        1, 2
+    )
 
 
 def _flash_mla_takes(problem: Problem) -> bool:
