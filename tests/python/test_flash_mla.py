@@ -99,6 +99,20 @@ def test_sparse_decoding(device, records, monkeypatch):
     assert_lse_close(lse, expected_lse.mT)
 
 
+@pytest.mark.compiler
+def test_sparse_decoding_compiles(device):
+    q, indices = (
+        randn(3, 2, HEADS, 512, device=device),
+        torch.randint(-1, 12, (3, 2, 20), device=device).int(),
+    )
+    first, extra = (on_device(random_cache(record, 2)[0], 2, record, device) for record in (584, 288))
+    options = {"indices": indices, "extra_k_cache": extra, "extra_indices_in_kvcache": indices}
+    compiled = torch.compile(flash_mla_with_kvcache, backend="eager", fullgraph=True)
+    ours, eager = (f(q, first, None, None, 512, None, **options) for f in (compiled, flash_mla_with_kvcache))
+    assert_close(ours[0], eager[0])
+    assert_lse_close(ours[1], eager[1])
+
+
 @pytest.mark.parametrize("dim", [512, 576])
 def test_sparse_prefill(device, dim):
     q, kv = randn(4, HEADS, dim, device=device), randn(50, 1, dim, device=device)

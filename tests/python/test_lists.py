@@ -242,7 +242,7 @@ def test_compiled_training(device):
 def test_export_with_a_second_cache(device, strict):
     class Layer(torch.nn.Module):
         def forward(self, q, k, v, second):
-            return fovea.attention(q, k, v, causal=True, second_cache=second | {"whole_cache": True})
+            return fovea.attention(q, k, v, causal=True, second_cache={**second, "whole_cache": True})
 
     def draw():
         inputs, second = two_caches(device)

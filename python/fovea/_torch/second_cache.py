@@ -29,7 +29,7 @@ def attend_to_each_cache(compute: Compute, arguments: Arguments, wanted: Wanted,
     dtype = require_mergeable(arguments, dtype)
     first = dict(arguments)
     second, out = first.pop("second_cache"), first.pop("out", None)
-    second = {name: first[name] for name in _FOR_BOTH if name in first} | second
+    second = {**{name: first[name] for name in _FOR_BOTH if name in first}, **second}
     first.pop("workspace", None)  # it was sized for the whole call
 
     # A merge weighs the parts by their lses, so a sink that those leave out must join there.
@@ -37,7 +37,7 @@ def attend_to_each_cache(compute: Compute, arguments: Arguments, wanted: Wanted,
     parts = [compute("attention", part, (True, True, wanted[2]), "float32") for part in (first, second)]
     outs, lses, maxima = [[part[i] for part in parts] for i in range(3)]
     merging = {"outs": outs, "lses": lses, "sinks": sinks, "threads": first.get("threads")}
-    out, lse = compute("merge", merging if out is None else merging | {"out": out}, (True, True), dtype)
+    out, lse = compute("merge", merging if out is None else {**merging, "out": out}, (True, True), dtype)
     if sinks is not None:
         lse = lses[0].logaddexp(lses[1])
     return out, lse if wanted[1] else None, maxima[0].maximum(maxima[1]) if wanted[2] else None

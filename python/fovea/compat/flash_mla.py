@@ -91,7 +91,7 @@ def _read_listed(name: str, listed: _Listed, dim: int, dim_v: int) -> dict[str, 
         cache, indices = _decode_v4_rows(cache, indices)
     counts = None if lengths is None else lengths[:, None, None]
     lists = {"key_lists": indices[:, :, None], "key_counts": counts, "whole_cache": True}
-    return _read_cache(name, cache, dim, dim_v) | lists
+    return {**_read_cache(name, cache, dim, dim_v), **lists}
 
 
 def _attend(q: Tensor, sink: Tensor | None, **options: Any) -> tuple[Tensor, ...]:
@@ -122,7 +122,7 @@ def _decode_sparsely(
         ]
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
-    options |= _read_listed("k_cache", caches[0], dim, dim_v)
+    options.update(_read_listed("k_cache", caches[0], dim, dim_v))
     if len(caches) > 1:
         extra = options["second_cache"] = _read_listed("extra_k_cache", caches[1], dim, dim_v)
         if (options.get("k_format") == "flash_mla") != (extra.get("k_format") == "flash_mla"):
@@ -203,7 +203,7 @@ def flash_mla_with_kvcache(
     elif topk_length is not None or extra_k_cache is not None:
         raise ValueError("topk_length and extra_k_cache need indices")
     else:
-        options |= _read_cache("k_cache", k_cache, q.shape[-1], head_dim_v)
+        options.update(_read_cache("k_cache", k_cache, q.shape[-1], head_dim_v))
         options.update(page_table=block_table, kv_lengths=cache_seqlens.contiguous(), causal=causal)
         out, lse = _attend(q, attn_sink, **options)
     return out, lse.transpose(1, 2).contiguous()
