@@ -22,7 +22,7 @@ static bool takes_scales(const fv_variant *v, const fv_attention *a) {
 
 static bool takes_types(const fv_variant *v, const fv_attention *a) {
     if (v->family == FAMILY_PLAIN) return true;
-    if (v->family == FAMILY_NARROW) return fv_has_narrow_records(a, v->dim);
+    if (v->family == FAMILY_NARROW) return fv_has_narrow_records(a, v);
     if (v->decodes) return fv_cache_is_decodable(a);
     if (v->unpacks) return v->q_type == a->q.dtype && fv_cache_is_unpackable(a);
     if (v->k_type == ANY_8_BIT) return type_is_in(a->k.dtype, TYPES_8_BIT);

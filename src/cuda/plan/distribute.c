@@ -98,7 +98,8 @@ static int32_t count_ranges(int32_t most, int32_t segments) {
 static void distribute_by_stream_k(fv_tiled *t, int32_t block_workers, fv_grids *grids) {
     const fv_attention *a = &t->problem;
     const fv_tiling *tiling = &t->tiling;
-    int32_t workers = t->distribution.workers - t->distribution.workers / SPARE_WORKERS;
+    int32_t spare_blocks = t->distribution.workers / block_workers / SPARE_BLOCKS;
+    int32_t workers = t->distribution.workers - spare_blocks * block_workers;
     int32_t tiles = head_tiles(a, tiling), range_workers = clamp_i32(workers / LEAST_RANGES, 1, tiles);
     while (tiles % range_workers) range_workers--;
     int32_t queries = fv_typical_sequence(a).q.length, tile_segments = tiles / range_workers;

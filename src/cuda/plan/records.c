@@ -109,16 +109,17 @@ static bool describe_records(fv_records *r, const fv_view *cache, const fv_view 
     return true;
 }
 
-static bool records_fit(const fv_view *cache, const fv_view *scales, int32_t dim) {
+static bool records_fit(const fv_view *cache, const fv_view *scales, const fv_variant *kernel) {
     fv_records r;
-    return type_is_in(cache->dtype, TYPES_NARROW) && cache->shape[CHANNEL] <= dim &&
-           describe_records(&r, cache, scales) &&
-           (r.record.chunks + r.apart.chunks) * CHUNK_BYTES <= SLOT_BYTES(dim);
+    return type_is_in(cache->dtype, kernel->k_type == ANY_4_BIT ? TYPES_4_BIT : TYPES_NARROW) &&
+           cache->shape[CHANNEL] <= kernel->dim && describe_records(&r, cache, scales) &&
+           (r.record.chunks + r.apart.chunks) * CHUNK_BYTES <= SLOT_BYTES(kernel->dim, kernel->k_type);
 }
 
-bool fv_has_narrow_records(const fv_attention *a, int32_t dim) {
-    return type_is_in(a->q.dtype, TYPES_WIDE) && records_fit(&a->k, &a->k_row_scales, dim) &&
-           records_fit(&a->v, &a->v_row_scales, dim) && fv_is_loadable(&a->q);
+/* F16 would not hold queries of 32 bits exactly. */
+bool fv_has_narrow_records(const fv_attention *a, const fv_variant *kernel) {
+    return type_is_in(a->q.dtype, TYPES_16_BIT) && records_fit(&a->k, &a->k_row_scales, kernel) &&
+           records_fit(&a->v, &a->v_row_scales, kernel) && fv_is_loadable(&a->q);
 }
 
 fv_narrow fv_narrow_params(const fv_tiled *t) {

@@ -45,8 +45,8 @@ enum {
 
     /* Stream-K, from `decode`. A tile of more elements of output than this costs too much to cut. */
     STREAM_K_MAX_TILE = 16 * 512,
-    /* One worker in this many stays unused: a grid that needs every one measured 3% slower. */
-    SPARE_WORKERS = 32,
+    /* One thread block in this many stays unused: a grid that needs every one measured 3% slower. */
+    SPARE_BLOCKS = 32,
     /* With at least this many ranges, few workers are left over when they are divided among the ranges. */
     LEAST_RANGES = 16,
     /* With up to this many ranges for each segment, one warp combines several rows in a few rounds of loads.

@@ -6,6 +6,7 @@
 #define FOVEA_CUDA_SHARED_NARROW_H
 
 #include "cuda/shared/direct.h"
+#include "cuda/shared/variant.h"
 
 enum { SPAN_CHANNELS = 32, MOST_SPANS = 8, CHUNK_BYTES = 16 };
 
@@ -47,8 +48,8 @@ typedef struct {
     fv_divisor page_size;
 } fv_narrow;
 
-/* The room for a key in shared memory, in a kernel for heads of `dim` channels. An odd number of chunks keeps
- * the keys that are read together in different banks. */
-#define SLOT_BYTES(dim) ((dim) + CHUNK_BYTES)
+/* The room for a key in shared memory, in a row of variants.def with this `dim` and `k_type`. An odd number
+ * of chunks keeps the keys that are read together in different banks. */
+#define SLOT_BYTES(dim, k_type) (((k_type) == ANY_4_BIT ? (dim) / 2 : (dim)) + CHUNK_BYTES)
 
 #endif

@@ -82,6 +82,9 @@ enum {
 /* As a row's k_type: it takes every problem whose K is of TYPES_8_BIT, whatever the types of Q and V. */
 #define ANY_8_BIT 0x100
 
+/* As that of a narrow row: it takes only problems whose K and V are both of TYPES_4_BIT. */
+#define ANY_4_BIT 0x200
+
 /* As a row's scale_keys: no block is a multiple of it, so a sequence must have one factor for each head. */
 #define WHOLE_SEQUENCE INT32_MAX
 

@@ -189,8 +189,9 @@ static cache encode_cache(format f, fovea_tensor *real) {
     return c;
 }
 
-/* A null format leaves its tensor as the problem has it. */
-static void attend_to(problem p, const format *k, const format *v) {
+/* A null format leaves its tensor as the problem has it. If a `kernel` is named and the call would get
+ * another, nothing runs and the result is false. */
+static bool attend_on(const char *kernel, problem p, const format *k, const format *v) {
     if (p.q.dtype == FOVEA_F32)
         p.out.dtype = p.k.dtype == FOVEA_BF16 ? FOVEA_BF16 : FOVEA_F16; /* its bound */
     fovea_attention_args real = make_attention(&p), coded = real;
@@ -204,9 +205,32 @@ static void attend_to(problem p, const format *k, const format *v) {
         coded.v = values.elements;
         coded.v_row_scales = values.scales;
     }
-    if (!run_attention(&coded)) return;
+    if (kernel) {
+        fovea_attention_args planned = attention_on_device(&coded);
+        fovea_plan plan = {.size = sizeof plan};
+        if (fovea_attention_plan(&planned, &plan) != FOVEA_OK || strcmp(plan.kernel, kernel) != 0)
+            return false;
+    }
+    if (!run_attention(&coded)) return true;
     compare_attention(&real);
     expect_no_other_writes();
+    return true;
+}
+
+static void attend_to(problem p, const format *k, const format *v) {
+    attend_on(NULL, p, k, v);
+}
+
+bool run_on_scaled_cache(const char *kernel, int dim, int rows, bool nibbles) {
+    problem p = {.batch = 2,
+                 .heads = 4,
+                 .kv_heads = 1,
+                 .dim = dim,
+                 .queries = {rows / 4},
+                 .keys = {.lengths = LENGTHS(by_size(500, 500, 5000), 70), .page_size = 16},
+                 .flags = FOVEA_CAUSAL,
+                 .q_gain = 3};
+    return attend_on(kernel, p, &formats[nibbles ? Q4_0 : I8_TOKEN], &formats[nibbles ? NVFP4 : E4M3_TOKEN]);
 }
 
 /* Tiles of both shapes over many blocks, with scores so steep that rounding a scaled key would show. */
@@ -249,7 +273,7 @@ static void random_step(void) {
     p.heads = p.kv_heads * ONE_OF(1, 3, 4, 8);
     p.dim = ONE_OF(32, 64, 64, 96, 128, 128, 192, 256);
     p.dim_v = one_in(4) ? ONE_OF(32, 64, 128) : p.dim;
-    p.q_gain = p.q.dtype == FOVEA_F32 ? 1 : ONE_OF(1, 3, 6); /* steep scores would show its rounding to F16 */
+    p.q_gain = ONE_OF(1, 3, 6);
     p.queries = (side){.lengths = LENGTHS(ONE_OF(1, 1, 2, 5), 1, ONE_OF(0, 1)),
                        .form = ONE_OF(PADDED, PACKED),
                        .hint = TRUE_HINT};
@@ -276,6 +300,15 @@ static void unusual_cases(void) {
     CASE ("caches/attend/far-apart-scales/step") /* here the weights are as far apart */
         attend_to((problem){.heads = 4, .kv_heads = 1, .queries = {2}, .keys = {600}, .q_gain = 30},
                   &formats[I8_TOKEN], &far_apart);
+    CASE ("caches/attend/steep-f32") /* such scores would show a rounding of Q to F16 */
+        attend_to((problem){.heads = 24,
+                            .kv_heads = 2,
+                            .dim = 128,
+                            .q = {FOVEA_F32},
+                            .queries = {4},
+                            .keys = {200},
+                            .q_gain = 6},
+                  &formats[I8_ALONE], &formats[I8_ALONE]);
     const format small_groups = {"", FOVEA_I4, FOVEA_F16, 8, APART};
     CASE ("caches/attend/small-groups")
         attend_to((problem){.dim = 72, .queries = {3}, .keys = {50}}, &small_groups, &formats[E4M3_TOKEN]);

@@ -193,6 +193,8 @@ static bool run_with_lists(const fv_variant *row, int runs) {
 static void run_forward_kernel(const fv_variant *row, int runs) {
     bool ran = run_without_lists(row, runs);
     if (row->features & LIST_FEATURES) ran |= run_with_lists(row, runs);
+    if (!ran && row->features & FEATURE_SCALED_CACHE)
+        ran = run_on_scaled_cache(row->name, row->dim, row->rows, row->k_type == ANY_4_BIT);
     if (!ran) give_up_on(row);
 }
 

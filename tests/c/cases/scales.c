@@ -81,7 +81,7 @@ static void extreme_factor_cases(const mode *m) {
 }
 
 /* The same for 16-bit queries on a cache, in one of two heads. */
-static void cache_factor_cases(const char *name, int queries, int v_type) {
+static void cache_factor_cases(const char *name, int queries, int v_type, uint32_t flags) {
     static const struct {
         const char *name;
         float k, v, scale;
@@ -98,7 +98,7 @@ static void cache_factor_cases(const char *name, int queries, int v_type) {
                                                                    .queries = {queries},
                                                                    .keys = {600},
                                                                    .splits = splits,
-                                                                   .flags = FOVEA_HAS_SCALE,
+                                                                   .flags = flags | FOVEA_HAS_SCALE,
                                                                    .scale = extremes[i].scale,
                                                                    .k = {FOVEA_E4M3, .scale = HEAD_SCALE},
                                                                    .v = {v_type, .scale = HEAD_SCALE}});
@@ -189,7 +189,8 @@ void scale_cases(void) {
         steep_cases(&modes[i]);
         key_contiguous_cases(&modes[i]);
     }
-    cache_factor_cases("cache", 70, FOVEA_E4M3);
-    cache_factor_cases("narrow", 7, FOVEA_I8);
+    cache_factor_cases("cache", 70, FOVEA_E4M3, 0);
+    cache_factor_cases("narrow", 7, FOVEA_I8, 0);
+    cache_factor_cases("decoded", 7, FOVEA_I8, FOVEA_PORTABLE);
     ordered_value_cases();
 }

@@ -49,9 +49,11 @@ typedef struct {
     float rate;
 
     key_source keys;
-    copy_queue k_queue, v_queue;
-    uint32_t stage; /* the oldest */
-    uint32_t leads; /* of each stage, oldest first */
+    copy_queue queue;
+    key_place place; /* in the last block whose K was asked for */
+    bool owes_v;     /* of that block */
+    uint32_t stage;  /* the oldest */
+    uint32_t leads;  /* of each stage, oldest first */
 
     const fv_narrow *p;
     warp_memory *s;
@@ -72,9 +74,7 @@ INLINE float stage_query(const warp_state *w, int r) {
     const fv_view *q = &t->problem.q;
     int64_t row = offset_of_row(q, &w->s->tile, find_row(t, &w->s->tile, lane_row(0, r)));
     float x[SPANS * VEC8], largest = 0;
-    if (q->dtype == FOVEA_F32)
-        load_query(FOVEA_F32, x, w->p, row);
-    else if (q->dtype == FOVEA_F16)
+    if (q->dtype == FOVEA_F16)
         load_query(FOVEA_F16, x, w->p, row);
     else
         load_query(FOVEA_BF16, x, w->p, row);
@@ -127,15 +127,18 @@ INLINE coded_block await_block(const warp_state *w, bool values) {
     return block;
 }
 
-/* The oldest stage becomes the newest. It receives the next block of K or V, if `wanted` and there is one. */
-INLINE void refill(warp_state *w, bool values, int32_t first_block, bool wanted) {
-    copy_queue *queue = values ? &w->v_queue : &w->k_queue;
+/* The oldest stage becomes the newest. It receives the next block of K or V, if there is one. */
+INLINE void refill(warp_state *w, bool values, int32_t first_block) {
     uint32_t ring = shared_address(w->s->ring);
     sync_warp();
     w->leads >>= LEAD_BITS;
-    if (wanted && queue->pending) {
-        w->leads |= copy_block(w->p, &w->keys, values, queue, w->stage) << (DEPTH - 1) * LEAD_BITS;
-        look_ahead(w->p, &w->keys, values, queue, first_block);
+    if (!values) w->owes_v = w->queue.pending;
+    if (w->owes_v) {
+        if (!values) w->place = take_place(w->p, &w->keys, &w->queue, first_block);
+        uint32_t leads =
+            copy_block(values ? &w->p->v : &w->p->k, values ? w->place.v_entry : w->place.k_entry,
+                       w->place.token, w->keys.head, w->stage);
+        w->leads |= leads << (DEPTH - 1) * LEAD_BITS;
     }
     copy_commit();
     w->stage = w->stage == ring + (DEPTH - 1) * STAGE_BYTES ? ring : w->stage + STAGE_BYTES;
@@ -216,15 +219,15 @@ INLINE bool goes_in_step(const fv_tiled *t) {
 
 /* The first rounds only fill the ring. */
 INLINE void run_set(warp_state *w, block_set set) {
-    w->k_queue.pending = w->v_queue.pending = set.visit;
-    look_ahead(w->p, &w->keys, false, &w->k_queue, set.first);
-    look_ahead(w->p, &w->keys, true, &w->v_queue, set.first);
+    w->queue.pending = set.visit;
+    w->owes_v = false;
+    look_ahead(w->p, &w->keys, &w->queue, set.first);
     NO_UNROLL for (int32_t round = -BLOCKS_AHEAD; set.visit; round++) {
         if (round % MEETING_BLOCKS == 0 && goes_in_step(&w->p->tiled)) sync_block();
         if (round >= 0) weigh_keys(w, &set, take_last(&set.visit));
-        refill(w, DEPTH % 2, set.first, DEPTH % 2 == 0 || round > -BLOCKS_AHEAD);
+        refill(w, DEPTH % 2, set.first);
         if (round >= 0) add_values(w);
-        refill(w, DEPTH % 2 == 0, set.first, true);
+        refill(w, DEPTH % 2 == 0, set.first);
     }
 }
 
@@ -276,6 +279,7 @@ KERNEL(fv_narrow, p) {
     w->stage = shared_address(w->s->ring);
     w->leads = 0;
     w->row_factors[0] = 0;
+    w->place.k_entry = w->place.v_entry = w->place.token = 0;
 
     for (int32_t turn = -t->distribution.speculative_first_tile;; turn++) {
         fv_tile tile;

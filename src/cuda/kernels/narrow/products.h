@@ -11,17 +11,23 @@
 #include "ptx/mma.h"
 
 /* Calls function(reader, ...) with a reader that is a constant. */
-#define WITH_READER(reader, function, ...)                               \
-    switch (reader) {                                                    \
-    case READ_E4M3: function(READ_E4M3, __VA_ARGS__); break;             \
-    case READ_E5M2: function(READ_E5M2, __VA_ARGS__); break;             \
-    case READ_I8: function(READ_I8, __VA_ARGS__); break;                 \
-    case READ_I4: function(READ_I4, __VA_ARGS__); break;                 \
-    case READ_I8_SPANS: function(READ_I8_SPANS, __VA_ARGS__); break;     \
-    case READ_I4_SPANS: function(READ_I4_SPANS, __VA_ARGS__); break;     \
-    case READ_E2M1_SPANS: function(READ_E2M1_SPANS, __VA_ARGS__); break; \
-    default: function(READ_NVFP4, __VA_ARGS__);                          \
-    }
+#define WITH_READER(reader, function, ...)               \
+    if (!ONLY_NIBBLES && (reader) == READ_E4M3)          \
+        function(READ_E4M3, __VA_ARGS__);                \
+    else if (!ONLY_NIBBLES && (reader) == READ_I8)       \
+        function(READ_I8, __VA_ARGS__);                  \
+    else if (!ONLY_NIBBLES && (reader) == READ_E5M2)     \
+        function(READ_E5M2, __VA_ARGS__);                \
+    else if (!ONLY_NIBBLES && (reader) == READ_I8_SPANS) \
+        function(READ_I8_SPANS, __VA_ARGS__);            \
+    else if ((reader) == READ_I4)                        \
+        function(READ_I4, __VA_ARGS__);                  \
+    else if ((reader) == READ_I4_SPANS)                  \
+        function(READ_I4_SPANS, __VA_ARGS__);            \
+    else if ((reader) == READ_E2M1_SPANS)                \
+        function(READ_E2M1_SPANS, __VA_ARGS__);          \
+    else                                                 \
+        function(READ_NVFP4, __VA_ARGS__);
 
 /* The rows that a lane has in a fragment (tile/fragment.h). Each is also one right operand, of 8 rows. */
 enum { LANE_ROWS = V_ROWS / 8 };
@@ -106,14 +112,16 @@ INLINE void multiply_keys(fv_reader reader, float *products, const staged_querie
         keys[n] = (uint32_t)(shuffle((int32_t)k->own, 8 * n + lane_index() / 4) + lane_index() % 4 * 4);
     FOR_UNROLLED (i, 8 * LANE_ROWS) products[i] = 0;
     FOR_UNROLLED (span, SPANS) {
-        /* Past the head's last span Q has zeros, but the slot could read as a NaN of FP8. */
-        if (reader <= READ_E5M2 && span > 0 && span >= k->records->spans) break;
+        /* Past the head's last span Q has zeros. The slot could hold a NaN of FP8 there, so that span is read
+         * again. */
+        uint32_t at =
+            span_offset(reader, k, reader <= READ_E5M2 ? min_i32(span, k->records->spans - 1) : span);
         if (span == 0 || reader > READ_I4)
             load_shared_128(scales, shared_address(k->table->spans[span].words + lane_index() / 4 * 4));
         float of_span[8 * LANE_ROWS] = {0}, *sums = has_span_scales(reader) ? of_span : products;
         uint32_t pairs[4][4], b[LANE_ROWS][4];
         FOR_UNROLLED (r, LANE_ROWS) load_shared_128(b[r], shared_address(q->halves[r][span][lane_index()]));
-        FOR_UNROLLED (n, 4) widen_key(reader, k, pairs[n], keys[n] + span_offset(reader, k, span), scales[n]);
+        FOR_UNROLLED (n, 4) widen_key(reader, k, pairs[n], keys[n] + at, scales[n]);
         FOR_UNROLLED (i, 4) {
             int n = i % 2 * 2, pair = i / 2 * 2;
             uint32_t a[4] = {pairs[n][pair], pairs[n + 1][pair], pairs[n][pair + 1], pairs[n + 1][pair + 1]};

@@ -15,10 +15,11 @@
 
 enum {
     SPANS = V_DIM / SPAN_CHANNELS,
-    SLOT_PITCH = SLOT_BYTES(V_DIM),
+    ONLY_NIBBLES = V_K_TYPE == ANY_4_BIT,
+    SLOT_PITCH = SLOT_BYTES(V_DIM, V_K_TYPE),
     STAGE_BYTES = V_KEYS * SLOT_PITCH,
     LINE_CHUNKS = 8, /* that neighbouring lanes copy together */
-    LINES = (V_DIM / CHUNK_BYTES + LINE_CHUNKS - 1) / LINE_CHUNKS,
+    LINES = (SLOT_PITCH / CHUNK_BYTES - 1 + LINE_CHUNKS - 1) / LINE_CHUNKS,
     LEAD_BITS = 8 /* hold the leads of a record and of its scales */
 };
 
@@ -32,32 +33,49 @@ typedef struct {
     fv_interval live; /* not empty */
 } key_source;
 
-/* The blocks of K or V that are still to be copied. */
+/* Where the lane's key of a block is. */
+typedef struct {
+    int32_t k_entry, v_entry, token;
+} key_place;
+
+/* The blocks that are still to be copied. */
 typedef struct {
     uint32_t pending; /* the bits of a block_set */
-    fv_place next;    /* of the lane's key in the first of them; the entry has not been checked */
+    key_place next;   /* in the first of them; its entries are on their way, and have not been checked */
 } copy_queue;
 
 /* In place of a dead key, which may hold NaN, the nearest live one is read. It gets no weight. */
-INLINE void look_ahead(const fv_narrow *p, const key_source *keys, bool values, copy_queue *queue,
-                       int32_t first_block) {
-    const int32_t *pages = values ? keys->v_pages : keys->k_pages;
+INLINE void look_ahead(const fv_narrow *p, const key_source *keys, copy_queue *queue, int32_t first_block) {
     int32_t key = (first_block + 31 - leading_zeros(queue->pending)) * V_KEYS + lane_index();
-    queue->next.entry = keys->entry;
+    queue->next.k_entry = queue->next.v_entry = keys->entry;
     queue->next.token = keys->first + clamp_i32(key, keys->live.begin, keys->live.end - 1);
-    if (!pages) return;
+    if (!keys->k_pages) return;
     int32_t column = divide(queue->next.token, &p->page_size);
-    queue->next.entry = pages[column];
+    queue->next.k_entry = keys->k_pages[column];
+    queue->next.v_entry = keys->v_pages[column];
     queue->next.token -= column * p->page_size.value;
+}
+
+/* Takes the first block of a queue that has one. A load of a page's number returns only after the copies that
+ * were started before it, and a warp waits for all such loads at once. So those of K and V go together, a
+ * whole block ahead, and before this block's copies. */
+INLINE key_place take_place(const fv_narrow *p, const key_source *keys, copy_queue *queue,
+                            int32_t first_block) {
+    int32_t last = keys->k_pages ? p->tiled.problem.kv_seqs.page_count - 1 : MAX_EXTENT;
+    key_place place = {clamp_i32(queue->next.k_entry, 0, last), clamp_i32(queue->next.v_entry, 0, last),
+                       queue->next.token};
+    take_last(&queue->pending);
+    look_ahead(p, keys, queue, first_block);
+    return place;
 }
 
 INLINE uint32_t lead_of(uintptr_t address) {
     return (uint32_t)address % CHUNK_BYTES;
 }
 
-/* The lane copies its own key's chunks from number `first` on, and reads nothing past the field's end. */
-INLINE void copy_own_chunks(uint32_t to, const fv_field *field, uintptr_t from, int32_t first) {
-    NO_UNROLL for (int32_t at = first * CHUNK_BYTES; at < field->chunks * CHUNK_BYTES; at += CHUNK_BYTES)
+/* The lane copies its own key's chunks, and reads nothing past the field's end. */
+INLINE void copy_own_chunks(uint32_t to, const fv_field *field, uintptr_t from) {
+    NO_UNROLL for (int32_t at = 0; at < field->chunks * CHUNK_BYTES; at += CHUNK_BYTES)
         copy_async_up_to_16(to + (uint32_t)at, (const uint8_t *)(from - lead_of(from)) + at,
                             (int32_t)lead_of(from) + field->bytes - at);
 }
@@ -85,25 +103,24 @@ INLINE uint32_t chunks_of_scales(const fv_records *r, uint32_t stage) {
     return own_slot(stage) + (uint32_t)r->record.chunks * CHUNK_BYTES;
 }
 
-/* Starts to copy the first block of a queue that has one. Returns the leads of the lane's key. */
-INLINE uint32_t copy_block(const fv_narrow *p, const key_source *keys, bool values, copy_queue *queue,
-                           uint32_t stage) {
-    const fv_records *r = values ? &p->v : &p->k;
-    fv_place place = queue->next;
-    if (keys->k_pages) place.entry = clamp_i32(place.entry, 0, p->tiled.problem.kv_seqs.page_count - 1);
-    take_last(&queue->pending);
-
-    uintptr_t record = row_address(&r->record.rows, place.entry, place.token, keys->head);
+/* Starts to copy a block's records. Returns the leads of the lane's key. */
+INLINE uint32_t copy_block(const fv_records *r, int32_t entry, int32_t token, int32_t head, uint32_t stage) {
+    enum { AFTER_LINES = LINES * LINE_CHUNKS * CHUNK_BYTES };
+    uintptr_t record = row_address(&r->record.rows, entry, token, head);
     uint32_t leads = lead_of(record);
-    bool is_whole = all_lanes(record - leads < r->record.whole_before);
-    if (is_whole && r->record.chunks <= LINE_CHUNKS / 2)
+    if (RARELY(any_lane(record - leads >= r->record.whole_before))) {
+        copy_own_chunks(own_slot(stage), &r->record, record);
+    } else if (r->record.chunks <= LINE_CHUNKS / 2) {
         copy_lines(LINE_CHUNKS / 2, 1, stage, &r->record, record - leads);
-    else if (is_whole)
+    } else {
         copy_lines(LINE_CHUNKS, LINES, stage, &r->record, record - leads);
-    copy_own_chunks(own_slot(stage), &r->record, record, is_whole ? LINES * LINE_CHUNKS : 0);
+        if ((int)SLOT_PITCH > (int)AFTER_LINES && r->record.chunks > LINES * LINE_CHUNKS)
+            copy_async_up_to_16(own_slot(stage) + AFTER_LINES,
+                                (const uint8_t *)(record - leads) + AFTER_LINES, CHUNK_BYTES);
+    }
     if (!r->apart.bytes) return leads;
-    uintptr_t scales = row_address(&r->apart.rows, place.entry, place.token, keys->head);
-    copy_own_chunks(chunks_of_scales(r, stage), &r->apart, scales, 0);
+    uintptr_t scales = row_address(&r->apart.rows, entry, token, head);
+    copy_own_chunks(chunks_of_scales(r, stage), &r->apart, scales);
     return leads | lead_of(scales) << LEAD_BITS / 2;
 }
 

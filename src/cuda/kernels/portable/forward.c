@@ -86,6 +86,7 @@ INLINE void begin_rows(warp_state *w) {
         w->units.unit = scale_of_sequence(&a->v_scale, w->job);
         w->units.largest = 0;
     }
+    if (V_DECODES) w->units.unit = scale_of_sequence(&a->v_scale, w->job); /* only for has_huge_values */
 }
 
 /* ---- From products to weights ---- */
@@ -119,7 +120,8 @@ INLINE bool has_huge_values(const warp_state *w, int32_t first_key) {
 INLINE void weigh_products(warp_state *w, strip_weights *weights, strip_scores *scores, int32_t first_key,
                            listed_block block) {
     find_scores(w, scores, first_key, block);
-    bool exact_maxima = (V_SCORED && w->t->problem.row_max.dtype) || (BYTES && has_huge_values(w, first_key));
+    bool exact_maxima =
+        (V_SCORED && w->t->problem.row_max.dtype) || ((BYTES || V_DECODES) && has_huge_values(w, first_key));
     float limit = weight_limit(MMA_TYPE, exact_maxima), rate = w->rules[0].unit * LOG2_E;
     FOR_UNROLLED (strip, STRIPS) {
         if (FLOATS)
@@ -259,10 +261,24 @@ INLINE void sync_sharers(void) {
         sync_block();
 }
 
+INLINE void add_remainders(const warp_state *w, float *scores, bool latent) {
+    const fv_attention *a = &w->t->problem;
+    const fv_tile *tile = &w->job->tile;
+    query_remainders q = {latent ? &a->q_v : &a->q, {0, 0}, {0, 0}};
+    FOR_UNROLLED (r, 2) {
+        q.rows[r] = offset_of_row(q.view, tile, find_row(w->t, tile, lane_row(w->row, r)));
+        q.inverse_units[r] = inverse_power(w->s->row_factors[lane_row(w->row, r)]);
+    }
+    add_scaled_keys(scores, w->s, find_cache(a, latent), w->fragments, w->key, &q);
+}
+
 INLINE void find_weights(warp_state *w, strip_weights *weights, int32_t first_key, listed_block block) {
     strip_scores scores[STRIPS] = {{0}};
+    if (RARELY(w->t->problem.q.dtype == FOVEA_F32)) {
+        FOR_UNROLLED (i, 1 + V_LATENT) add_remainders(w, scores[0], i == 1);
+    }
     FOR_UNROLLED (i, 1 + V_LATENT)
-        add_scaled_keys(scores[0], w->s, find_cache(&w->t->problem, i == 1), w->fragments, w->key);
+        add_scaled_keys(scores[0], w->s, find_cache(&w->t->problem, i == 1), w->fragments, w->key, NULL);
     float factor[2];
     FOR_UNROLLED (r, 2) factor[r] = w->s->row_factors[lane_row(w->row, r)];
     scale_rows(scores[0], WARP_KEYS, factor);

@@ -13,15 +13,40 @@ INLINE float scale_of_register(const float *scales, int32_t key, int i) {
     return ((const float *)__builtin_assume_aligned(scales + key + lane_column(), 8))[column_of(i)];
 }
 
-/* Each group of channels is multiplied apart, and joins the scores with its keys' scales. */
+/* Queries of 32 bits take a second product, with what their rounding to F16 has left out. */
+typedef struct {
+    const fv_view *view; /* q or q_v */
+    int64_t rows[2];
+    float inverse_units[2];
+} query_remainders;
+
+/* Such queries are rare on a GPU, so their remainders have no room in shared memory. */
+INLINE void load_remainders(uint32_t *a, const query_remainders *q, int32_t piece) {
+    FOR_UNROLLED (i, 4) {
+        int32_t channel = piece * PIECE_CHANNELS + i / 2 * 8 + lane_column();
+        float x[2];
+        FOR_UNROLLED (j, 2)
+            x[j] = ((const float *)q->view->data)[q->rows[i % 2] + channel_offset(q->view, channel + j)] *
+                   q->inverse_units[i % 2];
+        uint32_t rounded = pack_pair(FOVEA_F16, x[0], x[1]);
+        a[i] = pack_pair(FOVEA_F16, x[0] - unpack_pair(FOVEA_F16, rounded, 0),
+                         x[1] - unpack_pair(FOVEA_F16, rounded, 1));
+    }
+}
+
+/* Each group of channels is multiplied apart, and joins the scores with its keys' scales. Q is that in shared
+ * memory, unless there are `remainders`. */
 INLINE void add_scaled_keys(float *scores, const shared_state *s, cache_operand c, fragment_addresses at,
-                            int32_t key) {
+                            int32_t key, const query_remainders *remainders) {
     int32_t pieces = group_pieces(c), end = c.first_piece + count_pieces(c);
     NO_UNROLL for (int32_t group = c.first_piece, piece = c.first_piece; piece < end; group++) {
         strip_scores products = {0};
         NO_UNROLL for (int32_t group_end = piece + pieces; piece < group_end; piece++) {
             uint32_t a[4], b[4];
-            load_matrix_x4(a, slice_address(at.q, piece));
+            if (remainders)
+                load_remainders(a, remainders, piece - c.first_piece);
+            else
+                load_matrix_x4(a, slice_address(at.q, piece));
             FOR_UNROLLED (n, WARP_KEYS / 8) {
                 if (n % 2 == 0) load_matrix_x4(b, slice_address(at.k, piece) + n * 8 * KV_PITCH);
                 mma_16x8x16(FOVEA_F16, products + 4 * n, a, b[n % 2 * 2], b[n % 2 * 2 + 1]);
