@@ -50,6 +50,7 @@ static fovea_status map_keys(const fv_driver *driver, const fv_attention_plan *p
                              const fv_view *view) {
     if (plan->tiled.tiling.box_keys == GATHERED) {
         maps->gathered = gathered_rows(view);
+        maps->gathered.end = fv_end_address(view);
         return FOVEA_OK;
     }
     if (is_transposed(view)) return fv_map_transposed(driver, &maps->boxes.map, view);

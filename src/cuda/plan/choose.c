@@ -24,6 +24,7 @@ static bool takes_types(const fv_variant *v, const fv_attention *a) {
     if (v->family == FAMILY_PLAIN) return true;
     if (v->family == FAMILY_NARROW) return fv_has_narrow_records(a, v);
     if (v->decodes) return fv_cache_is_decodable(a);
+    if (v->widens) return fv_cache_is_widenable(a, v);
     if (v->unpacks) return v->q_type == a->q.dtype && fv_cache_is_unpackable(a);
     if (v->k_type == ANY_8_BIT) return type_is_in(a->k.dtype, TYPES_8_BIT);
     return v->q_type == a->q.dtype && v->k_type == a->k.dtype && v->v_type == a->v.dtype;
@@ -49,7 +50,7 @@ static bool takes_block_lists(const fv_variant *v, const fv_attention *a) {
 /* The rows that hopper/pipeline/gatherer.h loads whatever the pages. */
 static bool only_gathers(const fv_variant *v) {
     return v->family == FAMILY_HOPPER &&
-           (v->unpacks || (v->pass == PASS_FORWARD && v->features & FEATURE_QUERY_LISTS));
+           (v->unpacks || v->row_scales || (v->pass == PASS_FORWARD && v->features & FEATURE_QUERY_LISTS));
 }
 
 static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
@@ -190,7 +191,7 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
         fv_kernel kernel = list->kernels[i];
         const fv_variant *v = &fv_variants[kernel];
         if (!serves(v, a, PASS_FORWARD) || breadth(v, a) > least_breadth) continue;
-        uint32_t repacked = v->decodes ? 0 : r->unloadable;
+        uint32_t repacked = v->decodes ? 0 : v->row_scales ? r->unloadable & FOVEA_OPERAND_Q : r->unloadable;
         if (repacked & FOVEA_OPERAND_V && fv_is_loadable_by_keys(a, v)) repacked ^= FOVEA_OPERAND_V;
         if (repacked & r->cached || !fv_kernel_runs_on(kernel, r->gpu)) continue;
 

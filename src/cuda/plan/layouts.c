@@ -22,12 +22,16 @@ static bool has_adjacent_channels(const fv_view *view) {
     return view->layout == FOVEA_STRIDED && view->stride[CHANNEL] == 1;
 }
 
-bool fv_is_loadable(const fv_view *view) {
+static bool has_mappable_rows(const fv_view *view, int64_t alignment) {
     int64_t bytes = dtype_bytes(view->dtype);
     for (int axis = BATCH; axis <= HEAD; axis++)
         if (view->stride[axis] < 0) return false;
     return has_adjacent_channels(view) && view->shape[CHANNEL] * bytes % ROW_ALIGNMENT == 0 &&
-           fv_rows_are_aligned(view, ROW_ALIGNMENT) && is_mappable(view);
+           fv_rows_are_aligned(view, alignment) && is_mappable(view);
+}
+
+bool fv_is_loadable(const fv_view *view) {
+    return has_mappable_rows(view, ROW_ALIGNMENT);
 }
 
 uint32_t fv_unloadable_operands(const fv_attention *a) {
@@ -63,9 +67,22 @@ bool fv_cache_is_gatherable(const fv_attention *a) {
     return offset_unit(&a->k) <= INT32_MAX && offset_unit(&a->v) <= INT32_MAX;
 }
 
+static bool is_widenable(const fv_view *cache, const fv_view *scales, const fv_variant *kernel) {
+    if (!type_is_in(cache->dtype, TYPES_8_BIT)) return false;
+    if (!kernel->row_scales) return !scales->dtype;
+    return (!scales->dtype || (scales->dtype == FOVEA_F32 && count_groups(scales) == 1)) &&
+           has_mappable_rows(cache, 4);
+}
+
+bool fv_cache_is_widenable(const fv_attention *a, const fv_variant *kernel) {
+    return type_is_in(a->q.dtype, TYPES_16_BIT) && is_widenable(&a->k, &a->k_row_scales, kernel) &&
+           is_widenable(&a->v, &a->v_row_scales, kernel);
+}
+
 /* A key's scales must be one float, or one aligned load that has a word for every 128 channels. */
 static bool are_unpackable(const fv_attention *a, const fv_view *cache, const fv_view *scales) {
-    if (cache->dtype != FOVEA_E4M3) return false;
+    if (!type_is_in(cache->dtype, a->features & FEATURE_LATENT ? TYPE(FOVEA_E4M3) : TYPES_8_BIT))
+        return false;
     if (!scales->dtype) return true;
     /* A unit depends on other keys than a row's own, and may change the last bits of its smallest. */
     if (a->flags & FOVEA_BATCH_INVARIANT) return false;

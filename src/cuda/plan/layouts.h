@@ -33,6 +33,9 @@ bool fv_cache_is_gatherable(const fv_attention *a);
 /* Whether K and V are wide, and kernels/hopper/pipeline/unpacking.h can read them within Q's bound. */
 bool fv_cache_is_unpackable(const fv_attention *a);
 
+/* Whether a kernel that widens takes the types of Q, K and V, and their row scales. */
+bool fv_cache_is_widenable(const fv_attention *a, const fv_variant *kernel);
+
 /* Hopper's 8-bit kernels also take a V whose keys are contiguous, if each block of them is one box that
  * starts at an aligned address. */
 bool fv_is_loadable_by_keys(const fv_attention *a, const fv_variant *kernel);

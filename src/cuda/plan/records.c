@@ -43,6 +43,7 @@ static void count_chunks(fv_field *field, const fv_view *view) {
     field->chunks = ceil_div(least_lead + CHUNK_BYTES - alignment + field->bytes, CHUNK_BYTES);
     uintptr_t last =
         row_address(&field->rows, view->shape[BATCH] - 1, view->shape[TOKEN] - 1, view->shape[HEAD] - 1);
+    field->end = last + (uintptr_t)field->bytes;
     if (ceil_div(least_lead + field->bytes, CHUNK_BYTES) == field->chunks)
         field->whole_before = last + (uintptr_t)(field->bytes - field->chunks * CHUNK_BYTES + 1);
 }

@@ -28,6 +28,7 @@ typedef struct {
     int64_t head_bytes;
     uint32_t unit_bytes;
     int32_t entry_step, token_step, row_bytes;
+    uintptr_t end; /* of the last row, where rows need not be aligned */
 } fv_gathered_rows;
 
 /* Whether a planned V has contiguous keys rather than contiguous channels. Only Hopper's 8-bit kernel is
@@ -58,9 +59,13 @@ INLINE int32_t offset_step(const fv_view *view, int axis, int64_t unit) {
 INLINE fv_gathered_rows gathered_rows(const fv_view *view) {
     int32_t bytes = dtype_bytes(view->dtype);
     int64_t unit = offset_unit(view);
-    fv_gathered_rows rows = {(uintptr_t)view->data,          view->stride[HEAD] * bytes,
-                             (uint32_t)(unit * bytes),       offset_step(view, BATCH, unit),
-                             offset_step(view, TOKEN, unit), view->shape[CHANNEL] * bytes};
+    fv_gathered_rows rows = {(uintptr_t)view->data,
+                             view->stride[HEAD] * bytes,
+                             (uint32_t)(unit * bytes),
+                             offset_step(view, BATCH, unit),
+                             offset_step(view, TOKEN, unit),
+                             view->shape[CHANNEL] * bytes,
+                             0};
     return rows;
 }
 

@@ -31,6 +31,7 @@ typedef struct {
     int32_t chunks; /* the most that cover a row */
     /* All `chunks` of a row may be read whole, if the first starts before this address. */
     uintptr_t whole_before;
+    uintptr_t end; /* of the last row */
 } fv_field;
 
 typedef struct {

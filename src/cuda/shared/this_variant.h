@@ -60,6 +60,9 @@
 #ifndef V_WIDENS
 #define V_WIDENS 0
 #endif
+#ifndef V_ROW_SCALES
+#define V_ROW_SCALES 0
+#endif
 #ifndef V_UNPACKS
 #define V_UNPACKS 0
 #endif

@@ -108,7 +108,8 @@ typedef struct {
     int32_t features;   /* those that it serves */
     int32_t streams_bias; /* it takes only problems whose bias can be brought to shared memory */
     int32_t decodes;      /* it reads scaled caches of any type into its own; see portable/decoding.h */
-    int32_t widens;       /* it takes 16-bit queries on an FP8 cache; see hopper/pipeline/widening.h */
+    int32_t widens;       /* it takes 16-bit queries on an 8-bit cache; see hopper/pipeline/widening.h */
+    int32_t row_scales;   /* and those with a scale for each token; see hopper/pipeline/row_scales.h */
     int32_t unpacks;      /* it takes them on wide heads, with row scales; see hopper/pipeline/unpacking.h */
 } fv_variant;
 

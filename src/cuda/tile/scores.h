@@ -97,7 +97,9 @@ INLINE void cap_scores(float *scores, int keys, const score_rules *rules) {
 
 /* Whether cap_scores is all that modify_scores would do. */
 INLINE bool is_only_capped(const fv_attention *a) {
-    return uses_only(a, BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ROW_MAX) && unit_is_safe(a->softcap);
+    return uses_only(a, BASIC_FEATURES | FEATURE_SOFTCAP | FEATURE_ROW_MAX |
+                            (V_WIDENS ? FEATURE_SCALED_CACHE : 0)) &&
+           unit_is_safe(a->softcap);
 }
 
 /* What is the same for every key: the scale and the softcap. */

@@ -292,7 +292,49 @@ static void random_step(void) {
     attend_to(p, &k, &v);
 }
 
+/* Elements of 8 bits, with a float for each token or without, in rows that are aligned to 4 or 16 bytes. */
+static format draw_bytes(bool by_tokens) {
+    format f = {"", ONE_OF(FOVEA_E4M3, FOVEA_E5M2, FOVEA_I8), .tensor_scale = 0.05f};
+    if (!by_tokens || one_in(6)) return f;
+    f.scale_type = FOVEA_F32;
+    f.scales = ONE_OF(BEHIND, BEHIND, APART);
+    f.spare_bytes = ONE_OF(0, 0, 4, 12);
+    f.octaves = ONE_OF(0, 0, 30);
+    return f;
+}
+
+/* On Hopper, these are for the kernels that widen. Their second group has no rows in some tiles. */
+static void random_chunk(void) {
+    problem p = {.batch = 3, .kv_heads = ONE_OF(1, 2), .q = {ONE_OF(FOVEA_BF16, FOVEA_F16)}};
+    p.heads = p.kv_heads * ONE_OF(1, 3, 4);
+    p.dim = ONE_OF(48, 64, 96, 128, 128, 192, 256, 512);
+    p.dim_v = one_in(4) ? ONE_OF(32, 64, 128) : p.dim;
+    p.q_gain = ONE_OF(1, 3, 6);
+    p.queries = (side){.lengths = LENGTHS((int32_t)draw(50, by_size(90, 90, 400)), 5, 1), .form = PACKED};
+    p.keys = (side){.lengths = LENGTHS((int32_t)draw(1, by_size(500, 500, 5000)), (int32_t)draw(0, 900), 130),
+                    .page_size = ONE_OF(0, 1, 16, 24, 128),
+                    .left_padding = one_in(5)};
+    p.keys.two_tables = p.keys.page_size && one_in(3);
+    p.flags = (uint32_t)ONE_OF(0, FOVEA_CAUSAL, FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT);
+    if (p.flags & FOVEA_HAS_WINDOW_LEFT) p.window_left = draw(0, 300);
+    if (one_in(6)) p.mask = (pattern){FOVEA_BOOL, .hidden_share = 40, .tile = 32};
+    if (p.q.dtype == FOVEA_BF16 && one_in(3)) { /* queries outside the range of F16 */
+        p.flags |= FOVEA_HAS_SCALE;
+        p.q_gain = one_in(2) ? 1e-9f : 1e9f;
+        p.scale = 0.2f / p.q_gain;
+    }
+    p.softcap = one_in(5) ? 20 : 0;
+    p.alibi = one_in(8), p.sinks = one_in(4), p.row_max = one_in(4), p.splits = ONE_OF(0, 0, 1, 3);
+    bool by_tokens = one_in(2);
+    format k = draw_bytes(by_tokens), v = draw_bytes(by_tokens);
+    attend_to(p, &k, &v);
+}
+
 static void unusual_cases(void) {
+    CASE ("caches/attend/long-sums") /* which are set aside, without the unit that V's scales give them */
+        attend_to(
+            (problem){.heads = 8, .kv_heads = 1, .dim = 64, .queries = {7}, .keys = {26000}, .splits = 1},
+            &formats[E4M3_TOKEN], &formats[I8_TOKEN]);
     const format far_apart = {"", FOVEA_I8, FOVEA_F32, .octaves = 60};
     CASE ("caches/attend/far-apart-scales") /* each query sees one key, however small beside its neighbours */
         attend_to((problem){.queries = {80}, .keys = {80}, .flags = FOVEA_CAUSAL | FOVEA_HAS_WINDOW_LEFT},
@@ -466,6 +508,8 @@ static void attention_cases(void) {
     for (int i = 0; i < by_size(60, 60, 200); i++)
         CASE ("caches/attend/random/%03d", i) random_step();
     wide_cases();
+    for (int i = 0; i < by_size(30, 40, 80); i++)
+        CASE ("caches/attend/chunk/%03d", i) random_chunk();
     CASE ("caches/attend/q8_0-and-q4_0") attend_to(step, &formats[Q8_0], &formats[Q4_0]);
     /* The CPU has a loop for each count of few rows, which may also follow full panels. */
     const int rows[] = {1, 2, 7, 50};

@@ -307,7 +307,7 @@ INLINE void run_blocks(consumer *c) {
             if (!V_SCORED) run_open_blocks(c);
             run_block(c);
         } while (c->reader.visit);
-    } while (continue_sums(&c->reader, aside, &c->rows, c->out, V_DIM_V, LOG2_E));
+    } while (continue_sums(&c->reader, aside, &c->rows, c->out, NULL, V_DIM_V, LOG2_E));
     if (TAKES_TURNS) pass_turn(c->group);
 }
 

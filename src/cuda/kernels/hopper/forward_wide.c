@@ -261,7 +261,7 @@ INLINE void lead_block(consumer *c) {
 INLINE bool has_blocks(consumer *c, float *aside) {
     bool drops_unit = V_UNPACKS && !c->reader.visit && tile_has_blocks(&c->reader);
     if (RARELY(drops_unit)) scale_out(c, c->unit);
-    bool has = continue_sums(&c->reader, aside, &c->rows, c->out, HALF, c->rules.unit * LOG2_E);
+    bool has = continue_sums(&c->reader, aside, &c->rows, c->out, NULL, HALF, c->rules.unit * LOG2_E);
     if (RARELY(drops_unit)) scale_out(c, inverse_power(c->unit));
     return has;
 }

@@ -7,8 +7,6 @@
  * A narrow row is smaller than what memory delivers at a time, or not aligned to that. So the warps of a
  * thread block take neighbouring heads through the same keys, and L2 serves each what the others have
  * fetched. */
-#include <float.h>
-
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/narrow/products.h"
@@ -16,6 +14,7 @@
 #include "cuda/tile/long_sums.h"
 #include "cuda/tile/next_tile.h"
 #include "cuda/tile/output.h"
+#include "cuda/tile/scaled_weights.h"
 #include "cuda/tile/scores.h"
 
 enum {
@@ -43,7 +42,7 @@ static_assert(WARPS * sizeof(warp_memory) <= V_SHARED_KB * 1024, "the row's shar
 
 typedef struct {
     float sums[SUMS], weights[V_KEYS / 2];
-    float units[2]; /* of the sums; see make_room */
+    float units[2]; /* of the sums; see tile/scaled_weights.h */
     softmax_rows rows;
     float row_factors[2]; /* turn products into scores */
     float rate;
@@ -146,20 +145,6 @@ INLINE void refill(warp_state *w, bool values, int32_t first_block) {
 
 /* ---- A block ---- */
 
-/* The textbook's online softmax, since a new reference costs nothing here: it changes only the unit. */
-INLINE void weigh_row(warp_state *w, const float *scores, int r) {
-    float largest = fmaxf(largest_score(scores, V_KEYS, r), w->rows.reference[r]);
-    float factor = move_reference(&w->rows, r, largest, w->rate), sum = 0;
-    float shift = largest == -INFINITY ? 0 : largest;
-    FOR_UNROLLED (i, V_KEYS / 2) {
-        if (row_of(i) != r) continue;
-        w->weights[i] = fast_exp2((scores[i] - shift) * w->rate);
-        sum += w->weights[i];
-    }
-    w->rows.sum[r] = fmaf(w->rows.sum[r], factor, sum);
-    w->units[r] *= factor;
-}
-
 INLINE void weigh_keys(warp_state *w, const block_set *set, int32_t bit) {
     const fv_tiled *t = &w->p->tiled;
     const fv_tile *tile = &w->s->tile;
@@ -177,30 +162,18 @@ INLINE void weigh_keys(warp_state *w, const block_set *set, int32_t bit) {
     }
     if (RARELY(set->edges >> bit & 1))
         hide_keys(scores, V_KEYS, find_visible(t, tile, 0, first_key, V_KEYS, set->masked >> bit & 1));
-    FOR_UNROLLED (r, LANE_ROWS) weigh_row(w, scores, r);
+    FOR_UNROLLED (r, LANE_ROWS) weigh_row(&w->rows, w->units, r, w->weights, scores, V_KEYS, w->rate);
 }
 
-/* A weight times a scale of V may have any size, but must become an F16. So each row's sums have a unit,
- * which falls with its weights when their reference rises. This raises it again whenever a block's terms
- * would overflow, and then divides the weights by it. */
+/* Finds units in which no weight times a scale of V overflows, and divides the weights by them. */
 INLINE void make_room(warp_state *w) {
     uint32_t largest[LANE_KEYS];
     float bound[2] = {0, 0}, factor[2] = {1, 1}; /* a sum bounds its terms */
-    bool overflows = false;
     load_lane_words(largest, w->s->table.largest.words);
     FOR_UNROLLED (i, V_KEYS / 2)
         bound[row_of(i)] = fmaf(w->weights[i], float_for(largest, i), bound[row_of(i)]);
-    FOR_UNROLLED (r, LANE_ROWS) overflows |= bound[r] * 0x1p-15f > w->units[r];
-    if (RARELY(any_lane(overflows))) {
-        FOR_UNROLLED (r, LANE_ROWS) {
-            float most = quad_max(bound[r]), unit = w->units[r];
-            bool rises = most * 0x1p-15f > unit;
-            w->units[r] = rises ? fmaxf(most * 0x1p-7f, FLT_MIN) : unit;
-            factor[r] = rises ? unit * fast_reciprocal(w->units[r]) : 1;
-        }
-        scale_sums(w->sums, factor);
-    }
-    FOR_UNROLLED (r, LANE_ROWS) factor[r] = fast_reciprocal(fmaxf(w->units[r], FLT_MIN));
+    if (raise_units(w->units, factor, bound, LANE_ROWS)) scale_sums(w->sums, factor);
+    FOR_UNROLLED (r, LANE_ROWS) factor[r] = inverse_unit(w->units[r]);
     scale_rows(w->weights, V_KEYS, factor);
 }
 

@@ -11,7 +11,7 @@
 #include "cuda/shared/narrow.h"
 #include "cuda/tile/fragment.h"
 #include "cuda/tile/key_blocks.h"
-#include "ptx/memory.h"
+#include "cuda/tile/last_chunk.h"
 
 enum {
     SPANS = V_DIM / SPAN_CHANNELS,
@@ -76,8 +76,8 @@ INLINE uint32_t lead_of(uintptr_t address) {
 /* The lane copies its own key's chunks, and reads nothing past the field's end. */
 INLINE void copy_own_chunks(uint32_t to, const fv_field *field, uintptr_t from) {
     NO_UNROLL for (int32_t at = 0; at < field->chunks * CHUNK_BYTES; at += CHUNK_BYTES)
-        copy_async_up_to_16(to + (uint32_t)at, (const uint8_t *)(from - lead_of(from)) + at,
-                            (int32_t)lead_of(from) + field->bytes - at);
+        copy_row_chunk(to + (uint32_t)at, (const uint8_t *)(from - lead_of(from)) + at,
+                       (int32_t)lead_of(from) + field->bytes - at, field->end);
 }
 
 /* `lanes` neighbours copy each key, in `lines` rounds. `own` is the first chunk of the lane's key. */

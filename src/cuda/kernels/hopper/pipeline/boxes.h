@@ -27,11 +27,16 @@ typedef struct {
     uint32_t offset;
     int32_t rows, panels;
     int32_t first_channel, panel_channels;
+    int32_t spread; /* 2 leaves a panel free after each, to be widened into; otherwise 1 */
 } panel_layout;
 
 INLINE panel_layout make_layout(uint32_t offset, int32_t rows, int32_t channels, int32_t element_bytes) {
-    panel_layout layout = {offset, rows, (channels * element_bytes + PANEL_BYTES - 1) / PANEL_BYTES, 0,
-                           PANEL_BYTES / element_bytes};
+    panel_layout layout = {offset,
+                           rows,
+                           (channels * element_bytes + PANEL_BYTES - 1) / PANEL_BYTES,
+                           0,
+                           PANEL_BYTES / element_bytes,
+                           1};
     return layout;
 }
 
@@ -59,9 +64,9 @@ INLINE box_corner find_corner(const fv_map *map, fv_place place, int32_t head, f
 INLINE void load_box(uint32_t to, uint32_t barrier, const fv_map *map, panel_layout layout, box_corner at,
                      uint64_t policy) {
     FOR_UNROLLED (i, layout.panels)
-        tma_load_5d(to + layout.offset + (uint32_t)(i * layout.rows * PANEL_BYTES), &map->map, barrier,
-                    layout.first_channel + i * layout.panel_channels, at.head, at.row, at.offset, at.lap,
-                    policy);
+        tma_load_5d(to + layout.offset + (uint32_t)(i * layout.spread * layout.rows * PANEL_BYTES), &map->map,
+                    barrier, layout.first_channel + i * layout.panel_channels, at.head, at.row, at.offset,
+                    at.lap, policy);
 }
 
 /* Asks L2 for a box of 16-bit elements. */

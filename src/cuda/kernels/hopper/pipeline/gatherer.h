@@ -15,7 +15,7 @@
 #include "cuda/kernels/hopper/pipeline/unpacking.h"
 
 /* Either the row has no other loader, or the plan may choose this one for small pages. */
-enum { ONLY_GATHERS = V_TOP_K || V_UNPACKS, MAY_GATHER = !V_LISTED };
+enum { ONLY_GATHERS = V_TOP_K || V_UNPACKS || V_ROW_SCALES, MAY_GATHER = !V_LISTED };
 
 enum { DEAD = -1 }; /* as a key, a block or a row's offset */
 
@@ -34,6 +34,13 @@ typedef struct {
     int32_t part;       /* of the channels, if two warps divide them */
     block_notes *notes; /* for each stage of the ring */
 } gathered_source;
+
+INLINE gathered_source find_source(const fv_hopper *p, bool keys, int32_t part, block_notes *notes) {
+    const fv_attention *a = &p->tiled.problem;
+    gathered_source k = {p, &p->k.gathered, &a->k, &a->k_row_scales, a->kv_seqs.k_pages, part, notes};
+    gathered_source v = {p, &p->v.gathered, &a->v, &a->v_row_scales, a->kv_seqs.v_pages, part, notes};
+    return keys ? k : v;
+}
 
 INLINE bool has_table(const gathered_source *from) {
     return !ONLY_GATHERS || from->pages;
@@ -149,7 +156,9 @@ INLINE void prefetch_rows(const gathered_source *from, int lines, const found_ro
 }
 
 /* Four keys of every 32 at a time. Their offsets are shuffled a round ahead, or ptxas would put each shuffle,
- * with its latency, right before its copies. A line of 128 bytes will fill `spread` panels. */
+ * with its latency, right before its copies. A line of 128 bytes will fill `spread` panels. Where rows need
+ * not be aligned, they are copied from the start of their first chunk, and pipeline/row_scales.h adds the
+ * last. */
 INLINE void copy_rows(const gathered_source *from, int lines, int spread, uint32_t buffer,
                       const int32_t *offsets, int32_t head) {
     enum { PANEL = V_KEYS * PANEL_BYTES };
@@ -162,12 +171,15 @@ INLINE void copy_rows(const gathered_source *from, int lines, int spread, uint32
         uint32_t to = chunk_address(buffer, (uint32_t)key, (uint32_t)chunk);
         FOR_UNROLLED (i, LANE_KEYS) {
             uintptr_t row = gathered_row(rows, first, next[i]);
+            if (V_ROW_SCALES) row -= row % 16;
             bool is_live = next[i] != DEAD;
             next[i] = shuffle(offsets[i], (key + 4) % 32);
-            FOR_UNROLLED (line, lines)
+            FOR_UNROLLED (line, lines) {
+                if (V_ROW_SCALES && byte + line * PANEL_BYTES == rows->row_bytes) continue;
                 copy_async_16(to + (uint32_t)(32 * i * PANEL_BYTES + line * spread * PANEL),
                               (const void *)(row + (uintptr_t)line * PANEL_BYTES),
                               is_live && byte + line * PANEL_BYTES < rows->row_bytes);
+            }
         }
     }
     copy_commit();
@@ -182,7 +194,8 @@ INLINE void begin_block(const gathered_source *from, int panels, bool unpacks, c
                         const found_rows *found, int32_t head) {
     int spread = unpacks ? 2 : 1;
     await_empty(to);
-    copy_rows(from, panels / spread, spread, own_panels(from, panels, to), found->offsets, head);
+    copy_rows(from, panels / spread, V_WIDENS ? 2 : spread, own_panels(from, panels, to), found->offsets,
+              head);
     FOR_UNROLLED (i, ONLY_GATHERS ? LANE_KEYS : 0) {
         uint32_t live = ballot(found->offsets[i] != DEAD);
         if (lane_index() == 0) from->notes[ring_stage(to)].live[i] = live;
@@ -201,14 +214,14 @@ INLINE void end_block(ring *to) {
 INLINE float end_widened_block(const gathered_source *from, int panels, bool unpacks, ring *to,
                                const key_scales *scales, float unit) {
     if (unpacks) {
-        unit = raise_unit(unit, from->row_scales, scales);
+        unit = raise_unit(unit, unpacked_type(from->view), from->row_scales, scales);
         if (lane_index() == 0) from->notes[ring_stage(to)].unit = unit;
     }
     COPY_WAIT(0);
     sync_warp();
     if (unpacks)
-        unpack_block(own_panels(from, panels, to), from->part * panels / 2, panels / 2, from->row_scales,
-                     scales, unit);
+        unpack_block(unpacked_type(from->view), own_panels(from, panels, to), from->part * panels / 2,
+                     panels / 2, from->row_scales, scales, unit);
     else
         widen_rotary(ring_buffer(to));
     fence_async_proxy();

@@ -5,6 +5,7 @@
 #include "cuda/kernels/hopper/pipeline/ring.h"
 #include "cuda/tile/long_sums.h"
 #include "cuda/tile/masking.h"
+#include "cuda/tile/scaled_weights.h"
 
 /* Up to 32 blocks of a tile. A job with nothing to visit is the last. */
 typedef struct {
@@ -83,13 +84,13 @@ INLINE bool continue_tile(job_reader *reader) {
 }
 
 /* For a consumer whose products accumulate on the tensor cores: whether its tile has another block. Between
- * two jobs it moves its sums as the job says. */
-INLINE bool continue_sums(job_reader *reader, float *aside, softmax_rows *rows, float *out, int columns,
-                          float rate) {
+ * two jobs it moves its sums as the job says. `units` may be null. */
+INLINE bool continue_sums(job_reader *reader, float *aside, softmax_rows *rows, float *out,
+                          const float *units, int columns, float rate) {
     if (reader->visit) return true;
     if (!continue_tile(reader)) return false;
     uint32_t moves = (uint32_t)shuffle((int32_t)current_job(reader)->sum_moves, 0);
-    if (RARELY(moves)) move_sums(moves, aside, rows, out, columns, rate);
+    if (RARELY(moves)) move_sums_in_units(moves, aside, rows, out, units, columns, rate);
     return true;
 }
 

@@ -38,7 +38,7 @@ INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q
     fence_async_proxy();
     sync_block();
     int32_t warp = shuffle(thread_index() / 32, 0);
-    if (warp >= 4 && t->distribution.l2_prefetch) {
+    if (warp >= 4 && t->distribution.l2_prefetch && !V_ROW_SCALES) { /* whose rows may not be aligned */
         barrier_wait(shared_address(&control->board.first_found), 0);
         prefetch_first_keys(&t->problem, &control->board.first_tile);
     }
@@ -48,11 +48,9 @@ INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q
 
 INLINE void gather(const fv_hopper *p, const job_board *board, operand_rings rings, int32_t warp, int parts,
                    block_notes *notes) {
-    const fv_attention *a = &p->tiled.problem;
     int channels = V_WIDENS ? PANEL_BYTES : PANEL_BYTES / 2; /* of a panel that the loaders fill */
-    gathered_source k = {p, &p->k.gathered, &a->k, &a->k_row_scales, a->kv_seqs.k_pages, 0, notes};
-    gathered_source v = {
-        p, &p->v.gathered, &a->v, &a->v_row_scales, a->kv_seqs.v_pages, parts == 2 && warp == 3, notes};
+    gathered_source k = find_source(p, true, 0, notes),
+                    v = find_source(p, false, parts == 2 && warp == 3, notes);
     if (warp == 1) run_gatherer(&k, ceil_div(V_DIM, channels), V_UNPACKS && !V_LATENT, board, rings.k, true);
     if (warp >= 2 && warp < 2 + parts)
         run_gatherer(&v, ceil_div(V_DIM_V / parts, channels), V_UNPACKS, board, rings.v, false);
@@ -68,6 +66,7 @@ INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, 
     panel_layout q_v = make_layout(TILE_BYTES(V_ROWS, V_DIM), V_ROWS, V_LATENT ? V_DIM_V : 0, 2);
     key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, dtype_bytes(V_K_TYPE))};
     key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, dtype_bytes(V_V_TYPE))};
+    if (V_WIDENS) k.layout.spread = v.layout.spread = 2;
     if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
     /* Where V is all of K, Q has no channels. Its map is q_v's, past whose end there are zeros. */
     if (V_TOP_K && !p->tiled.problem.dim) q.first_channel = V_DIM_V;

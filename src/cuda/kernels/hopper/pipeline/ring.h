@@ -16,10 +16,13 @@ typedef struct {
     uint32_t barriers, buffers; /* shared addresses */
     uint32_t bytes, depth;
     uint32_t step; /* buffers so far; modulo two laps when the depth is no power of two */
+    /* Bytes from its own full barriers to those of a warp that works on a buffer between its loader and its
+     * readers. Only the readers' view has it. */
+    uint32_t detour;
 } ring;
 
 INLINE ring make_ring(const ring_barriers *barriers, const void *buffers, uint32_t bytes, uint32_t depth) {
-    ring r = {shared_address(barriers), shared_address(buffers), bytes, depth, 0};
+    ring r = {shared_address(barriers), shared_address(buffers), bytes, depth, 0, 0};
     return r;
 }
 
@@ -44,7 +47,7 @@ INLINE uint32_t ring_buffer(const ring *r) {
 }
 
 INLINE uint32_t full_barrier(const ring *r) {
-    return r->barriers + (uint32_t)offsetof(ring_barriers, full) + 8 * ring_stage(r);
+    return r->barriers + r->detour + (uint32_t)offsetof(ring_barriers, full) + 8 * ring_stage(r);
 }
 
 INLINE uint32_t empty_barrier(const ring *r) {

@@ -1,4 +1,4 @@
-/* Wide heads on an e4m3 cache. Shared memory has no room for a second copy of a block, so the gatherer lands
+/* Wide heads on an 8-bit cache. Shared memory has no room for a second copy of a block, so the gatherer lands
  * each line of 128 bytes in the first of the two panels that it will fill, and widens it in place. A lane
  * takes whole keys, so no other lane touches its rows.
  *
@@ -20,6 +20,11 @@ enum {
     LANE_KEYS = V_KEYS / 32, /* of a block: lane i has key i of every 32 */
     ROW_LINES = 4            /* of the widest stored row */
 };
+
+/* Latent caches are kept in no other type, and their kernels' code must be short. */
+INLINE int unpacked_type(const fv_view *cache) {
+    return V_LATENT ? (int)FOVEA_E4M3 : cache->dtype;
+}
 
 /* ---- Row scales ---- */
 
@@ -46,7 +51,7 @@ INLINE uint32_t word_of_line(const fv_view *view, key_scales scales, int line) {
 }
 
 /* Returns the unit of a block, which is no less than that of the block before. */
-INLINE float raise_unit(float unit, const fv_view *view, const key_scales *scales) {
+INLINE float raise_unit(float unit, int dtype, const fv_view *view, const key_scales *scales) {
     float largest = 0;
     if (view->dtype == FOVEA_E8M0) {
         int32_t code = 0;
@@ -57,8 +62,10 @@ INLINE float raise_unit(float unit, const fv_view *view, const key_scales *scale
         FOR_UNROLLED (i, LANE_KEYS * ROW_LINES)
             largest = fmaxf(largest, fabsf(bits_float(scales[i / 4].words[i % 4])));
     }
-    /* An element is below 2^9 and a scale becomes at most 2^7, so their product is finite. */
-    return fmaxf(unit, unit_for_f16(0x1p8f * bits_float((uint32_t)warp_max((int32_t)float_bits(largest)))));
+    /* A scale becomes less than 2^15 over this, and an element is less than twice this, so their product is
+     * finite. */
+    float element = dtype == FOVEA_E5M2 ? 0x1p15f : 0x1p8f;
+    return fmaxf(unit, unit_for_f16(element * bits_float((uint32_t)warp_max((int32_t)float_bits(largest)))));
 }
 
 INLINE uint32_t twice_as_f16(float x) {
@@ -76,32 +83,47 @@ INLINE void find_factors(uint32_t *factors, const fv_view *view, uint32_t word, 
 
 /* ---- Keys ---- */
 
-/* Widens half of a key's line, whose first chunk is at `line`, into the panel `half` further on. Half 0
- * overwrites the line, and so comes last. Without `factors` the result has Q's type. */
-INLINE void widen_half_line(uint32_t line, int half, const uint32_t *factors) {
-    uint32_t words[4][4];
-    FOR_UNROLLED (i, 4) load_shared_128(words[i], line ^ 16 * (4 * half + i));
+/* Half of a key's line, whose first chunk is at `line`, as 16 words. */
+INLINE void load_half_line(uint32_t *words, uint32_t line, int half) {
+    FOR_UNROLLED (i, 4) load_shared_128(words + 4 * i, line ^ 16 * (4 * half + i));
+}
+
+/* Widens those words into the panel `half` further on, as F16 times any `factors`. Half 0 overwrites the
+ * line, and so comes last. */
+INLINE void store_half_line(int dtype, uint32_t line, int half, const uint32_t *words,
+                            const uint32_t *factors) {
     FOR_UNROLLED (chunk, 8) {
         uint32_t x[4];
-        FOR_UNROLLED (i, 4) {
-            uint16_t bytes = half_of(words[chunk / 2][chunk % 2 * 2 + i / 2], i % 2);
-            x[i] = factors ? multiply_pairs(widen_pair(FOVEA_F16, FOVEA_E4M3, bytes),
-                                            factors[2 * half + chunk / 4])
-                           : widen_pair(V_Q_TYPE, FOVEA_E4M3, bytes);
-        }
+        widen_words(dtype, x, words + 2 * chunk, 2);
+        FOR_UNROLLED (i, factors ? 4 : 0) x[i] = multiply_pairs(x[i], factors[2 * half + chunk / 4]);
         store_shared_128((line ^ 16 * chunk) + half * V_KEYS * PANEL_BYTES, x[0], x[1], x[2], x[3]);
     }
 }
 
-/* The rotary channels of latent attention, which have no row scales. */
+INLINE void unpack_line(int dtype, uint32_t line, const uint32_t *factors) {
+    FOR_UNROLLED (i, 2) {
+        uint32_t words[16];
+        load_half_line(words, line, 1 - i);
+        store_half_line(dtype, line, 1 - i, words, factors);
+    }
+}
+
+/* The rotary channels of latent attention, which have no row scales and take Q's type. */
 INLINE void widen_rotary(uint32_t block) {
-    NO_UNROLL for (uint32_t key = (uint32_t)lane_index(); key < V_KEYS; key += 32)
-        widen_half_line(chunk_address(block, key, 0), 0, NULL);
+    NO_UNROLL for (uint32_t key = (uint32_t)lane_index(); key < V_KEYS; key += 32) {
+        uint32_t line = chunk_address(block, key, 0), words[16], x[4];
+        load_half_line(words, line, 0);
+        FOR_UNROLLED (chunk, 8) {
+            FOR_UNROLLED (i, 4)
+                x[i] = widen_pair(V_Q_TYPE, FOVEA_E4M3, half_of(words[2 * chunk + i / 2], i % 2));
+            store_shared_128(line ^ 16 * chunk, x[0], x[1], x[2], x[3]);
+        }
+    }
 }
 
 /* `lines` lines of each key, from its `first_line`. The loop has one line's code, as a short call spends
  * longer in fetching code than in running it. */
-INLINE void unpack_block(uint32_t buffer, int32_t first_line, int lines, const fv_view *view,
+INLINE void unpack_block(int dtype, uint32_t buffer, int32_t first_line, int lines, const fv_view *view,
                          const key_scales *scales, float unit) {
     NO_UNROLL for (int32_t line = 0; line < lines; line++) {
         NO_UNROLL for (int32_t i = 0; i < LANE_KEYS; i++) {
@@ -111,8 +133,7 @@ INLINE void unpack_block(uint32_t buffer, int32_t first_line, int lines, const f
             find_factors(factors, view, word, inverse_power(unit));
             uint32_t at = chunk_address(buffer, (uint32_t)lane_index(), 0) +
                           (uint32_t)(2 * line * V_KEYS + 32 * i) * PANEL_BYTES;
-            widen_half_line(at, 1, factors);
-            widen_half_line(at, 0, factors);
+            WITH_BYTE_TYPE(dtype, unpack_line, at, factors);
         }
     }
 }
@@ -120,7 +141,8 @@ INLINE void unpack_block(uint32_t buffer, int32_t first_line, int lines, const f
 /* ---- Queries ---- */
 
 /* Turns a lane's row r of BF16 into F16, with the rest of its quad, and returns the row's unit. The row has
- * `count` panels from `first`. */
+ * `count` panels from `first`. A row of an ordinary size keeps the unit 1, and all the digits of elements
+ * down to 2^-17. */
 INLINE float narrow_query(uint32_t first, int count, int32_t warp_row, int r) {
     uint32_t own = chunk_address(first, (uint32_t)lane_row(warp_row, r), (uint32_t)lane_column());
     uint32_t end = own + (uint32_t)count * V_ROWS * PANEL_BYTES, words[8];
@@ -129,7 +151,9 @@ INLINE float narrow_query(uint32_t first, int count, int32_t warp_row, int r) {
         FOR_UNROLLED (i, 2) load_shared_128(words + 4 * i, at ^ 16 * i);
         FOR_UNROLLED (i, 16) largest = fmaxf(largest, fabsf(unpack_pair(FOVEA_BF16, words[i / 2], i % 2)));
     }
-    float unit = unit_for_f16(quad_max(largest)), inverse = inverse_power(unit);
+    largest = quad_max(largest);
+    bool fits = largest == 0 || (largest >= 0x1p-6f && largest < 0x1p15f);
+    float unit = fits ? 1 : unit_for_f16(largest), inverse = inverse_power(unit);
     NO_UNROLL for (uint32_t at = own; at < end; at += V_ROWS * PANEL_BYTES) {
         FOR_UNROLLED (i, 2) load_shared_128(words + 4 * i, at ^ 16 * i);
         FOR_UNROLLED (i, 8)

@@ -1,61 +1,73 @@
-/* 16-bit queries on an FP8 cache. The loaders bring K and V as they are stored, and a warpgroup of its own
- * widens each block once, for all consumers. A thread takes one key.
+/* 16-bit queries on an 8-bit cache. The loaders bring K and V as they are stored, and a warpgroup of its own
+ * widens each block once, for all consumers. That is in place, as in pipeline/unpacking.h, and a thread takes
+ * one line of one key.
  *
- * K becomes Q's type. V becomes F16, which takes a quarter of the instructions that BF16 does. Both are
- * exact. The scales are left to the scores and the output, so they must be the same for a whole sequence. */
+ * Both become F16, which is exact and takes a quarter of the instructions that BF16 does. Queries of BF16
+ * follow them there. So one kernel serves every type. A tensor's scale is left to the scores or the output,
+ * and must be the same for a whole sequence. */
 #ifndef FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_WIDENING_H
 #define FOVEA_CUDA_KERNELS_HOPPER_PIPELINE_WIDENING_H
 
 #include "cuda/kernels/hopper/pipeline/pipeline.h"
+#include "cuda/kernels/hopper/pipeline/row_scales.h"
 #include "cuda/tile/output.h"
 #include "cuda/tile/scores.h"
 #include "ptx/steering.h"
 
-enum { WIDENING_WARPS = V_WIDENS ? 4 : 0, STORED_BYTES = V_WIDENS ? V_KEYS * PANEL_BYTES : 0 };
+enum { WIDENING_WARPS = V_WIDENS ? 4 : 0, LINE_HALVES = V_DIM > PANEL_BYTES / 2 ? 2 : 1 };
 
-static_assert(!V_WIDENS || (V_KEYS == 32 * WIDENING_WARPS && V_DIM <= PANEL_BYTES && V_DIM_V <= PANEL_BYTES),
-              "a stored key is one thread's row of one panel");
+static_assert(!V_WIDENS || (V_KEYS * STORED_LINES == 32 * WIDENING_WARPS && V_DIM == V_DIM_V),
+              "a block has a line for each thread");
+static_assert(!V_ROW_SCALES || LINE_HALVES == 2, "a ninth chunk needs a second panel");
 
-/* Chunk `chunk` of a stored row becomes two of the widened one. */
-INLINE void widen_chunk(uint32_t block, uint32_t key, int chunk, const uint32_t *words, int to, int from) {
-    FOR_UNROLLED (half, 2) {
-        uint32_t x[4];
-        FOR_UNROLLED (i, 4) x[i] = widen_pair(to, from, half_of(words[2 * half + i / 2], i % 2));
-        store_shared_128(chunk_address(block + (uint32_t)(chunk / 4 * V_KEYS * PANEL_BYTES), key,
-                                       (uint32_t)(chunk % 4 * 2 + half)),
-                         x[0], x[1], x[2], x[3]);
+/* The loader's view of a ring that the consumers read through the wideners. */
+INLINE ring as_loaded(ring widened) {
+    widened.detour = 0;
+    return widened;
+}
+
+INLINE void widen_line(int dtype, uint32_t line, uint32_t lead) {
+    /* Unrolled, both halves would be loaded at once, into more registers than there are. */
+    NO_UNROLL for (int half = LINE_HALVES - 1; half >= 0; half--) {
+        uint32_t words[20];
+        load_half_line(words, line, half);
+        if (V_ROW_SCALES) drop_lead(words, line, half, lead);
+        store_half_line(dtype, line, half, words, NULL);
     }
 }
 
-INLINE void widen_block(ring *stored, ring *widened, int channels, int to, int from) {
-    enum { BURST = 4 }; /* chunks that are loaded together */
-    uint32_t key = opaque((uint32_t)thread_index() % V_KEYS);
-    await_full(stored);
-    await_empty(widened);
-    FOR_UNROLLED (burst, channels / 16 / BURST) {
-        uint32_t words[BURST][4];
-        FOR_UNROLLED (i, BURST)
-            load_shared_128(words[i], chunk_address(ring_buffer(stored), key, (uint32_t)(burst * BURST + i)));
-        FOR_UNROLLED (i, BURST) widen_chunk(ring_buffer(widened), key, burst * BURST + i, words[i], to, from);
-    }
+INLINE void widen_block(int dtype, ring *widened, const key_notes *notes) {
+    uint32_t thread = opaque((uint32_t)thread_index()), key = thread % V_KEYS,
+             line = thread / V_KEYS % STORED_LINES;
+    ring loaded = as_loaded(*widened);
+    await_full(&loaded);
+    uint32_t at = chunk_address(ring_buffer(widened) + 2 * line * V_KEYS * PANEL_BYTES, key, 0);
+    uint32_t lead = V_ROW_SCALES ? notes[ring_stage(widened)].leads[key] : 0;
+    WITH_BYTE_TYPE(dtype, widen_line, at, lead);
     fence_async_proxy();
     sync_warp();
     barrier_arrive_elected(full_barrier(widened));
     advance(widened);
-    release(stored);
 }
 
-/* In the consumers' order, in which V is a block behind K. */
-INLINE void run_widener(const job_board *board, operand_rings stored, operand_rings widened) {
+INLINE void run_widener(const fv_attention *a, const job_board *board, operand_rings rings,
+                        const key_notes *k_notes, const key_notes *v_notes) {
     job_reader reader = read_jobs(board);
-    bool owes_v = false;
     for (; open_job(&reader); close_job(&reader)) {
-        NO_UNROLL for (int32_t left = count_bits(reader.visit); left > 0; left--, owes_v = true) {
-            widen_block(&stored.k, &widened.k, V_DIM, V_Q_TYPE, V_K_TYPE);
-            if (owes_v) widen_block(&stored.v, &widened.v, V_DIM_V, FOVEA_F16, V_V_TYPE);
+        NO_UNROLL for (int32_t left = count_bits(reader.visit); left > 0; left--) {
+            widen_block(a->k.dtype, &rings.k, k_notes);
+            widen_block(a->v.dtype, &rings.v, v_notes);
         }
     }
-    if (owes_v) widen_block(&stored.v, &widened.v, V_DIM_V, FOVEA_F16, V_V_TYPE);
+}
+
+/* Makes F16 of a warp's rows of Q, and gives their units. The group's next turn orders that before its
+ * product. */
+INLINE void narrow_queries(const fv_attention *a, uint32_t q, int32_t warp_row, float *units) {
+    units[0] = units[1] = 1;
+    if (a->q.dtype == FOVEA_F16) return;
+    FOR_UNROLLED (r, 2) units[r] = narrow_query(q, V_DIM / 64, warp_row, r);
+    fence_async_proxy();
 }
 
 /* finish_rows, with the scales of the tile's own sequence and head. */
