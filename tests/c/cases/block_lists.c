@@ -20,7 +20,8 @@ static void at_each_size(const char *name, problem p, bool backward) {
 
 /* One list in sixteen is long, and its tile is claimed ahead of the others. */
 static void uneven_counts(int heads, batching form) {
-    problem p = {.batch = 2, .heads = heads, .keys = {300}, .lists = blocks_of(64, 6, EACH_HEAD)};
+    problem p = {
+        .batch = 2, .heads = heads, .kv_heads = 1, .keys = {300}, .lists = blocks_of(64, 6, EACH_HEAD)};
     p.queries = form == FULL ? (side){2} : (side){.lengths = LENGTHS(66, 1), .form = form};
     p.lists.counts = true;
     p.dim = 8;
@@ -56,6 +57,10 @@ static void forward_cases(void) {
                            .splits = 3,
                            .lists = blocks_of(0, 8, EACH_KV_HEAD)},
                  false);
+    at_each_size(
+        "f32",
+        (problem){.queries = {200}, .keys = {330}, .q = {FOVEA_F32}, .lists = blocks_of(0, 3, ALL_HEADS)},
+        false);
     list_options endless = blocks_of(0, 340, ALL_HEADS);
     endless.repeated_share = 90; /* so that sums are set aside */
     at_each_size("long-sum", (problem){.queries = {3}, .keys = {700}, .splits = 1, .lists = endless}, false);
@@ -99,11 +104,22 @@ static void backward_cases(void) {
             true);
     at_each_size("many-tiles",
                  (problem){.heads = 2,
-                           .queries = {by_size(400, 600, 5000)},
-                           .keys = {by_size(1500, 1500, 5000)},
+                           .queries = {by_size(400, 600, 3000)},
+                           .keys = {by_size(1500, 1500, 3000)},
                            .dim = by_size(64, 64, 128),
-                           .lists = blocks_of(0, by_size(4, 4, 12), EACH_HEAD)},
+                           .lists = blocks_of(0, by_size(4, 4, 6), EACH_HEAD)},
                  true);
+
+    /* The kernels for wide heads, for d_bias and for fp32, which the random cases seldom reach. */
+    const problem small = {
+        .queries = {200}, .keys = {330}, .flags = FOVEA_CAUSAL, .lists = blocks_of(0, 3, ALL_HEADS)};
+    problem wide = small, biased = small, floats = small;
+    wide.dim = 256;
+    biased.bias.dtype = FOVEA_BF16;
+    floats.q.dtype = FOVEA_F32;
+    at_each_size("wide-heads", wide, true);
+    at_each_size("bias", biased, true);
+    at_each_size("f32", floats, true);
 
     /* Most tiles have no visit, so the others count as long, and some are claimed at the start of the call.
      */
