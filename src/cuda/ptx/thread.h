@@ -206,6 +206,10 @@ INLINE void pin_words(uint32_t *x, int n) {
     FOR_UNROLLED (i, n) __asm__ volatile("" : "+r"(x[i])::"memory");
 }
 
+INLINE void pin_addresses(uintptr_t *x, int n) {
+    FOR_UNROLLED (i, n) __asm__ volatile("" : "+l"(x[i])::"memory");
+}
+
 INLINE void pin_ints(int32_t *x, int n) {
     FOR_UNROLLED (i, n) __asm__ volatile("" : "+r"(x[i])::"memory");
 }

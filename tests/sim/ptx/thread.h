@@ -162,6 +162,10 @@ INLINE void pin_words(uint32_t *x, int n) {
     (void)x, (void)n;
 }
 
+INLINE void pin_addresses(uintptr_t *x, int n) {
+    (void)x, (void)n;
+}
+
 INLINE void pin_ints(int32_t *x, int n) {
     (void)x, (void)n;
 }

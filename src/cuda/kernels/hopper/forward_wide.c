@@ -7,7 +7,7 @@
  * Only two blocks of V fit, and a latent one is held from its first product to its last. So each half
  * is loaded and freed on its own: the leader's is needed first, and is free first.
  *
- * The same kernel serves top-k attention (shared/tiling.h) and e4m3 caches (pipeline/unpacking.h). */
+ * The same kernel serves top-k attention (shared/tiling.h) and 8-bit caches (pipeline/unpacking.h). */
 #include "cuda/kernels/kernel.h"
 
 #include "cuda/kernels/hopper/pipeline/pipeline.h"
@@ -18,9 +18,17 @@
 
 #define HALF 256 /* the columns of one warpgroup */
 
+/* Those of one instruction, which ptxas holds to the registers that a thread starts with. */
+#if V_UNPACKS
+#define PRODUCT_COLUMNS 128
+#else
+#define PRODUCT_COLUMNS HALF
+#endif
+
 enum {
-    PRODUCER_REGISTERS = V_UNPACKS ? 88 : 56,
-    CONSUMER_REGISTERS = V_UNPACKS ? 208 : 224,
+    PRODUCER_REGISTERS = V_UNPACKS ? 64 : 56,
+    UNPACKER_REGISTERS = 48,
+    CONSUMER_REGISTERS = V_UNPACKS ? 200 : 224,
     Q_BYTES = TILE_BYTES(V_ROWS, V_DIM + (V_LATENT ? V_DIM_V : 0)),
     K_BYTES = TILE_BYTES(V_KEYS, V_DIM),
     V_BYTES = TILE_BYTES(V_KEYS, V_DIM_V),
@@ -43,20 +51,35 @@ typedef struct {
     ring_barriers handover_barriers;
     ring_barriers follower_v; /* control.v is for the leader's half */
     pipeline control;
-    block_notes notes[LOADER_WARPS][ONLY_GATHERS ? KV_DEPTH : 1]; /* of K, and of each half of V */
+    uint64_t unpacked[LOADER_WARPS][KV_DEPTH]; /* full barriers, for K and for each half of V */
+    block_notes notes[KV_DEPTH];
 } shared_state;
 
-static_assert(V_THREADS == 3 * 128 && V_ROWS == 64 && V_DIM_V == 2 * HALF, "two consumers share a tile");
+static_assert(V_THREADS == (3 + V_UNPACKS) * 128 && V_ROWS == 64 && V_DIM_V == 2 * HALF,
+              "two consumers share a tile");
 static_assert(V_LATENT || !STAGGERS,
               "two turns are kept apart by the follower's half, which the scores need");
+static_assert(!V_UNPACKS || V_LATENT || V_KEYS == 32, "a block of K has a line for each unpacking thread");
 static_assert(V_DIM % 64 == 0, "q_v starts on a panel");
-static_assert(128 * (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) <= 65536, "the register file");
+static_assert(128 * (PRODUCER_REGISTERS + V_UNPACKS * UNPACKER_REGISTERS + 2 * CONSUMER_REGISTERS) <= 65536,
+              "the register file");
 static_assert(sizeof(shared_state) <= V_SHARED_KB * 1024, "the row's shared memory");
 
-INLINE operand_rings find_rings(const shared_state *s, bool of_follower) {
+/* What the loaders fill. */
+INLINE operand_rings loaded_rings(const shared_state *s, bool of_follower) {
     operand_rings rings = {make_ring(&s->control.q, s->q, Q_BYTES, 1),
                            make_ring(&s->control.k, s->k, K_BYTES, KV_DEPTH),
                            make_ring(of_follower ? &s->follower_v : &s->control.v, s->v, V_BYTES, KV_DEPTH)};
+    return rings;
+}
+
+/* What the consumers read. */
+INLINE operand_rings find_rings(const shared_state *s, bool of_follower) {
+    operand_rings rings = loaded_rings(s, of_follower);
+    if (V_UNPACKS) {
+        rings.k.detour = shared_address(s->unpacked[0]) - rings.k.barriers;
+        rings.v.detour = shared_address(s->unpacked[1 + of_follower]) - rings.v.barriers;
+    }
     return rings;
 }
 
@@ -68,7 +91,7 @@ typedef struct {
     softmax_rows rows;
     score_rules rules;
     bool follower_waits; /* for the leader's next scores to be issued */
-    const block_notes *k_notes, *v_notes;
+    const block_notes *notes;
 
     /* With unpacking. */
     float unit;           /* of `out` */
@@ -97,11 +120,22 @@ INLINE void issue_latent_scores(consumer *c, float *scores, const ring *v, int h
     wgmma_commit();
 }
 
+INLINE void scale_out(consumer *c, float factor) {
+    const float both[2] = {factor, factor};
+    scale_rows(c->out, HALF, both);
+}
+
+/* Moves the sums to the unit of a half of V, which must have come. */
+INLINE void adopt_unit(consumer *c, int half) {
+    float unit = c->notes[ring_stage(&c->rings.v)].units[VALUE_UNIT + half];
+    if (RARELY(any_lane(unit != c->unit))) scale_out(c, c->unit * inverse_power(unit));
+    c->unit = unit;
+}
+
 /* The factors that make true products of those with an unpacked block. */
 INLINE void find_block_factors(const consumer *c, float *factors) {
     if (V_LATENT) await_full(&c->rings.v);
-    float unit =
-        V_LATENT ? c->v_notes[ring_stage(&c->rings.v)].unit : c->k_notes[ring_stage(&c->rings.k)].unit;
+    float unit = c->notes[ring_stage(&c->rings.k)].units[V_LATENT ? VALUE_UNIT : KEY_UNIT];
     FOR_UNROLLED (r, 2) factors[r] = c->row_factors[r] * unit;
 }
 
@@ -136,7 +170,10 @@ INLINE void issue_scores(consumer *c, block_products *x) {
     wgmma_commit();
     if (V_UNPACKS) find_block_factors(c, x->factors);
     if (!V_LATENT) return;
-    if (V_UNPACKS) divide_rotary_scores(c, x->scores, x->factors);
+    if (V_UNPACKS) {
+        divide_rotary_scores(c, x->scores, x->factors);
+        adopt_unit(c, 0);
+    }
     issue_latent_scores(c, x->scores, &c->rings.v, 0);
     issue_latent_scores(c, x->scores, &c->follower_v, 1);
     advance(&c->follower_v);
@@ -172,26 +209,19 @@ INLINE void receive_weights(consumer *c) {
     if (any_lane(factor[0] != 1 || factor[1] != 1)) scale_rows(c->out, HALF, factor);
 }
 
-INLINE void scale_out(consumer *c, float factor) {
-    const float both[2] = {factor, factor};
-    scale_rows(c->out, HALF, both);
-}
-
-INLINE void adopt_unit(consumer *c) {
-    float unit = c->v_notes[ring_stage(&c->rings.v)].unit;
-    if (RARELY(any_lane(unit != c->unit))) scale_out(c, c->unit * inverse_power(unit));
-    c->unit = unit;
-}
-
 INLINE void add_values(consumer *c, int32_t first_column) {
     uint32_t v = ring_buffer(&c->rings.v) + (uint32_t)TILE_BYTES(V_KEYS, first_column);
-    await_full(&c->rings.v);
-    if (V_UNPACKS) adopt_unit(c);
+    if (!V_LATENT || first_column) { /* a latent kernel's leader has done this for its scores */
+        await_full(&c->rings.v);
+        if (V_UNPACKS) adopt_unit(c, first_column / HALF);
+    }
     pin_floats(c->out, HALF / 2);
     pin_words(c->weights, V_KEYS / 4);
     wgmma_fence();
     FOR_UNROLLED (i, V_KEYS / 16)
-        WGMMA_RS(HALF, (int)WIDE_TYPE, c->out, c->weights + 4 * i, key_slice(v, i), true, 1);
+        FOR_UNROLLED (j, HALF / PRODUCT_COLUMNS)
+            WGMMA_RS(PRODUCT_COLUMNS, (int)WIDE_TYPE, c->out + j * PRODUCT_COLUMNS / 2, c->weights + 4 * i,
+                     key_slice(v + j * TILE_BYTES(V_KEYS, PRODUCT_COLUMNS), i), true, 1);
     wgmma_commit();
     WGMMA_WAIT(0);
     pin_floats(c->out, HALF / 2);
@@ -236,7 +266,7 @@ INLINE void lead_open_blocks(consumer *c) {
 
 /* Takes a list's next block, of which the gatherer has noted the visible keys. */
 INLINE key_block take_listed_block(consumer *c) {
-    const block_notes *notes = &c->k_notes[ring_stage(&c->rings.k)];
+    const block_notes *notes = &c->notes[ring_stage(&c->rings.k)];
     uint32_t columns = 0;
     take_last(&c->reader.visit);
     FOR_UNROLLED (i, LANE_KEYS) columns |= columns_in_word(notes->live[i]) << 8 * i;
@@ -324,8 +354,7 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     c->follower_v = find_rings(s, true).v;
     c->handover = make_ring(&s->handover_barriers, s->handover, sizeof s->handover, 1);
     c->warp_row = warp % 4 * 16;
-    c->k_notes = s->notes[0];
-    c->v_notes = s->notes[leads ? 1 : 2];
+    c->notes = s->notes;
 
     for (; open_job(&c->reader); close_job(&c->reader)) {
         c->rules = find_rules(c->t, &current_job(&c->reader)->tile, c->warp_row);
@@ -347,14 +376,21 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
-        init_pipeline(p, &s->control, 4, 4, 4, 8 + LOADER_WARPS);
+        init_pipeline(p, &s->control, 4, 4, 4, 8 + LOADER_WARPS + UNPACKING_WARPS);
         init_ring(&s->follower_v, 1, 4);
         init_ring(&s->handover_barriers, 128, 128);
+        FOR_UNROLLED (i, V_UNPACKS ? LOADER_WARPS : 0)
+            FOR_UNROLLED (stage, KV_DEPTH)
+                barrier_init(shared_address(&s->unpacked[i][stage]), i ? HALF_UNPACKERS : UNPACKING_WARPS);
     }
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s, false).q);
     if (warp < 4) {
         LOWER_REGISTERS(PRODUCER_REGISTERS);
-        produce(p, &s->control, find_rings(s, warp == 3), warp, 2, s->notes[max_i32(warp - 1, 0)]);
+        produce(p, &s->control, loaded_rings(s, warp == 3), warp, 2, s->notes);
+    } else if (V_UNPACKS && warp >= 12) {
+        LOWER_REGISTERS(UNPACKER_REGISTERS);
+        ring halves[2] = {find_rings(s, false).v, find_rings(s, true).v};
+        run_unpacker(&p->tiled.problem, &s->control.board, find_rings(s, false).k, halves, s->notes);
     } else {
         RAISE_REGISTERS(CONSUMER_REGISTERS);
         consume(p, s, warp - 4);

@@ -1,5 +1,5 @@
 /* The gathering loader, for keys that do not lie in boxes: those of small pages, and those that a list names.
- * It also brings the rows that must be widened on their way (pipeline/unpacking.h).
+ * It also brings the wide rows of an 8-bit cache, and their scales (pipeline/unpacking.h).
  *
  * A warp takes the place of a loader of producer.h, and fills the same ring with the same panels. Each lane
  * finds one key of every 32, and eight lanes then copy 128 bytes of a row with cp.async. Dead keys, and
@@ -19,26 +19,20 @@ enum { ONLY_GATHERS = V_TOP_K || V_UNPACKS || V_ROW_SCALES, MAY_GATHER = !V_LIST
 
 enum { DEAD = -1 }; /* as a key, a block or a row's offset */
 
-/* What a gatherer leaves beside a buffer for the consumers, in a row that only gathers. */
-typedef struct {
-    uint32_t live[LANE_KEYS]; /* a bit for each key that was read */
-    float unit;               /* of an unpacked block */
-} block_notes;
-
 /* A warp's part of K or V. */
 typedef struct {
     const fv_hopper *p;
     const fv_gathered_rows *rows;
     const fv_view *view, *row_scales;
     const int32_t *pages;
-    int32_t part;       /* of the channels, if two warps divide them */
-    block_notes *notes; /* for each stage of the ring */
+    bool has_keys;
+    int32_t part; /* of V's channels, if two warps divide them */
 } gathered_source;
 
-INLINE gathered_source find_source(const fv_hopper *p, bool keys, int32_t part, block_notes *notes) {
+INLINE gathered_source find_source(const fv_hopper *p, bool keys, int32_t part) {
     const fv_attention *a = &p->tiled.problem;
-    gathered_source k = {p, &p->k.gathered, &a->k, &a->k_row_scales, a->kv_seqs.k_pages, part, notes};
-    gathered_source v = {p, &p->v.gathered, &a->v, &a->v_row_scales, a->kv_seqs.v_pages, part, notes};
+    gathered_source k = {p, &p->k.gathered, &a->k, &a->k_row_scales, a->kv_seqs.k_pages, true, 0};
+    gathered_source v = {p, &p->v.gathered, &a->v, &a->v_row_scales, a->kv_seqs.v_pages, false, part};
     return keys ? k : v;
 }
 
@@ -84,7 +78,8 @@ INLINE lookups begin_lookups(const gathered_source *from, const job_loads *loads
     const fv_tile *tile = &loads->job->tile;
     fv_span span = tile->sequence.kv;
     lookups ahead = {tile, loads->live, {NULL, 0}, NULL, span.first, blocks, DEAD, {0}, {0}, {0}};
-    if (has_table(from)) ahead.table = from->pages + span.entry * a->kv_seqs.page_stride;
+    /* The shuffle keeps ptxas from multiplying again for each key. */
+    if (has_table(from)) ahead.table = from->pages + shuffle_wide(span.entry * a->kv_seqs.page_stride, 0);
     if (V_TOP_K) {
         ahead.live = visible_keys(a, tile->sequence, tile->query);
         ahead.list = list_of_tile(a, tile);
@@ -155,50 +150,58 @@ INLINE void prefetch_rows(const gathered_source *from, int lines, const found_ro
     }
 }
 
-/* Four keys of every 32 at a time. Their offsets are shuffled a round ahead, or ptxas would put each shuffle,
- * with its latency, right before its copies. A line of 128 bytes will fill `spread` panels. Where rows need
- * not be aligned, they are copied from the start of their first chunk, and pipeline/row_scales.h adds the
- * last. */
+/* The address of the same chunk, a multiple of four rows further down. */
+INLINE uint32_t later_row(uint32_t chunk, int rows) {
+    return (chunk ^ rows % 8 * 16) + (uint32_t)rows * PANEL_BYTES;
+}
+
+/* The rows of which a lane copies a chunk in one round. Row j is among the keys from 32 (j % LANE_KEYS). */
+enum { ROUND_ROWS = 4 / LANE_KEYS * LANE_KEYS, ROUND_KEYS = 4 * ROUND_ROWS / LANE_KEYS /* of every 32 */ };
+
+typedef struct {
+    uintptr_t addresses[ROUND_ROWS];
+    bool are_live[ROUND_ROWS];
+} round_rows;
+
+/* `key` is that of row 0. Where rows need not be aligned, they are copied from the start of their first
+ * chunk, and pipeline/row_scales.h adds the last. */
+INLINE round_rows share_rows(const fv_gathered_rows *rows, uintptr_t first, const int32_t *offsets,
+                             int32_t key) {
+    round_rows round;
+    FOR_UNROLLED (j, ROUND_ROWS) {
+        int32_t offset = shuffle(offsets[j % LANE_KEYS], key + j / LANE_KEYS * 4);
+        round.addresses[j] = gathered_row(rows, first, offset) & ~(uintptr_t)(V_ROW_SCALES ? 15 : 0);
+        round.are_live[j] = offset != DEAD;
+    }
+    pin_addresses(round.addresses, ROUND_ROWS);
+    return round;
+}
+
+/* A copy holds its address for tens of cycles. Left to itself, ptxas would keep all addresses in the same
+ * registers, and wait that long for each. So they are worked out a round ahead. A line of 128 bytes will fill
+ * `spread` panels. */
 INLINE void copy_rows(const gathered_source *from, int lines, int spread, uint32_t buffer,
                       const int32_t *offsets, int32_t head) {
     enum { PANEL = V_KEYS * PANEL_BYTES };
     const fv_gathered_rows *rows = from->rows;
-    int32_t chunk = lane_index() % 8, byte = from->part * lines * PANEL_BYTES + 16 * chunk, next[LANE_KEYS];
+    int32_t chunk = lane_index() % 8, key = lane_index() / 8;
+    int32_t byte = from->part * lines * PANEL_BYTES + 16 * chunk;
     uintptr_t first = head_start(rows, head) + (uint32_t)byte;
-    FOR_UNROLLED (i, LANE_KEYS) next[i] = shuffle(offsets[i], lane_index() / 8);
-    NO_UNROLL for (int32_t round = 0; round < 8; round++) {
-        int32_t key = 4 * round + lane_index() / 8;
-        uint32_t to = chunk_address(buffer, (uint32_t)key, (uint32_t)chunk);
-        FOR_UNROLLED (i, LANE_KEYS) {
-            uintptr_t row = gathered_row(rows, first, next[i]);
-            if (V_ROW_SCALES) row -= row % 16;
-            bool is_live = next[i] != DEAD;
-            next[i] = shuffle(offsets[i], (key + 4) % 32);
+    uint32_t to = chunk_address(buffer, (uint32_t)key, (uint32_t)chunk);
+    round_rows round = share_rows(rows, first, offsets, key);
+    NO_UNROLL for (int32_t done = 0; done < 32; done += ROUND_KEYS) {
+        FOR_UNROLLED (j, ROUND_ROWS) {
+            uint32_t own = later_row(to, j / LANE_KEYS * 4 + j % LANE_KEYS * 32);
             FOR_UNROLLED (line, lines) {
                 if (V_ROW_SCALES && byte + line * PANEL_BYTES == rows->row_bytes) continue;
-                copy_async_16(to + (uint32_t)(32 * i * PANEL_BYTES + line * spread * PANEL),
-                              (const void *)(row + (uintptr_t)line * PANEL_BYTES),
-                              is_live && byte + line * PANEL_BYTES < rows->row_bytes);
+                copy_async_16(own + (uint32_t)(line * spread * PANEL),
+                              (const void *)(round.addresses[j] + (uintptr_t)line * PANEL_BYTES),
+                              round.are_live[j] && byte + line * PANEL_BYTES < rows->row_bytes);
             }
         }
-    }
-    copy_commit();
-}
-
-INLINE uint32_t own_panels(const gathered_source *from, int panels, const ring *to) {
-    return ring_buffer(to) + (uint32_t)(from->part * panels * V_KEYS * PANEL_BYTES);
-}
-
-/* Starts to fill the ring's next buffer. A warp has `panels` of it. */
-INLINE void begin_block(const gathered_source *from, int panels, bool unpacks, const ring *to,
-                        const found_rows *found, int32_t head) {
-    int spread = unpacks ? 2 : 1;
-    await_empty(to);
-    copy_rows(from, panels / spread, V_WIDENS ? 2 : spread, own_panels(from, panels, to), found->offsets,
-              head);
-    FOR_UNROLLED (i, ONLY_GATHERS ? LANE_KEYS : 0) {
-        uint32_t live = ballot(found->offsets[i] != DEAD);
-        if (lane_index() == 0) from->notes[ring_stage(to)].live[i] = live;
+        to = later_row(to, ROUND_KEYS);
+        key += ROUND_KEYS;
+        round = share_rows(rows, first, offsets, key);
     }
 }
 
@@ -210,56 +213,50 @@ INLINE void end_block(ring *to) {
     advance(to);
 }
 
-/* The same for one that this warp widens first. Returns its unit, given that of the block before. */
-INLINE float end_widened_block(const gathered_source *from, int panels, bool unpacks, ring *to,
-                               const key_scales *scales, float unit) {
-    if (unpacks) {
-        unit = raise_unit(unit, unpacked_type(from->view), from->row_scales, scales);
-        if (lane_index() == 0) from->notes[ring_stage(to)].unit = unit;
+INLINE void note_live_keys(block_notes *notes, const found_rows *found) {
+    FOR_UNROLLED (i, LANE_KEYS) {
+        uint32_t live = ballot(found->offsets[i] != DEAD);
+        if (lane_index() == 0) notes->live[i] = live;
     }
-    COPY_WAIT(0);
-    sync_warp();
-    if (unpacks)
-        unpack_block(unpacked_type(from->view), own_panels(from, panels, to), from->part * panels / 2,
-                     panels / 2, from->row_scales, scales, unit);
-    else
-        widen_rotary(ring_buffer(to));
-    fence_async_proxy();
-    sync_warp();
-    barrier_arrive_elected(full_barrier(to));
-    advance(to);
-    return unit;
 }
 
-/* `panels` and `unpacks` are constants. A job's first two turns of the loop only start its lookups. */
+/* `panels`, which the warp has of each buffer, and `unpacks` are constants. There are `notes` for each stage.
+ * A job's first two turns of the loop only start its lookups. */
 INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, const job_board *board,
-                         ring to, bool asks) {
-    bool widens = unpacks || (V_UNPACKS && from->view->dtype == FOVEA_E4M3);
-    /* Wide heads have only two buffers, which is too few to hide memory's latency and the widening. */
+                         ring to, block_notes *notes) {
+    int lines = unpacks ? panels / 2 : panels;
+    /* Wide heads have only two buffers, which is too few to hide both memory's latency and other work. */
     bool prefetches = V_UNPACKS || (V_TOP_K && from->p->tiled.distribution.l2_prefetch);
     job_reader reader = read_jobs(board);
     for (float unit = 0; open_job(&reader); close_job(&reader)) {
-        job_loads loads = begin_loads(&from->p->tiled, &reader, asks);
+        job_loads loads = begin_loads(&from->p->tiled, &reader, from->has_keys);
         lookups ahead = begin_lookups(from, &loads, reader.visit);
         found_rows found = {{0}, {0}};
+        key_scales scales[LANE_KEYS] = {{{0}}};
         NO_UNROLL for (int32_t turn = -2; reader.visit; turn++) {
-            key_scales scales[LANE_KEYS] = {{{0}}};
             if (turn >= 0) {
-                FOR_UNROLLED (i, LANE_KEYS)
-                    if (unpacks)
-                        scales[i] =
-                            request_scales(from->row_scales, found.scale_rows[i], found.offsets[i] != DEAD);
+                uint32_t own = ring_buffer(&to) + (uint32_t)(from->part * panels * V_KEYS * PANEL_BYTES);
                 next_load(&reader, &loads);
-                begin_block(from, panels, unpacks, &to, &found, ahead.tile->kv_head);
-                if (!widens) end_block(&to);
+                await_empty(&to);
+                copy_rows(from, lines, unpacks || V_WIDENS ? 2 : 1, own, found.offsets, ahead.tile->kv_head);
+                if (V_TOP_K && from->has_keys) note_live_keys(&notes[ring_stage(&to)], &found);
+                if (unpacks) {
+                    unit = raise_unit(unit, unpacked_type(from->view), from->row_scales, scales);
+                    if (lane_index() == 0)
+                        notes[ring_stage(&to)].units[from->has_keys ? KEY_UNIT : VALUE_UNIT + from->part] =
+                            unit;
+                    leave_scales(own, from->part * lines, lines, from->row_scales, scales);
+                }
+                end_block(&to);
             }
             if (ahead.block != DEAD) {
                 found = find_rows(from, &ahead);
-                if (prefetches && turn >= 0)
-                    prefetch_rows(from, unpacks ? panels / 2 : panels, &found, ahead.tile->kv_head);
+                if (prefetches) prefetch_rows(from, lines, &found, ahead.tile->kv_head);
+                FOR_UNROLLED (i, unpacks ? LANE_KEYS : 0)
+                    scales[i] =
+                        request_scales(from->row_scales, found.scale_rows[i], found.offsets[i] != DEAD);
             }
             if (ahead.left) request_pages(from, &ahead, loads.job->blocks.first + take_last(&ahead.left));
-            if (turn >= 0 && widens) unit = end_widened_block(from, panels, unpacks, &to, scales, unit);
         }
         if (loads.job->ends_tile) unit = 0;
     }

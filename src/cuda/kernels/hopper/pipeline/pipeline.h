@@ -49,16 +49,15 @@ INLINE int32_t start_pipeline(const fv_tiled *t, const pipeline *control, ring q
 INLINE void gather(const fv_hopper *p, const job_board *board, operand_rings rings, int32_t warp, int parts,
                    block_notes *notes) {
     int channels = V_WIDENS ? PANEL_BYTES : PANEL_BYTES / 2; /* of a panel that the loaders fill */
-    gathered_source k = find_source(p, true, 0, notes),
-                    v = find_source(p, false, parts == 2 && warp == 3, notes);
-    if (warp == 1) run_gatherer(&k, ceil_div(V_DIM, channels), V_UNPACKS && !V_LATENT, board, rings.k, true);
+    gathered_source k = find_source(p, true, 0), v = find_source(p, false, parts == 2 && warp == 3);
+    if (warp == 1) run_gatherer(&k, ceil_div(V_DIM, channels), V_UNPACKS && !V_LATENT, board, rings.k, notes);
     if (warp >= 2 && warp < 2 + parts)
-        run_gatherer(&v, ceil_div(V_DIM_V / parts, channels), V_UNPACKS, board, rings.v, false);
+        run_gatherer(&v, ceil_div(V_DIM_V / parts, channels), V_UNPACKS, board, rings.v, notes);
 }
 
 /* The producer warpgroup of a 16-bit kernel. A latent kernel's q_v follows Q in the same buffer. V's
- * channels are loaded in one or two `parts`, by a warp each, whose `rings.v` is that part's. `notes` are
- * the warp's own. */
+ * channels are loaded in one or two `parts`, by a warp each, whose `rings.v` is that part's. A kernel that
+ * serves top-k or unpacks has `notes` for each stage. */
 INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, int32_t warp, int parts,
                     block_notes *notes) {
     const fv_sequences *seqs = &p->tiled.problem.kv_seqs;

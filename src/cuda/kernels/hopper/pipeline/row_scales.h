@@ -65,7 +65,7 @@ INLINE void load_scaled_block(const gathered_source *from, ring *to, key_notes *
 /* Takes the place of run_gatherer, and likewise spends a job's first two turns on lookups. */
 INLINE void run_scaled_loader(const fv_hopper *p, const job_board *board, ring to, key_notes *notes,
                               bool keys) {
-    const gathered_source from = find_source(p, keys, 0, NULL);
+    const gathered_source from = find_source(p, keys, 0);
     const float *stored_scales = (const float *)from.row_scales->data;
     job_reader reader = read_jobs(board);
     for (; open_job(&reader); close_job(&reader)) {

@@ -1,6 +1,7 @@
 /* Wide heads on an 8-bit cache. Shared memory has no room for a second copy of a block, so the gatherer lands
- * each line of 128 bytes in the first of the two panels that it will fill, and widens it in place. A lane
- * takes whole keys, so no other lane touches its rows.
+ * each line of 128 bytes in the first of the two panels that it will fill, and its scales in the second. A
+ * warpgroup of its own then widens the block in place. A thread takes whole lines, so no other touches its
+ * rows.
  *
  * The row scales are multiplied into the elements, which leaves the consumers one product for all channels.
  * That rounds. In BF16 the exponential would magnify the error past the bound, so the products are in F16,
@@ -11,15 +12,23 @@
 
 #include "core/rules/cache.h"
 #include "cuda/kernels/hopper/pipeline/boxes.h"
+#include "cuda/kernels/hopper/pipeline/jobs.h"
 #include "cuda/kernels/kernel.h"
 #include "cuda/tile/codes.h"
 #include "cuda/tile/fragment.h"
-#include "ptx/barrier.h"
 
 enum {
     LANE_KEYS = V_KEYS / 32, /* of a block: lane i has key i of every 32 */
     ROW_LINES = 4            /* of the widest stored row */
 };
+
+/* What the gatherers leave beside a block. */
+enum { KEY_UNIT, VALUE_UNIT /* of V's first half, and then of its second */, UNITS = 3 };
+
+typedef struct {
+    uint32_t live[LANE_KEYS]; /* in top-k attention, a bit for each key that was read */
+    float units[UNITS];
+} block_notes;
 
 /* Latent caches are kept in no other type, and their kernels' code must be short. */
 INLINE int unpacked_type(const fv_view *cache) {
@@ -68,6 +77,21 @@ INLINE float raise_unit(float unit, int dtype, const fv_view *view, const key_sc
     return fmaxf(unit, unit_for_f16(element * bits_float((uint32_t)warp_max((int32_t)float_bits(largest)))));
 }
 
+/* Where a key's line starts. */
+INLINE uint32_t line_address(uint32_t buffer, uint32_t line, uint32_t key) {
+    return chunk_address(buffer + 2 * line * V_KEYS * PANEL_BYTES, key, 0);
+}
+
+/* A gatherer's `panels` are for `lines` lines of each key, from its `first_line`. */
+INLINE void leave_scales(uint32_t panels, int32_t first_line, int lines, const fv_view *view,
+                         const key_scales *scales) {
+    FOR_UNROLLED (line, lines)
+        FOR_UNROLLED (i, LANE_KEYS)
+            store_shared_32(line_address(panels, line, (uint32_t)(32 * i + lane_index())) +
+                                V_KEYS * PANEL_BYTES,
+                            word_of_line(view, scales[i], first_line + line));
+}
+
 INLINE uint32_t twice_as_f16(float x) {
     return pack_pair(FOVEA_F16, x, x);
 }
@@ -109,31 +133,72 @@ INLINE void unpack_line(int dtype, uint32_t line, const uint32_t *factors) {
 }
 
 /* The rotary channels of latent attention, which have no row scales and take Q's type. */
-INLINE void widen_rotary(uint32_t block) {
-    NO_UNROLL for (uint32_t key = (uint32_t)lane_index(); key < V_KEYS; key += 32) {
-        uint32_t line = chunk_address(block, key, 0), words[16], x[4];
-        load_half_line(words, line, 0);
-        FOR_UNROLLED (chunk, 8) {
-            FOR_UNROLLED (i, 4)
-                x[i] = widen_pair(V_Q_TYPE, FOVEA_E4M3, half_of(words[2 * chunk + i / 2], i % 2));
-            store_shared_128(line ^ 16 * chunk, x[0], x[1], x[2], x[3]);
-        }
+INLINE void widen_rotary(uint32_t line) {
+    uint32_t words[16], x[4];
+    load_half_line(words, line, 0);
+    FOR_UNROLLED (chunk, 8) {
+        FOR_UNROLLED (i, 4) x[i] = widen_pair(V_Q_TYPE, FOVEA_E4M3, half_of(words[2 * chunk + i / 2], i % 2));
+        store_shared_128(line ^ 16 * chunk, x[0], x[1], x[2], x[3]);
     }
 }
 
-/* `lines` lines of each key, from its `first_line`. The loop has one line's code, as a short call spends
- * longer in fetching code than in running it. */
-INLINE void unpack_block(int dtype, uint32_t buffer, int32_t first_line, int lines, const fv_view *view,
-                         const key_scales *scales, float unit) {
-    NO_UNROLL for (int32_t line = 0; line < lines; line++) {
-        NO_UNROLL for (int32_t i = 0; i < LANE_KEYS; i++) {
-            uint32_t word = 0, factors[4];
-            FOR_UNROLLED (key, LANE_KEYS)
-                if (key == i) word = word_of_line(view, scales[key], first_line + line);
-            find_factors(factors, view, word, inverse_power(unit));
-            uint32_t at = chunk_address(buffer, (uint32_t)lane_index(), 0) +
-                          (uint32_t)(2 * line * V_KEYS + 32 * i) * PANEL_BYTES;
-            WITH_BYTE_TYPE(dtype, unpack_line, at, factors);
+INLINE void unpack_scaled_line(const fv_view *cache, const fv_view *row_scales, uint32_t line, float unit) {
+    uint32_t factors[4];
+    find_factors(factors, row_scales, load_shared_32(line + V_KEYS * PANEL_BYTES), inverse_power(unit));
+    WITH_BYTE_TYPE(unpacked_type(cache), unpack_line, line, factors);
+}
+
+/* Waits for what the loader has brought to a ring that the consumers read through the wideners. */
+INLINE void await_loaded(ring widened) {
+    widened.detour = 0;
+    await_full(&widened);
+}
+
+/* A warp has done its part of a buffer. */
+INLINE void pass_widened(const ring *widened) {
+    fence_async_proxy();
+    sync_warp();
+    barrier_arrive_elected(full_barrier(widened));
+}
+
+/* Four warps fill K's ring, and this many that of each half of V. */
+enum { UNPACKING_WARPS = V_UNPACKS ? 4 : 0, HALF_UNPACKERS = 2 * LANE_KEYS };
+
+INLINE void unpack_keys(const fv_attention *a, const ring *k, const block_notes *notes) {
+    uint32_t thread = (uint32_t)thread_index() % 128;
+    uint32_t line = line_address(ring_buffer(k), thread / V_KEYS, thread % V_KEYS);
+    await_loaded(*k);
+    if (!V_LATENT)
+        unpack_scaled_line(&a->k, &a->k_row_scales, line, notes->units[KEY_UNIT]);
+    else if (a->k.dtype == FOVEA_E4M3 && all_lanes(thread < V_KEYS))
+        widen_rotary(line);
+    pass_widened(k);
+}
+
+/* The first half comes first, so that the scores can begin. The loop has one line's code, as a short call
+ * spends longer in fetching code than in running it. */
+INLINE void unpack_values(const fv_attention *a, const ring *halves, uint32_t step,
+                          const block_notes *notes) {
+    NO_UNROLL for (uint32_t done = 0; done < ROW_LINES; done += 128 / V_KEYS) {
+        uint32_t thread = (uint32_t)thread_index() % 128, line = done + thread / V_KEYS;
+        bool half = V_KEYS == 64 ? done > 0 : any_lane(line >= ROW_LINES / 2);
+        ring own = half ? halves[1] : halves[0];
+        own.step = step;
+        await_loaded(own);
+        unpack_scaled_line(&a->v, &a->v_row_scales, line_address(ring_buffer(&own), line, thread % V_KEYS),
+                           notes->units[VALUE_UNIT + half]);
+        pass_widened(&own);
+    }
+}
+
+/* The rings of K and of V's halves are equally deep, and go in step. */
+INLINE void run_unpacker(const fv_attention *a, const job_board *board, ring k, const ring *halves,
+                         const block_notes *notes) {
+    job_reader reader = read_jobs(board);
+    for (; open_job(&reader); close_job(&reader)) {
+        NO_UNROLL for (int32_t left = count_bits(reader.visit); left > 0; left--, advance(&k)) {
+            unpack_keys(a, &k, &notes[ring_stage(&k)]);
+            unpack_values(a, halves, k.step, &notes[ring_stage(&k)]);
         }
     }
 }

@@ -20,12 +20,6 @@ static_assert(!V_WIDENS || (V_KEYS * STORED_LINES == 32 * WIDENING_WARPS && V_DI
               "a block has a line for each thread");
 static_assert(!V_ROW_SCALES || LINE_HALVES == 2, "a ninth chunk needs a second panel");
 
-/* The loader's view of a ring that the consumers read through the wideners. */
-INLINE ring as_loaded(ring widened) {
-    widened.detour = 0;
-    return widened;
-}
-
 INLINE void widen_line(int dtype, uint32_t line, uint32_t lead) {
     /* Unrolled, both halves would be loaded at once, into more registers than there are. */
     NO_UNROLL for (int half = LINE_HALVES - 1; half >= 0; half--) {
@@ -37,16 +31,12 @@ INLINE void widen_line(int dtype, uint32_t line, uint32_t lead) {
 }
 
 INLINE void widen_block(int dtype, ring *widened, const key_notes *notes) {
-    uint32_t thread = opaque((uint32_t)thread_index()), key = thread % V_KEYS,
-             line = thread / V_KEYS % STORED_LINES;
-    ring loaded = as_loaded(*widened);
-    await_full(&loaded);
-    uint32_t at = chunk_address(ring_buffer(widened) + 2 * line * V_KEYS * PANEL_BYTES, key, 0);
+    uint32_t thread = opaque((uint32_t)thread_index()), key = thread % V_KEYS;
+    await_loaded(*widened);
+    uint32_t at = line_address(ring_buffer(widened), thread / V_KEYS % STORED_LINES, key);
     uint32_t lead = V_ROW_SCALES ? notes[ring_stage(widened)].leads[key] : 0;
     WITH_BYTE_TYPE(dtype, widen_line, at, lead);
-    fence_async_proxy();
-    sync_warp();
-    barrier_arrive_elected(full_barrier(widened));
+    pass_widened(widened);
     advance(widened);
 }
 
