@@ -213,6 +213,7 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
     grids->order_items = grids->schedule && a->features & FEATURE_BLOCK_LISTS && a->lists.counts;
     int64_t rows = uniform ? t->uniform.end_row : query_tokens(a) * a->heads;
     if (t->distribution.kind != STREAM_K && (t->partial_rows || has_padding_to_clear(a)))
-        grids->combine = fv_striding_grid(gpu, KERNEL_combine, rows);
+        grids->combine =
+            fv_striding_grid(gpu, KERNEL_combine, rows * (t->partial_rows ? most_row_warps(a->dim_v) : 1));
     return FOVEA_OK;
 }

@@ -82,6 +82,11 @@ INLINE int32_t fewest_row_lanes(int32_t dim_v) {
     return dim_v <= 64 ? 4 : dim_v <= 128 ? 8 : dim_v <= 256 ? 16 : 32;
 }
 
+/* The warps that it can use for one, as a lane takes at least four. */
+INLINE int32_t most_row_warps(int32_t dim_v) {
+    return ceil_div(dim_v, 4 * 32);
+}
+
 typedef struct {
     fv_attention problem;
     fv_tiling tiling;

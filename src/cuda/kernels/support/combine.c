@@ -66,19 +66,23 @@ INLINE void combine_row(const fv_tiled *t, const split_row *r, int spans) {
                        factor);
 }
 
-/* Few rows get a warp each, which has many splits in flight. Many rows share warps, in four spans. That
- * changes the order of the sums, which in batch-invariant mode the number of rows must not do. */
+/* Few rows get a warp for each span, which has many splits in flight. Many rows share warps, in four spans.
+ * That changes the order of the sums, which in batch-invariant mode the number of rows must not do. */
 INLINE void combine_rows(const fv_tiled *t, const row_list *list) {
     const fv_attention *a = &t->problem;
-    bool one_span = a->dim_v <= 128 && list->count <= list->warps && !(a->flags & FOVEA_BATCH_INVARIANT);
+    int32_t row_warps = most_row_warps(a->dim_v);
+    bool one_span = (int64_t)list->count * row_warps <= list->warps && !(a->flags & FOVEA_BATCH_INVARIANT);
     int32_t together = one_span ? 1 : min_i32(32 / fewest_row_lanes(a->dim_v), list->together);
-    int32_t lanes = 32 / together, first = list->warp * together;
+    int32_t lanes = 32 / together;
+    int32_t first =
+        one_span ? (int32_t)quotient((uint32_t)list->warp, (uint32_t)row_warps) : list->warp * together;
     /* Fetching this code takes longer than running it. The first pass, before the wait, moves no data. */
     NO_UNROLL for (bool awaited = false; first < list->count; awaited = true) {
         int32_t own = first + lane_index() / lanes, row = min_i32(own, list->count - 1);
         split_row r = t->distribution.kind == STREAM_K ? find_stream_k_row(t, list->of_segment, row)
                                                        : find_split_row(t, (uint32_t)row);
         r.channel = 4 * (lane_index() % lanes), r.span = 4 * lanes;
+        if (one_span) r.channel += r.span * (list->warp - row * row_warps);
         r.row.valid = r.row.valid && own == row;
         if (awaited)
             await_earlier_kernels(), first += list->warps * together;
