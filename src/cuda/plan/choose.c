@@ -47,15 +47,16 @@ static bool takes_block_lists(const fv_variant *v, const fv_attention *a) {
     return a->lists.key_block % min_i32(v->keys, HALF_KEYS) == 0 && a->lists.query_block % QUERY_BLOCK == 0;
 }
 
-/* The rows that hopper/pipeline/gatherer.h loads whatever the pages. */
-static bool only_gathers(const fv_variant *v) {
-    return v->family == FAMILY_HOPPER &&
-           (v->unpacks || v->row_scales || (v->pass == PASS_FORWARD && v->features & FEATURE_QUERY_LISTS));
+/* Whether hopper/pipeline/gatherer.h loads the keys whatever the pages. */
+static bool must_gather(const fv_variant *v, const fv_attention *a) {
+    bool unpacks_scales = v->unpacks && (a->k_row_scales.dtype || a->v_row_scales.dtype);
+    return v->family == FAMILY_HOPPER && (unpacks_scales || v->row_scales ||
+                                          (v->pass == PASS_FORWARD && v->features & FEATURE_QUERY_LISTS));
 }
 
 static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
     uint32_t required = pass == PASS_FORWARD ? (uint32_t)v->features & REQUIRED_FEATURES : 0;
-    if (required & ~a->features || (only_gathers(v) && !fv_cache_is_gatherable(a))) return false;
+    if (required & ~a->features || (must_gather(v, a) && !fv_cache_is_gatherable(a))) return false;
     return v->pass == pass && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
            uses_only(a, v->features) && takes_scales(v, a) && takes_block_lists(v, a) &&
            (!v->streams_bias || fv_bias_is_streamable(a, v)) && (!v->linear || allows_linear(a));
@@ -72,8 +73,8 @@ static int32_t choose_box_keys(const fv_variant *v, const fv_attention *a) {
     int32_t keys = fv_keys_per_box(&a->kv_seqs, v->keys);
     bool may_gather = v->family == FAMILY_HOPPER && type_is_in(v->q_type, TYPES_16_BIT) &&
                       !(v->features & FEATURE_BLOCK_LISTS);
-    return only_gathers(v) || (keys < LEAST_BOX_KEYS && may_gather && fv_cache_is_gatherable(a)) ? GATHERED
-                                                                                                 : keys;
+    return must_gather(v, a) || (keys < LEAST_BOX_KEYS && may_gather && fv_cache_is_gatherable(a)) ? GATHERED
+                                                                                                   : keys;
 }
 
 /* With lists, a tile's queries share a list. They are a power of two, or make_tile would not start them

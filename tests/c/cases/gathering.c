@@ -18,9 +18,11 @@ static void page_cases(void) {
         p.keys.two_tables = i % 3 == 0;
         CASE ("gathering/pages/%d-%d", p.dim, p.dim_v) check_problem(&p);
     }
+    p.k = p.v = (operand){FOVEA_E4M3};
+    CASE ("gathering/pages/latent-e4m3") check_problem(&p);
     p.dim = p.dim_v = 128;
     p.stored = SEPARATE;
-    p.k = (operand){FOVEA_E4M3, .scale = HEAD_SCALE};
+    p.k.scale = HEAD_SCALE;
     CASE ("gathering/pages/e4m3") check_problem(&p);
     CASE ("gathering/pages/left-padding") /* which starts the blocks anywhere in a page */
         CHECK_PROBLEM(.batch = 2, .dim = 128, .queries = {50},

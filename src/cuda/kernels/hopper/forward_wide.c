@@ -373,15 +373,21 @@ INLINE void consume(const fv_hopper *p, const shared_state *s, int32_t warp) {
     }
 }
 
+INLINE void init_unpacking(shared_state *s) {
+    FOR_UNROLLED (stage, KV_DEPTH)
+        FOR_UNROLLED (i, LOADER_WARPS) {
+            barrier_init(shared_address(&s->unpacked[i][stage]), i ? HALF_UNPACKERS : UNPACKING_WARPS);
+            s->notes[stage].units[i] = 1;
+        }
+}
+
 KERNEL(fv_hopper, p) {
     shared_state *s = (shared_state *)shared_memory();
     if (thread_index() == 0) {
         init_pipeline(p, &s->control, 4, 4, 4, 8 + LOADER_WARPS + UNPACKING_WARPS);
         init_ring(&s->follower_v, 1, 4);
         init_ring(&s->handover_barriers, 128, 128);
-        FOR_UNROLLED (i, V_UNPACKS ? LOADER_WARPS : 0)
-            FOR_UNROLLED (stage, KV_DEPTH)
-                barrier_init(shared_address(&s->unpacked[i][stage]), i ? HALF_UNPACKERS : UNPACKING_WARPS);
+        if (V_UNPACKS) init_unpacking(s);
     }
     int32_t warp = start_pipeline(&p->tiled, &s->control, find_rings(s, false).q);
     if (warp < 4) {

@@ -42,7 +42,7 @@ INLINE panel_layout make_layout(uint32_t offset, int32_t rows, int32_t channels,
 
 /* As many panels again, from where these end. */
 INLINE panel_layout following_panels(panel_layout layout) {
-    layout.offset += (uint32_t)(layout.panels * layout.rows * PANEL_BYTES);
+    layout.offset += (uint32_t)(layout.panels * layout.spread * layout.rows * PANEL_BYTES);
     layout.first_channel += layout.panels * layout.panel_channels;
     return layout;
 }

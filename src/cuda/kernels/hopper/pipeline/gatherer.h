@@ -1,5 +1,5 @@
 /* The gathering loader, for keys that do not lie in boxes: those of small pages, and those that a list names.
- * It also brings the wide rows of an 8-bit cache, and their scales (pipeline/unpacking.h).
+ * It also brings wide rows that have scales (pipeline/unpacking.h).
  *
  * A warp takes the place of a loader of producer.h, and fills the same ring with the same panels. Each lane
  * finds one key of every 32, and eight lanes then copy 128 bytes of a row with cp.async. Dead keys, and
@@ -14,8 +14,8 @@
 #include "cuda/kernels/hopper/pipeline/producer.h"
 #include "cuda/kernels/hopper/pipeline/unpacking.h"
 
-/* Either the row has no other loader, or the plan may choose this one for small pages. */
-enum { ONLY_GATHERS = V_TOP_K || V_UNPACKS || V_ROW_SCALES, MAY_GATHER = !V_LISTED };
+/* Either the row has no other loader, or the plan may choose this one for small pages or row scales. */
+enum { ONLY_GATHERS = V_TOP_K || V_ROW_SCALES, MAY_GATHER = !V_LISTED };
 
 enum { DEAD = -1 }; /* as a key, a block or a row's offset */
 
@@ -37,7 +37,7 @@ INLINE gathered_source find_source(const fv_hopper *p, bool keys, int32_t part) 
 }
 
 INLINE bool has_table(const gathered_source *from) {
-    return !ONLY_GATHERS || from->pages;
+    return !(ONLY_GATHERS || V_UNPACKS) || from->pages;
 }
 
 /* ---- Finding keys ---- */
@@ -225,6 +225,7 @@ INLINE void note_live_keys(block_notes *notes, const found_rows *found) {
 INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, const job_board *board,
                          ring to, block_notes *notes) {
     int lines = unpacks ? panels / 2 : panels;
+    bool has_scales = unpacks && from->row_scales->dtype;
     /* Wide heads have only two buffers, which is too few to hide both memory's latency and other work. */
     bool prefetches = V_UNPACKS || (V_TOP_K && from->p->tiled.distribution.l2_prefetch);
     job_reader reader = read_jobs(board);
@@ -240,7 +241,7 @@ INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, 
                 await_empty(&to);
                 copy_rows(from, lines, unpacks || V_WIDENS ? 2 : 1, own, found.offsets, ahead.tile->kv_head);
                 if (V_TOP_K && from->has_keys) note_live_keys(&notes[ring_stage(&to)], &found);
-                if (unpacks) {
+                if (has_scales) {
                     unit = raise_unit(unit, unpacked_type(from->view), from->row_scales, scales);
                     if (lane_index() == 0)
                         notes[ring_stage(&to)].units[from->has_keys ? KEY_UNIT : VALUE_UNIT + from->part] =
@@ -252,9 +253,10 @@ INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, 
             if (ahead.block != DEAD) {
                 found = find_rows(from, &ahead);
                 if (prefetches) prefetch_rows(from, lines, &found, ahead.tile->kv_head);
-                FOR_UNROLLED (i, unpacks ? LANE_KEYS : 0)
-                    scales[i] =
-                        request_scales(from->row_scales, found.scale_rows[i], found.offsets[i] != DEAD);
+                FOR_UNROLLED (i, LANE_KEYS)
+                    if (has_scales)
+                        scales[i] =
+                            request_scales(from->row_scales, found.scale_rows[i], found.offsets[i] != DEAD);
             }
             if (ahead.left) request_pages(from, &ahead, loads.job->blocks.first + take_last(&ahead.left));
         }

@@ -65,7 +65,7 @@ INLINE void produce(const fv_hopper *p, pipeline *control, operand_rings rings, 
     panel_layout q_v = make_layout(TILE_BYTES(V_ROWS, V_DIM), V_ROWS, V_LATENT ? V_DIM_V : 0, 2);
     key_source k = {&p->k, seqs->k_pages, make_layout(0, V_KEYS, V_DIM, dtype_bytes(V_K_TYPE))};
     key_source v = {&p->v, seqs->v_pages, make_layout(0, V_KEYS, V_DIM_V / parts, dtype_bytes(V_V_TYPE))};
-    if (V_WIDENS) k.layout.spread = v.layout.spread = 2;
+    if (V_WIDENS || V_UNPACKS) k.layout.spread = v.layout.spread = 2;
     if (parts == 2 && warp == 3) v.layout = following_panels(v.layout);
     /* Where V is all of K, Q has no channels. Its map is q_v's, past whose end there are zeros. */
     if (V_TOP_K && !p->tiled.problem.dim) q.first_channel = V_DIM_V;

@@ -1,5 +1,5 @@
-/* Wide heads on an 8-bit cache. Shared memory has no room for a second copy of a block, so the gatherer lands
- * each line of 128 bytes in the first of the two panels that it will fill, and its scales in the second. A
+/* Wide heads on an 8-bit cache. Shared memory has no room for a second copy of a block, so a loader lands
+ * each line of 128 bytes in the first of the two panels that it will fill, and any scales in the second. A
  * warpgroup of its own then widens the block in place. A thread takes whole lines, so no other touches its
  * rows.
  *
@@ -27,7 +27,7 @@ enum { KEY_UNIT, VALUE_UNIT /* of V's first half, and then of its second */, UNI
 
 typedef struct {
     uint32_t live[LANE_KEYS]; /* in top-k attention, a bit for each key that was read */
-    float units[UNITS];
+    float units[UNITS];       /* they stay 1 without row scales */
 } block_notes;
 
 /* Latent caches are kept in no other type, and their kernels' code must be short. */
@@ -44,8 +44,8 @@ typedef struct {
 
 /* Nothing here waits for the load. A dead key's scales may be NaN, and are zeros. */
 INLINE key_scales request_scales(const fv_view *view, int64_t row, bool is_live) {
-    key_scales scales = {{is_live ? float_bits(1) : 0, 0, 0, 0}};
-    if (!view->dtype || !is_live) return scales;
+    key_scales scales = {{0}};
+    if (!is_live) return scales;
     if (count_groups(view) == 1)
         scales.words[0] = ((const uint32_t *)view->data)[row];
     else
@@ -143,8 +143,9 @@ INLINE void widen_rotary(uint32_t line) {
 }
 
 INLINE void unpack_scaled_line(const fv_view *cache, const fv_view *row_scales, uint32_t line, float unit) {
-    uint32_t factors[4];
-    find_factors(factors, row_scales, load_shared_32(line + V_KEYS * PANEL_BYTES), inverse_power(unit));
+    uint32_t word = row_scales->dtype ? load_shared_32(line + V_KEYS * PANEL_BYTES) : float_bits(1),
+             factors[4];
+    find_factors(factors, row_scales, word, inverse_power(unit));
     WITH_BYTE_TYPE(unpacked_type(cache), unpack_line, line, factors);
 }
 
