@@ -20,8 +20,10 @@ typedef struct {
 INLINE void init_pipeline(const fv_hopper *p, const pipeline *control, uint32_t query_warps,
                           uint32_t key_warps, uint32_t value_warps, uint32_t job_warps) {
     tma_prefetch_map(&p->q.map);
-    tma_prefetch_map(&p->k.boxes.map);
-    tma_prefetch_map(&p->v.boxes.map);
+    if (p->tiled.tiling.box_keys != GATHERED) {
+        tma_prefetch_map(&p->k.boxes.map);
+        tma_prefetch_map(&p->v.boxes.map);
+    }
     init_ring(&control->q, 1, query_warps);
     init_ring(&control->k, 1, key_warps);
     init_ring(&control->v, 1, value_warps);
