@@ -373,6 +373,21 @@ static void draw_top_k(problem *p) {
     if (!one_in(6)) p->lists.heads = draw(ALL_HEADS, EACH_KV_HEAD);
 }
 
+/* A latent cache of e4m3 with one factor for each head, which Hopper widens; half of them under top-k lists.
+ */
+static void draw_8_bit_latent(problem *p) {
+    draw_latent(p);
+    if (p->q.dtype == FOVEA_F32) p->q.dtype = FOVEA_BF16;
+    p->k.dtype = FOVEA_E4M3;
+    p->k.scale = ONE_OF(HOST_SCALE, HEAD_SCALE);
+    p->v.scale = ONE_OF(HOST_SCALE, HEAD_SCALE);
+    if (one_in(3)) draw_masks(p);
+    if (one_in(4)) draw_scores(p);
+    if (one_in(2)) return;
+    draw_lists_of(p, 1, ONE_OF(1, 1, 4, 64));
+    p->lists.heads = ALL_HEADS;
+}
+
 static void draw_everything_listed(problem *p) {
     draw_everything(p);
     draw_any_lists(p);
@@ -481,6 +496,7 @@ void random_cases(void) {
         {"8bit/cache", draw_8_bit_cache, 16},
         {"8bit/chunks", draw_8_bit_chunks, 20},
         {"8bit/serving", draw_8_bit_serving, 12},
+        {"8bit/latent", draw_8_bit_latent, 12},
         {"8bit/scores", draw_8_bit_scores, 12},
         {"all", draw_everything, 40},
         {"lists/blocks", draw_block_lists, 16},
