@@ -82,7 +82,8 @@ INLINE fv_interval named_keys(const fv_lists *lists, int32_t entry, fv_interval 
 INLINE int32_t key_in_entry(const fv_lists *lists, fv_list list, int32_t position, int32_t i, int32_t entry,
                             fv_interval within) {
     int64_t key = (int64_t)entry * lists->key_block + (position - i * lists->key_block);
-    return (i < list.count) & (key >= within.begin) & (key < within.end) ? (int32_t)key : -1;
+    bool is_named = (i < list.count) & (key >= within.begin) & (key < within.end); /* no branch */
+    return is_named ? (int32_t)key : -1;
 }
 
 INLINE int32_t listed_key(const fv_lists *lists, fv_list list, int32_t position, fv_interval within) {
