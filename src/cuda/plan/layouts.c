@@ -57,8 +57,9 @@ static bool has_whole_pieces(const fv_view *cache, const fv_view *row_scales) {
 }
 
 bool fv_cache_is_decodable(const fv_attention *a) {
-    /* The other rows for 8-bit caches serve neither feature. */
-    bool lacks_byte_row = a->features & REQUIRED_FEATURES && a->v.dtype != a->q.dtype;
+    /* The other portable rows for 8-bit caches serve neither feature, nor heads this wide. */
+    bool lacks_byte_row =
+        (a->features & REQUIRED_FEATURES || max_i32(a->dim, a->dim_v) > 256) && a->v.dtype != a->q.dtype;
     return (a->features & FEATURE_SCALED_CACHE || lacks_byte_row) && type_is_in(a->q.dtype, TYPES_WIDE) &&
            has_whole_pieces(&a->k, &a->k_row_scales) && has_whole_pieces(&a->v, &a->v_row_scales);
 }

@@ -121,7 +121,9 @@ INLINE coded_block await_block(const warp_state *w, bool values) {
     slot own = find_slot(records, w->stage, w->leads);
     COPY_WAIT(DEPTH - 1);
     sync_warp();
-    fill_table(&w->s->table, records, values ? a->v_row_scales.dtype : a->k_row_scales.dtype, own, values);
+    if (a->k_row_scales.dtype | a->v_row_scales.dtype)
+        fill_table(&w->s->table, records, values ? a->v_row_scales.dtype : a->k_row_scales.dtype, own,
+                   values);
     coded_block block = {records, values ? a->v.dtype : a->k.dtype, own.elements, &w->s->table};
     return block;
 }
@@ -251,6 +253,7 @@ KERNEL(fv_narrow, p) {
     w->s = (warp_memory *)shared_memory() + shuffle(thread_index() / 32, 0);
     w->stage = shared_address(w->s->ring);
     w->leads = 0;
+    fill_with_ones(&w->s->table);
     w->row_factors[0] = 0;
     w->place.k_entry = w->place.v_entry = w->place.token = 0;
 

@@ -93,6 +93,12 @@ INLINE void table_pairs(scale_table *table, const fv_records *r, uint32_t field)
             multiply_pairs(widen_pair(FOVEA_F16, FOVEA_E4M3, (uint16_t)codes[i]), gain);
 }
 
+/* If neither K nor V has row scales, this is every block's table. */
+INLINE void fill_with_ones(scale_table *table) {
+    FOR_UNROLLED (i, SPANS) table->spans[i].words[lane_index()] = float_bits(1);
+    table->largest.words[lane_index()] = float_bits(1);
+}
+
 /* `dtype` is that of the row scales. Only V needs `largest`. */
 INLINE void fill_table(scale_table *table, const fv_records *r, int dtype, slot own, bool values) {
     float largest = 1;
