@@ -72,6 +72,8 @@
 
 #define V_SERVES(features) ((V_FEATURES & (features)) != 0)
 #define V_TOP_K V_SERVES(FEATURE_QUERY_LISTS)
+/* A kernel that decodes rounds its weights only once, after it has multiplied them by V's scales. */
+#define V_FLOAT_WEIGHTS (V_K_TYPE == FOVEA_F32 || V_DECODES)
 #define V_SCORED V_SERVES(SCORE_FEATURES)
 #define V_LATENT V_SERVES(FEATURE_LATENT)
 #define V_LISTED V_SERVES(FEATURE_BLOCK_LISTS)

@@ -147,7 +147,7 @@ INLINE void make_scores(float *scores, int step, key_block block, const score_ru
 
 /* Weight i of fp32, or of pairs of 16 bits. */
 INLINE void clear_weight(uint32_t *weights, int i) {
-    if (V_K_TYPE == FOVEA_F32)
+    if (V_FLOAT_WEIGHTS)
         weights[i] = 0;
     else
         weights[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;

@@ -86,7 +86,6 @@ INLINE void begin_rows(warp_state *w) {
         w->units.unit = scale_of_sequence(&a->v_scale, w->job);
         w->units.largest = 0;
     }
-    if (V_DECODES) w->units.unit = scale_of_sequence(&a->v_scale, w->job); /* only for has_huge_values */
 }
 
 /* ---- From products to weights ---- */
@@ -120,11 +119,10 @@ INLINE bool has_huge_values(const warp_state *w, int32_t first_key) {
 INLINE void weigh_products(warp_state *w, strip_weights *weights, strip_scores *scores, int32_t first_key,
                            listed_block block) {
     find_scores(w, scores, first_key, block);
-    bool exact_maxima =
-        (V_SCORED && w->t->problem.row_max.dtype) || ((BYTES || V_DECODES) && has_huge_values(w, first_key));
+    bool exact_maxima = (V_SCORED && w->t->problem.row_max.dtype) || (BYTES && has_huge_values(w, first_key));
     float limit = weight_limit(MMA_TYPE, exact_maxima), rate = w->rules[0].unit * LOG2_E;
     FOR_UNROLLED (strip, STRIPS) {
-        if (FLOATS)
+        if (V_FLOAT_WEIGHTS)
             weigh_floats(&w->rows[strip], weights[strip], scores[strip], WARP_KEYS, rate, w->out[strip],
                          WARP_COLUMNS);
         else

@@ -8,7 +8,7 @@
 #include "ptx/mma.h"
 
 typedef float strip_scores[WARP_KEYS / 2];
-typedef uint32_t strip_weights[WARP_KEYS / (FLOATS ? 2 : 4)];
+typedef uint32_t strip_weights[WARP_KEYS / (V_FLOAT_WEIGHTS ? 2 : 4)];
 typedef float strip_out[WARP_COLUMNS / 2];
 
 /* The addresses that a lane gives to its first matrix loads; those of K and V are in the first buffer. */

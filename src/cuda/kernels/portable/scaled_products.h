@@ -59,14 +59,14 @@ INLINE void add_scaled_keys(float *scores, const shared_state *s, cache_operand 
 
 /* The weights times one group's scales, as F16 times a unit for each row. */
 typedef struct {
-    strip_weights pairs;
+    uint32_t pairs[WARP_KEYS / 4];
     float units[2];
 } scaled_weights;
 
 INLINE void scale_weights(scaled_weights *to, const uint32_t *weights, const float *scales, int32_t key) {
     float x[WARP_KEYS / 2], largest[2] = {0, 0};
     FOR_UNROLLED (i, WARP_KEYS / 2) {
-        x[i] = unpack_pair(FOVEA_F16, weights[i / 2], i % 2) * scale_of_register(scales, key, i);
+        x[i] = bits_float(weights[i]) * scale_of_register(scales, key, i);
         largest[row_of(i)] = fmaxf(largest[row_of(i)], fabsf(x[i]));
     }
     FOR_UNROLLED (r, 2) to->units[r] = unit_for_f16(quad_max(largest[r]));
