@@ -17,7 +17,7 @@ static void run_coding_move(const fv_append *a, const fv_move *move) {
 }
 
 static void run_smoothing_move(const fv_append *a, const fv_move *move) {
-    float values[MAX_DIM];
+    float values[MAX_DIM] = {0};
     int32_t dim = move->from->shape[CHANNEL];
     fv_move staged = *move;
     staged.staged = values;
