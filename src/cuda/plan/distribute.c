@@ -188,11 +188,11 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
     bool uniform = lengths_are_known(a);
     bool tiles_read_memory = !uniform || !hides_keys_only_by(a, BAND_FEATURES);
     bool decodes = fv_typical_sequence(a).q.length <= t->tiling.queries;
-    t->distribution = (fv_distribution){.workers = choice->workers,
-                                        .sorted_items = count_sorted_items(t, choice->workers),
-                                        .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
-                                        .l2_prefetch = decodes && (visits_whole_band(a) || is_top_k(a)) &&
-                                                       !is_transposed(&a->v)};
+    t->distribution =
+        (fv_distribution){.workers = choice->workers,
+                          .sorted_items = count_sorted_items(t, choice->workers),
+                          .speculative_first_tile = gpu->arch >= 90 && tiles_read_memory,
+                          .l2_prefetch = decodes && visits_whole_band(a) && !is_transposed(&a->v)};
     /* Warps need stream-K even for known lengths, as it gives neighbours the same keys. */
     int32_t block_workers = fv_block_workers(&fv_variants[choice->kernel]);
     if ((!uniform || block_workers > 1) && allows_stream_k(t) && suits_stream_k(t))

@@ -136,20 +136,6 @@ INLINE uintptr_t gathered_row(const fv_gathered_rows *rows, uintptr_t first, int
     return first + (uintptr_t)(uint32_t)offset * rows->unit_bytes;
 }
 
-/* Asks L2 for the warp's lines of a block. A row need not start on a line of the cache, so its end is asked
- * for too. */
-INLINE void prefetch_rows(const gathered_source *from, int lines, const found_rows *found, int32_t head) {
-    const fv_gathered_rows *rows = from->rows;
-    int32_t begin = from->part * lines * PANEL_BYTES,
-            end = min_i32(begin + lines * PANEL_BYTES, rows->row_bytes);
-    FOR_UNROLLED (i, LANE_KEYS) {
-        if (found->offsets[i] == DEAD || begin >= end) continue;
-        uintptr_t row = gathered_row(rows, head_start(rows, head), found->offsets[i]);
-        FOR_UNROLLED (line, lines + 1)
-            prefetch_line((const void *)(row + (uint32_t)min_i32(begin + line * PANEL_BYTES, end - 1)));
-    }
-}
-
 /* The address of the same chunk, a multiple of four rows further down. */
 INLINE uint32_t later_row(uint32_t chunk, int rows) {
     return (chunk ^ rows % 8 * 16) + (uint32_t)rows * PANEL_BYTES;
@@ -226,8 +212,6 @@ INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, 
                          ring to, block_notes *notes) {
     int lines = unpacks ? panels / 2 : panels;
     bool has_scales = unpacks && from->row_scales->dtype;
-    /* Wide heads have only two buffers, which is too few to hide both memory's latency and other work. */
-    bool prefetches = V_UNPACKS || (V_TOP_K && from->p->tiled.distribution.l2_prefetch);
     job_reader reader = read_jobs(board);
     for (float unit = 0; open_job(&reader); close_job(&reader)) {
         job_loads loads = begin_loads(&from->p->tiled, &reader, from->has_keys);
@@ -252,7 +236,6 @@ INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, 
             }
             if (ahead.block != DEAD) {
                 found = find_rows(from, &ahead);
-                if (prefetches) prefetch_rows(from, lines, &found, ahead.tile->kv_head);
                 FOR_UNROLLED (i, LANE_KEYS)
                     if (has_scales)
                         scales[i] =

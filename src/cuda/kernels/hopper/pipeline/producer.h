@@ -14,9 +14,6 @@ INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel
     const fv_tiling *tiling = &p->tiled.tiling;
     fv_interval wanted = {0, tile->queries};
     fv_place place = {tile->sequence.q.entry, tile->sequence.q.first + tile->query};
-    /* A top-k tile is short for so wide a Q, which has one buffer, and all workers change tiles at once. */
-    if (V_TOP_K && elect_one())
-        prefetch_panels(&p->q_v, V_DIM_V, find_corner(&p->q_v, place, tile->head, wanted));
     await_empty(q);
     if (elect_one()) {
         uint32_t to = ring_buffer(q), full = full_barrier(q);
