@@ -1,5 +1,5 @@
-/* Launches fovea_quantize: up to three rounds of tasks, of which block scales without a mean need only the
- * first. */
+/* Launches fovea_quantize: the mean key, and then up to three rounds of tasks, of which block scales need
+ * only the first. */
 #include "cuda/ops/ops.h"
 
 #include "core/rules/quantize.h"
@@ -97,11 +97,6 @@ static bool needs_clearing(const fv_quantized *t, int32_t batch) {
     return t->scale.data && !all_written;
 }
 
-/* Whether converting a tensor needs the results of an earlier round. */
-static bool must_wait(const fv_quantize *z, int32_t tensor) {
-    return needs_clearing(nth_tensor(z, tensor), z->batch) || (tensor == QUANTIZED_K && z->k_mean.dtype);
-}
-
 static fovea_status add_mean(pending *p) {
     const int32_t *shape = p->params.problem.k_mean.shape;
     fv_quantize_task task = {.tensor = QUANTIZED_K,
@@ -135,14 +130,14 @@ static fovea_status add_converting(pending *p, int32_t tensor) {
 static fovea_status add_first_task(pending *p, int32_t tensor) {
     const fv_quantize *z = &p->params.problem;
     const fv_quantized *t = nth_tensor(z, tensor);
-    if (!must_wait(z, tensor)) return add_converting(p, tensor);
-    if (!needs_clearing(t, z->batch)) return FOVEA_OK;
+    if (!needs_clearing(t, z->batch)) return add_converting(p, tensor);
     return add_task(p, (fv_quantize_task){
                            .tensor = tensor, .steps = QUANTIZE_CLEAR, .count = count_entries(t, z->batch)});
 }
 
 static fovea_status add_last_task(pending *p, int32_t tensor) {
-    return must_wait(&p->params.problem, tensor) ? add_converting(p, tensor) : FOVEA_OK;
+    const fv_quantize *z = &p->params.problem;
+    return needs_clearing(nth_tensor(z, tensor), z->batch) ? add_converting(p, tensor) : FOVEA_OK;
 }
 
 static fovea_status run_round(pending *p, fovea_status (*add)(pending *, int32_t tensor)) {
@@ -152,6 +147,7 @@ static fovea_status run_round(pending *p, fovea_status (*add)(pending *, int32_t
 
 static fovea_status run_rounds(pending *p) {
     TRY(add_mean(p));
+    TRY(launch(p)); /* so small a launch costs less than a second one for K, with its idle start and end */
     TRY(run_round(p, add_first_task));
     TRY(run_round(p, add_measuring));
     if (p->params.problem.q_dot_mean.dtype) TRY(add_tiles(p, QUANTIZED_Q, QUANTIZE_DOT, TILE_TOKENS));
