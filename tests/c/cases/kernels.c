@@ -79,7 +79,8 @@ static problem from_catalogue(int index) {
 /* A row that serves key lists also gets problems with each of these. */
 static const list_options list_kinds[] = {{128, 128, 3, EACH_HEAD},    {64, 64, 4, EACH_HEAD},
                                           {128, 128, 3, EACH_KV_HEAD}, {64, 64, 4, EACH_KV_HEAD},
-                                          {1, 1, 150, ALL_HEADS},      {1, 64, 3, EACH_KV_HEAD}};
+                                          {1, 1, 150, ALL_HEADS},      {1, 64, 3, EACH_KV_HEAD},
+                                          {128, 64, 5, EACH_HEAD}};
 
 static problem with_lists(problem p, int kind) {
     p.lists = list_kinds[kind];
@@ -177,10 +178,10 @@ static bool run_without_lists(const fv_variant *row, int runs) {
 /* Planning the whole catalogue with every kind of list would take too long, so problems are drawn from it,
  * each with a quarter of the options. */
 static bool run_with_lists(const fv_variant *row, int runs) {
-    enum { TRIES = 200000, MOST_SHAPES = 8 };
+    enum { TRIES = 200000 };
     int found = 0;
     for (int i = 0; i < TRIES && found < runs && !case_is_decided(); i++) {
-        int shapes_in_use = i < TRIES / 2 ? by_size(6, 6, MOST_SHAPES) : MOST_SHAPES;
+        int shapes_in_use = i < TRIES / 2 ? by_size(6, 6, 8) : 9;
         problem p = from_catalogue(draw(0, PER_SHAPE * shapes_in_use - 1) & ~draw(0, OPTION_SETS - 1));
         p = with_lists(p, draw(0, COUNT_OF(list_kinds) - 1));
         if (strcmp(planned_kernel(&p), row->name) != 0) continue;
