@@ -254,14 +254,15 @@ static fv_choice choose_beside_hopper(const request *r, fv_choice portable) {
                                                                    : covering(hopper, &portable);
 }
 
-/* A narrow kernel reads the keys again for every 16 rows, and gives one warp all the keys of a split. Where
- * that leaves most warps idle, a tile whose warps divide the keys is done sooner, unless it decodes slowly.
- */
+/* A narrow kernel reads the keys again for every 16 rows, and gives one warp all the keys of a split. On
+ * plain FP8 a tile whose warps divide the keys is done as soon, unless it is too wide for the heads and there
+ * is work for every warp. */
 static bool suits_narrow_kernel(const request *r, const fv_choice *narrow, const fv_choice *other) {
     const fv_attention *a = r->problem;
     const fv_variant *rival = &fv_variants[other->kernel];
     int64_t rows = (int64_t)r->typical.q.length * a->group;
     if (rival->decodes) return rows <= MOST_NARROW_ROWS;
+    if (rival->dim <= fv_variants[narrow->kernel].dim) return false;
     float steps = estimate_steps(a, &narrow->tiling, r->typical).steps * (float)a->batch;
     return rows <= DECODE_ROWS && steps >= (float)(LEAST_NARROW_STEPS * narrow->workers);
 }

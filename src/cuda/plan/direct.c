@@ -79,15 +79,28 @@ static fv_kernel choose_short_kernel(const fv_attention *a, const fv_gpu *gpu, e
     return round_up(e.rows, group->rows) * group->dim * 100 <= warp_cost ? by_group : by_warp;
 }
 
+/* Hopper's persistent kernel is quicker on whole tiles, once a run has a few steps. But one of its warps
+ * copies all of a bias whose rows are not aligned. */
+static bool suits_short_kernel(const fv_attention *a, const fv_gpu *gpu, extent e) {
+    if (a->bias.stride[TOKEN] && !fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT)) return true;
+    if (a->kv_seqs.longest > SHORT_KEYS) return false;
+    bool has_even_tiles = gpu->arch == 90 && a->q.dtype != FOVEA_F32 && lengths_are_static(&a->q_seqs) &&
+                          lengths_are_static(&a->kv_seqs) && uses_only(a, RESULT_FEATURES) &&
+                          e.rows >= USUAL_TILE_ROWS;
+    if (!has_even_tiles) return true;
+    return a->dim > 96 ? e.rows < MOST_WIDE_SHORT_ROWS : a->dim <= 32 || e.keys < SHORT_KEYS;
+}
+
 /* A team is the warps that multiply together, and takes one tile in each round. */
 static bool plan_short(const fv_attention *a, const fv_gpu *gpu, extent e, fv_direct_plan *plan) {
-    if (a->kv_seqs.longest > SHORT_KEYS) return false;
+    if (!suits_short_kernel(a, gpu, e)) return false;
     fv_kernel kernel = choose_short_kernel(a, gpu, e);
     if (kernel == KERNEL_COUNT) return false;
     const fv_variant *v = &fv_variants[kernel];
     int32_t keys = (int32_t)round_up(max_i32(a->kv_seqs.longest, 1), v->keys);
-    int32_t row_bytes = v->dim * dtype_bytes(a->q.dtype), key_bytes = 2 * keys * row_bytes;
-    if (key_bytes > SHORT_KEY_BYTES) return false;
+    int32_t row_bytes = v->dim * dtype_bytes(a->q.dtype);
+    if (keys > SHORT_KEY_BYTES / (2 * row_bytes)) return false;
+    int32_t key_bytes = 2 * keys * row_bytes;
 
     int32_t team_warps = v->rows / STRIP_ROWS, tiles = ceil_div(e.rows, v->rows);
     int32_t most_teams = v->threads / 32 / team_warps, resident_teams = most_teams * v->resident;

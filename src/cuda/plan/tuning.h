@@ -62,6 +62,8 @@ enum {
     /* With more keys, or more bytes of K and V, too few thread blocks fit to hide each other's loads. */
     SHORT_KEYS = 256,
     SHORT_KEY_BYTES = 64 << 10,
+    /* Of a run with more than 96 channels. From the random calls on an H200. */
+    MOST_WIDE_SHORT_ROWS = 512,
     /* The time of a row on mma.sync, where one on wgmma takes 100. */
     WARP_COST_PERCENT = 150,
     /* A thread block may take another round of tiles for every so many waves that the call has. It has the
