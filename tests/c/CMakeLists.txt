@@ -83,11 +83,16 @@ if(TARGET fovea_sim)
     # Enough multiprocessors for several workers on one range, and for many cuts in one sequence.
     add_cases(sim_90_stream_k sim FOVEA_SIM_SMS=71 fovea_tests_sim --persistent --filter stream-k/ ${partial})
     # The other architectures share one family of persistent kernels, so each takes a different sample.
+    # These three have the same kernels and shared memory, so they divide the kernels' cases.
+    set(kernel_sample_86 --shard 0/3)
+    set(kernel_sample_89 --shard 1/3)
+    set(kernel_sample_120 --shard 2/3)
     set(shard 0)
     foreach(arch 75 80 86 89 100 120)
         add_cases(sim_${arch} sim "FOVEA_SIM_ARCH=${arch};FOVEA_SIM_SMS=4"
                   fovea_tests_sim --persistent --shard ${shard}/${portable_stride} ${partial})
-        add_cases(sim_${arch}_kernels sim FOVEA_SIM_ARCH=${arch} fovea_tests_sim --filter kernels/ ${partial})
+        add_cases(sim_${arch}_kernels sim FOVEA_SIM_ARCH=${arch}
+                  fovea_tests_sim --filter kernels/ ${kernel_sample_${arch}} ${partial})
         math(EXPR shard "${shard} + 1")
     endforeach()
 endif()
