@@ -9,7 +9,7 @@ from pathlib import Path
 
 Row = Mapping[str, str]
 
-PEER_NAMES = {"cudnn": "cuDNN", "fa2": "FlashAttention-2", "fa3": "FlashAttention-3", "sdpa": "PyTorch SDPA"}
+PEER_NAMES = {"cudnn": "cuDNN", "sdpa": "PyTorch SDPA"} | {f"fa{n}": f"FlashAttention-{n}" for n in (2, 3, 4)}
 MARGIN, TOP, LINE = 16, 62, 17
 LABEL_WIDTH, BAR_WIDTH, PANEL_WIDTH = 128, 250, 430
 COLUMNS = 2

@@ -28,8 +28,8 @@ enum {
     SMALL_DECODE_STEPS = 3,
     SMALL_DECODE_DIM = 256,
 
-    /* A narrow kernel takes up to this many rows of a KV head from a portable one that decodes. From one that
-     * does not, it takes a decode of at least this many steps for each worker. Both are estimates. */
+    /* A narrow kernel takes up to this many rows of a KV head from a portable one that decodes. From a wider
+     * one that does not, it takes a decode of this many steps for each worker. Both are estimates. */
     MOST_NARROW_ROWS = 48,
     LEAST_NARROW_STEPS = 4,
 
