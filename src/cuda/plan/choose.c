@@ -54,12 +54,18 @@ static bool must_gather(const fv_variant *v, const fv_attention *a) {
                                           (v->pass == PASS_FORWARD && v->features & FEATURE_QUERY_LISTS));
 }
 
-static bool serves(const fv_variant *v, const fv_attention *a, int32_t pass) {
+/* What rules out most kernels, in a few instructions. */
+static inline bool may_serve(const fv_variant *v, const fv_attention *a, int32_t pass) {
     uint32_t required = pass == PASS_FORWARD ? (uint32_t)v->features & REQUIRED_FEATURES : 0;
-    if (required & ~a->features || (must_gather(v, a) && !fv_cache_is_gatherable(a))) return false;
-    return v->pass == pass && takes_types(v, a) && v->dim >= a->dim && v->dim_v >= a->dim_v &&
-           uses_only(a, v->features) && takes_scales(v, a) && takes_block_lists(v, a) &&
-           (!v->streams_bias || fv_bias_is_streamable(a, v)) && (!v->linear || allows_linear(a));
+    return v->pass == pass && v->dim >= a->dim && v->dim_v >= a->dim_v && uses_only(a, v->features) &&
+           !(required & ~a->features);
+}
+
+/* Of a kernel that may_serve. */
+static bool serves(const fv_variant *v, const fv_attention *a) {
+    return takes_types(v, a) && (!must_gather(v, a) || fv_cache_is_gatherable(a)) && takes_scales(v, a) &&
+           takes_block_lists(v, a) && (!v->streams_bias || fv_bias_is_streamable(a, v)) &&
+           (!v->linear || allows_linear(a));
 }
 
 int32_t fv_keys_per_box(const fv_sequences *seqs, int32_t keys) {
@@ -138,36 +144,46 @@ static int32_t breadth(const fv_variant *v, const fv_attention *a) {
     return 32 * (v->dim + v->dim_v) + __builtin_popcount((uint32_t)v->features & counted);
 }
 
-/* Each family's kernels, in the table's order. A call looks through several families, and going through
- * the whole table for each would add a quarter to the time of its planning. */
+/* A family's kernels that may take queries of one type, in the table's order. A call looks through several
+ * families, and going through the whole table for each would take most of the time of its planning. */
 typedef struct {
-    int32_t count;
-    fv_kernel kernels[KERNEL_COUNT];
-} family_list;
+    int16_t count, kernels[KERNEL_COUNT];
+} kernel_list;
 
-static family_list families[FAMILY_LIMIT];
+#define COUNT_DTYPE(...) +1
+enum { DTYPE_LIMIT = 1 DTYPES(COUNT_DTYPE) }; /* types count from 1 */
 
-static void list_families(void) {
+static kernel_list lists[FAMILY_LIMIT][DTYPE_LIMIT];
+
+static void list_kernels(void) {
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
-        family_list *list = &families[fv_variants[kernel].family];
-        list->kernels[list->count++] = kernel;
+        const fv_variant *v = &fv_variants[kernel];
+        bool converts_queries = !v->q_type || v->decodes || v->widens;
+        for (int32_t type = 0; type < DTYPE_LIMIT; type++) {
+            kernel_list *list = &lists[v->family][type];
+            if (converts_queries || v->q_type == type) list->kernels[list->count++] = (int16_t)kernel;
+        }
     }
 }
 
-static const family_list *kernels_of(int32_t family) {
+static const kernel_list *kernels_of(int32_t family, const fv_attention *a) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, list_families);
-    return &families[family];
+    pthread_once(&once, list_kernels);
+    return &lists[family][a->q.dtype];
 }
 
 fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t family, int32_t pass) {
     fv_kernel best = KERNEL_COUNT;
-    const family_list *list = kernels_of(family);
+    int32_t least_breadth = INT32_MAX;
+    const kernel_list *list = kernels_of(family, a);
     for (int32_t i = 0; i < list->count; i++) {
         fv_kernel kernel = list->kernels[i];
         const fv_variant *v = &fv_variants[kernel];
-        if (!serves(v, a, pass) || !fv_kernel_runs_on(kernel, gpu)) continue;
-        if (best == KERNEL_COUNT || breadth(v, a) < breadth(&fv_variants[best], a)) best = kernel;
+        if (!may_serve(v, a, pass)) continue;
+        int32_t offered = breadth(v, a);
+        if (offered >= least_breadth || !serves(v, a) || !fv_kernel_runs_on(kernel, gpu)) continue;
+        best = kernel;
+        least_breadth = offered;
     }
     return best;
 }
@@ -187,18 +203,19 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
     fv_choice choice = {.kernel = KERNEL_plain};
     int32_t least_breadth = INT32_MAX;
     float least_cost = INFINITY;
-    const family_list *list = kernels_of(family);
+    const kernel_list *list = kernels_of(family, a);
     for (int32_t i = 0; i < list->count; i++) {
         fv_kernel kernel = list->kernels[i];
         const fv_variant *v = &fv_variants[kernel];
-        if (!serves(v, a, PASS_FORWARD) || breadth(v, a) > least_breadth) continue;
+        if (!may_serve(v, a, PASS_FORWARD)) continue;
+        int32_t offered = breadth(v, a);
+        if (offered > least_breadth || !serves(v, a)) continue;
         uint32_t repacked = v->decodes ? 0 : v->row_scales ? r->unloadable & FOVEA_OPERAND_Q : r->unloadable;
         if (repacked & FOVEA_OPERAND_V && fv_is_loadable_by_keys(a, v)) repacked ^= FOVEA_OPERAND_V;
         if (repacked & r->cached || !fv_kernel_runs_on(kernel, r->gpu)) continue;
 
-        if (breadth(v, a) < least_breadth)
-            choice = (fv_choice){.kernel = KERNEL_plain, .fewest_keys = v->keys};
-        least_breadth = breadth(v, a);
+        if (offered < least_breadth) choice = (fv_choice){.kernel = KERNEL_plain, .fewest_keys = v->keys};
+        least_breadth = offered;
         int32_t resident = fv_resident_blocks(v, r->gpu) * fv_block_workers(v);
         int32_t workers = r->gpu->multiprocessors * resident;
         choice.most_workers = max_i32(choice.most_workers, workers);
