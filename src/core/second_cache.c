@@ -57,13 +57,12 @@ static fv_attention as_part(const fv_attention *whole) {
 
 static fovea_status prepare(const fv_attention *first, const fv_attention *second, const fovea_executor *on,
                             two_caches *call) {
-    call->plan = (fovea_plan){0};
+    *call = (two_caches){.on = *on};
     if ((int64_t)first->q.shape[BATCH] * first->q.shape[TOKEN] > MOST_ROWS / first->heads)
         return fv_fail(FOVEA_UNSUPPORTED, "q has too many rows for a second cache");
     call->problems[0] = as_part(first);
     call->problems[1] = as_part(second);
     call->join.call = *first;
-    call->on = *on;
     place_results(call, NULL);
 
     fovea_plan other;
