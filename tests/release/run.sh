@@ -35,5 +35,7 @@ LD_LIBRARY_PATH=$build/sim ./serving gpu
 echo "-- the Python tests"
 # One test runs the old manual's code, and then looks there for every public name, the newer ones too.
 grep -v '^```' "$checkout/docs/python.md" >>docs/python.md
+# Another lowers a private constant, which now lives in a module of its own.
+sed -i 's/(fovea.transformers, "_ENTRIES/(fovea.transformers._masks, "_ENTRIES/' tests/python/test_transformers.py
 mapfile -t lifted < <(sed -n 's|^test_|--deselect=tests/python/test_|p' "$here/lifted_refusals.txt")
 PYTHONPATH=$build/python python3 -m pytest -q "${lifted[@]}" "${@:2}"
