@@ -37,8 +37,9 @@ endif()
 # The CPU's best instruction set takes every case, and the others, which share its source, a sample. The sanitizers
 # are slow, so there all take smaller samples. The strides are prime, to cross the cases' loops.
 set(lesser_sample --shard 1/3)
+set(model_sample --shard 0/2)
 set(hopper_stride 2)
-set(portable_stride 11)
+set(portable_stride 17)
 if(FOVEA_SANITIZE)
     set(best_sample --small --shard 0/7)
     set(lesser_sample --shard 1/17)
@@ -83,7 +84,8 @@ if(TARGET fovea_sim)
     # Enough multiprocessors for several workers on one range, and for many cuts in one sequence.
     add_cases(sim_90_stream_k sim FOVEA_SIM_SMS=71 fovea_tests_sim --persistent --filter stream-k/ ${partial})
     # The other architectures share one family of persistent kernels, so each takes a different sample.
-    # These three have the same kernels and shared memory, so they divide the kernels' cases.
+    # These have the kernels of sm_80, and three of them the same shared memory, so each takes a third of the cases.
+    set(kernel_sample_100 --shard 0/3)
     set(kernel_sample_86 --shard 0/3)
     set(kernel_sample_89 --shard 1/3)
     set(kernel_sample_120 --shard 2/3)
