@@ -49,12 +49,12 @@ function(fovea_gencode result name architectures ptx)
     set(${result} "${flags}" PARENT_SCOPE)
 endfunction()
 
-function(fovea_compile_kernel name image gencode)
+function(fovea_compile_kernel name image gencode compression)
     set(source ${FOVEA_VARIANT_${name}_SOURCE})
     set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/run_nvcc.cmake)
     list(TRANSFORM FOVEA_VARIANT_${name}_DEFINITIONS PREPEND -D OUTPUT_VARIABLE definitions)
     separate_arguments(extra_flags UNIX_COMMAND "${FOVEA_NVCC_FLAGS}")
-    set(command ${FOVEA_NVCC} -x cu -fatbin -O3 ${gencode} -Xfatbin=-compress-all -Xptxas=-v ${definitions}
+    set(command ${FOVEA_NVCC} -x cu -fatbin -O3 ${gencode} ${compression} -Xptxas=-v ${definitions}
         -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/src/cuda
         ${extra_flags} -MD -MF ${image}.d -o ${image} ${source})
     # The command is a file, so that every generator rebuilds exactly the rows that change.
@@ -106,6 +106,10 @@ function(fovea_embed_kernels target)
     else()
         fovea_nvcc_version(version ${FOVEA_NVCC})
         string(REGEX REPLACE "\\..*" 000 driver ${version}) # any driver of the same major version will do
+        set(compression -Xfatbin=-compress-all)
+        if(version VERSION_GREATER_EQUAL 13) # drivers before 12.4 cannot unpack it
+            list(APPEND compression --compress-mode=size)
+        endif()
         fovea_choose_architectures(architectures ptx)
         set(names ${FOVEA_VARIANTS})
         list(FILTER names EXCLUDE REGEX "^(${FOVEA_SIMULATED_ONLY})$")
@@ -120,7 +124,7 @@ function(fovea_embed_kernels target)
         fovea_gencode(gencode ${name} "${architectures}" ${ptx})
         if(gencode)
             set(image ${PROJECT_BINARY_DIR}/kernels/${name}.fatbin)
-            fovea_compile_kernel(${name} ${image} "${gencode}")
+            fovea_compile_kernel(${name} ${image} "${gencode}" "${compression}")
             list(APPEND images ${image})
             string(APPEND embeddings "EMBED(fv_image_${name}, \"${image}\");\n")
             string(APPEND entries "    [KERNEL_${name}] = fv_image_${name},\n")
