@@ -10,6 +10,7 @@ void all_cases(void) {
     hard_cases();
     scale_cases();
     cache_cases();
+    cache_append_cases();
     list_cases();
     gathering_cases();
     promise_cases();

@@ -13,6 +13,7 @@ void random_cases(void);
 void hard_cases(void);
 void scale_cases(void);
 void cache_cases(void);
+void cache_append_cases(void);
 
 /* Checks `rows` rows on a cache with row scales, of 4 or 8 bits. False if `kernel` would not get the call. */
 bool run_on_scaled_cache(const char *kernel, int dim, int rows, bool nibbles);
