@@ -19,11 +19,12 @@ typedef struct {
     int row_bytes, line_bytes; /* from one to the next */
 } float_rows;
 
-/* The addresses are those for load_matrix_x4, as with 16-bit elements. */
-INLINE void multiply_float_keys(float *scores, int strips, int keys, int channels, float_rows q,
+/* Sums over `channels`, in whole lines. The addresses are those for load_matrix_x4, as with 16-bit elements.
+ */
+INLINE void multiply_float_keys(float *scores, int strips, int keys, int32_t channels, float_rows q,
                                 float_rows k) {
     FOR_UNROLLED (i, strips * keys / 2) scores[i] = 0;
-    NO_UNROLL for (int32_t line = 0; line < channels / 32; line++) {
+    NO_UNROLL for (int32_t line = 0; 32 * line < channels; line++) {
         float sums[MOST_FLOAT_STRIPS * MOST_FLOAT_KEYS / 2] = {0};
         FOR_UNROLLED (slice, 4) {
             uint32_t words[4];
@@ -70,8 +71,9 @@ INLINE uint32_t first_float_value(int row_bytes) {
     return (uint32_t)(lane_column() * row_bytes + (lane_index() / 4 * 4 ^ lane_column() * 16));
 }
 
-INLINE void multiply_float_values(float *out, int strips, int keys, int columns, const uint32_t *weights,
-                                  float_rows v) {
+/* Of wide rows, it leaves out the lines that start at column `used` or later. */
+INLINE void multiply_float_values(float *out, int strips, int keys, int columns, int32_t used,
+                                  const uint32_t *weights, float_rows v) {
     split_left a[MOST_FLOAT_STRIPS][MOST_FLOAT_KEYS / 8];
     FOR_UNROLLED (strip, strips)
         FOR_UNROLLED (step, keys / 8) {
@@ -81,6 +83,7 @@ INLINE void multiply_float_values(float *out, int strips, int keys, int columns,
         }
 
     FOR_UNROLLED (n, columns / 8) {
+        if (columns > 64 && n % 4 == 0 && 8 * n >= used) break;
         float sums[MOST_FLOAT_STRIPS][4] = {{0}};
         FOR_UNROLLED (step, keys / 8) {
             uint32_t words[2];

@@ -328,18 +328,41 @@ INLINE void find_products(const warp_state *w, strip_scores *scores, uint32_t bu
         WITH_BYTE_TYPE(w->t->problem.k.dtype, multiply_keys, scores, q, k);
         dequantize_scores(w, scores, first_key);
     } else if (FLOATS) {
-        float_rows queries = {q, Q_PITCH, 128}, keys = {k, KV_PITCH, 128};
-        multiply_float_keys((float *)scores, STRIPS, WARP_KEYS, V_DIM, queries, keys);
+        /* Column warps take the lines of channels in turn. */
+        int32_t first = w->column / WARP_COLUMNS;
+        float_rows queries = {q + 128 * (uint32_t)first, Q_PITCH, 128 * COLUMN_WARPS};
+        float_rows keys = {k + 128 * (uint32_t)first, KV_PITCH, 128 * COLUMN_WARPS};
+        int32_t lines = ceil_div(ceil_div(w->t->problem.dim, 32) - first, COLUMN_WARPS);
+        multiply_float_keys((float *)scores, STRIPS, WARP_KEYS, 32 * lines, queries, keys);
     } else {
         multiply_keys(MMA_TYPE, scores, q, k);
     }
 }
 
+/* Gives each column warp the sum of their products, in a fixed order. They meet in K's buffer. */
+INLINE void add_column_warps(const warp_state *w, float *scores, uint32_t buffer, bool works) {
+    typedef float warp_scores[WARP_KEYS / 2][32];
+    warp_scores *own = (warp_scores *)(w->s->ring[0] + buffer) + thread_index() / 32;
+    const warp_scores *first = own - w->column / WARP_COLUMNS;
+    sync_block();
+    if (works)
+        FOR_UNROLLED (i, WARP_KEYS / 2) (*own)[i][lane_index()] = scores[i];
+    sync_block();
+    if (!works) return;
+    FOR_UNROLLED (i, WARP_KEYS / 2) {
+        scores[i] = first[0][i][lane_index()];
+        FOR_UNROLLED (other, COLUMN_WARPS - 1) scores[i] += first[1 + other][i][lane_index()];
+    }
+}
+
 INLINE void find_weights(warp_state *w, strip_weights *weights, uint32_t buffer, int32_t first_key,
-                         listed_block block) {
+                         listed_block block, bool works) {
     strip_scores scores[STRIPS];
-    find_products(w, scores, buffer, first_key);
-    weigh_products(w, weights, scores, first_key, block);
+    bool shares = FLOATS && COLUMN_WARPS > 1;
+    if (!works && !shares) return;
+    if (works) find_products(w, scores, buffer, first_key);
+    if (shares) add_column_warps(w, scores[0], buffer, works);
+    if (works) weigh_products(w, weights, scores, first_key, block);
 }
 
 /* Moves the accumulators to the unit of V from `first_key`; false if those keys add nothing. */
@@ -357,8 +380,8 @@ INLINE void add_values(warp_state *w, strip_weights *weights, uint32_t buffer, i
     float_rows floats = {v, KV_PITCH, 128};
     FOR_UNROLLED (group, WARP_KEYS / SCALE_KEYS) {
         if (FLOATS) /* which have a single group */
-            multiply_float_values((float *)w->out, STRIPS, WARP_KEYS, WARP_COLUMNS, (uint32_t *)weights,
-                                  floats);
+            multiply_float_values((float *)w->out, STRIPS, WARP_KEYS, WARP_COLUMNS,
+                                  w->t->problem.dim_v - w->column, (uint32_t *)weights, floats);
         else if (!BYTES)
             multiply_values(MMA_TYPE, w->out, weights, v, group * SCALE_KEYS);
         else if (!w->t->problem.v_scale.block ||
@@ -392,7 +415,7 @@ INLINE void run_block_in_halves(warp_state *w, listed_block block, listed_block 
     if (DEPTH == 3) prepare(w, next);
     await_operand();
     refill(w, DEPTH == 2, DEPTH == 2 ? block : next, ring_buffer(stage, DEPTH - 1));
-    if (works) find_weights(w, weights, ring_buffer(stage, 0), first_key, block);
+    find_weights(w, weights, ring_buffer(stage, 0), first_key, block, works);
 
     if (DEPTH == 2) prepare(w, next);
     await_operand();
@@ -407,7 +430,7 @@ INLINE void run_latent_block(warp_state *w, listed_block block, listed_block nex
     prepare(w, next);
     await_operand();
     FOR_UNROLLED (i, 2) refill(w, i == 1, next, ring_buffer(stage, 1));
-    find_weights(w, weights, ring_buffer(stage, 0), first_key, block);
+    find_weights(w, weights, ring_buffer(stage, 0), first_key, block, true);
     add_values(w, weights, ring_buffer(stage, 0), first_key);
 }
 

@@ -14,7 +14,7 @@ enum {
     /* Warps divide a tile's rows, in strips of 16, and a fragment of K or V serves all of a warp's strips.
      * With only 16 rows they divide each block's keys instead. A V too wide for one warp's registers is
      * divided by columns, among warps that each compute the same weights. */
-    COLUMN_WARPS = V_DIM_V > 256 ? WARPS * 16 / V_ROWS : 1,
+    COLUMN_WARPS = V_DIM_V > (V_K_TYPE == FOVEA_F32 ? 128 : 256) ? WARPS * 16 / V_ROWS : 1,
     SPLIT_KEYS = V_ROWS == 16 && COLUMN_WARPS == 1,
     STRIPS = SPLIT_KEYS ? 1 : V_ROWS / 16 * COLUMN_WARPS / WARPS,
     WARP_KEYS = SPLIT_KEYS ? V_KEYS / WARPS : V_KEYS,
