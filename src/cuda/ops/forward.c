@@ -107,10 +107,11 @@ static fovea_status launch_direct(fv_stream *stream, const fv_attention_plan *pl
                         .out = rows_of(&a->out),
                         .mask = rows_of(&a->mask),
                         .bias = rows_of(&a->bias),
-                        .arrivals = within(workspace, plan->workspace.arrivals),
                         .partial_statistics = within(workspace, plan->workspace.partial_statistics),
                         .partial_out = within(workspace, plan->workspace.partial_out)};
-    return fv_launch_sized(stream, plan->kernel, plan->grids.attention, plan->direct.block_size, &params);
+    TRY(fv_launch_sized(stream, plan->kernel, plan->grids.attention, plan->direct.block_size, &params));
+    return fv_launch(stream, KERNEL_combine_step, params.work.splits.value > 1 ? plan->grids.attention : 0,
+                     &params);
 }
 
 static fovea_status launch_in(fv_stream *stream, const fv_attention *problem, fv_attention_plan *plan,

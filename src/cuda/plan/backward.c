@@ -127,7 +127,7 @@ static void plan_early_items(fv_backward_plan *plan) {
     const fv_attention *a = &plan->tiled.problem.forward;
     const fv_inversions *all = &plan->tiled.inversions;
     fv_walk *walk = &plan->tiled.walks[KEY_TILES];
-    int32_t tiles = max_i32(ceil_div(fv_typical_sequence(a).kv.length, walk->tile_tokens), 1);
+    int32_t tiles = max_i32(ceil_div(typical_sequence(a).kv.length, walk->tile_tokens), 1);
     int64_t last_items = EARLY_WAVES * plan->matrix[KEY_TILES].blocks;
     int64_t inversion_items = (int64_t)tiles * all->kv_heads * walk->parts;
     int32_t count = a->batch * all->heads;

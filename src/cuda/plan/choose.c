@@ -4,17 +4,10 @@
 
 #include "cuda/plan/layouts.h"
 #include "cuda/plan/records.h"
+#include "cuda/plan/spread.h"
 #include "cuda/plan/tuning.h"
 #include "cuda/shared/backward.h"
 #include "cuda/shared/splits.h"
-
-fv_sequence fv_typical_sequence(const fv_attention *a) {
-    fv_sequence s = {{0, 0, a->q_seqs.longest}, {0, 0, a->kv_seqs.longest}};
-    if (a->q_seqs.offsets) s.q.length = min_i32(s.q.length, ceil_div(a->q_seqs.capacity, a->batch));
-    if (a->kv_seqs.offsets) s.kv.length = min_i32(s.kv.length, ceil_div(a->kv_seqs.capacity, a->batch));
-    s.q.length = max_i32(s.q.length, 1);
-    return s;
-}
 
 static bool takes_scales(const fv_variant *v, const fv_attention *a) {
     return !v->scale_keys || (a->k_scale.block % v->scale_keys == 0 && a->v_scale.block % v->scale_keys == 0);
@@ -113,25 +106,14 @@ static fv_tiling fill_tiles(const fv_variant *v, const fv_attention *a, int32_t 
     return fewer ? single : packed;
 }
 
-/* A call that cannot fill the GPU, and has too few keys to split, takes as long as its longest tile. */
-static float tiling_cost(const fv_variant *v, const fv_attention *a, const fv_tiling *tiling, fv_sequence s,
-                         int32_t multiprocessors) {
-    fv_estimate estimate = estimate_steps(a, tiling, s);
-    float steps = estimate.steps * (float)a->batch / (float)multiprocessors;
-    if (s.kv.length <= SPLIT_KEYS_PER_ROW * min_i32(s.q.length, USUAL_TILE_ROWS))
-        steps = fmaxf(steps, (float)estimate.longest);
-    return steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
-}
-
 /* In batch-invariant mode lengths must not choose the arithmetic. One tile serves decode and prefill:
  * the smallest that is not for decoding alone. */
 static float invariant_cost(const fv_variant *v) {
     return v->rows > DECODE_ROWS ? (float)v->rows : INFINITY;
 }
 
-/* Some GPUs lack the shared memory for a row's count. */
-int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
-    return max_i32(min_i32(v->resident, fv_blocks_that_fit(gpu, v->shared_kb * 1024)), 1);
+static int32_t head_breadth(const fv_variant *v) {
+    return 32 * (v->dim + v->dim_v);
 }
 
 /* How much a kernel offers that a problem may not need: first its head sizes, then its features. Only the
@@ -141,11 +123,12 @@ static int32_t breadth(const fv_variant *v, const fv_attention *a) {
     bool tile_decides =
         a->flags & FOVEA_BATCH_INVARIANT || (a->features & FEATURE_BLOCK_LISTS && v->pass == PASS_FORWARD);
     uint32_t counted = tile_decides ? 0 : ~(uint32_t)(FEATURE_DROPOUT | FEATURE_BLOCK_LISTS);
-    return 32 * (v->dim + v->dim_v) + __builtin_popcount((uint32_t)v->features & counted);
+    return head_breadth(v) + __builtin_popcount((uint32_t)v->features & counted);
 }
 
-/* A family's kernels that may take queries of one type, in the table's order. A call looks through several
- * families, and going through the whole table for each would take most of the time of its planning. */
+/* A family's kernels that may take queries of one type: by their head sizes, and then in the table's order. A
+ * call looks through several families, and going through the whole table for each would take most of the time
+ * of its planning. */
 typedef struct {
     int16_t count, kernels[KERNEL_COUNT];
 } kernel_list;
@@ -155,14 +138,20 @@ enum { DTYPE_LIMIT = 1 DTYPES(COUNT_DTYPE) }; /* types count from 1 */
 
 static kernel_list lists[FAMILY_LIMIT][DTYPE_LIMIT];
 
+static void insert_kernel(kernel_list *list, fv_kernel kernel) {
+    int32_t at = list->count++;
+    for (; at > 0 && head_breadth(&fv_variants[list->kernels[at - 1]]) > head_breadth(&fv_variants[kernel]);
+         at--)
+        list->kernels[at] = list->kernels[at - 1];
+    list->kernels[at] = (int16_t)kernel;
+}
+
 static void list_kernels(void) {
     for (fv_kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         const fv_variant *v = &fv_variants[kernel];
         bool converts_queries = !v->q_type || v->decodes || v->widens;
-        for (int32_t type = 0; type < DTYPE_LIMIT; type++) {
-            kernel_list *list = &lists[v->family][type];
-            if (converts_queries || v->q_type == type) list->kernels[list->count++] = (int16_t)kernel;
-        }
+        for (int32_t type = 0; type < DTYPE_LIMIT; type++)
+            if (converts_queries || v->q_type == type) insert_kernel(&lists[v->family][type], kernel);
     }
 }
 
@@ -179,6 +168,7 @@ fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t fa
     for (int32_t i = 0; i < list->count; i++) {
         fv_kernel kernel = list->kernels[i];
         const fv_variant *v = &fv_variants[kernel];
+        if (head_breadth(v) > least_breadth) break;
         if (!may_serve(v, a, pass)) continue;
         int32_t offered = breadth(v, a);
         if (offered >= least_breadth || !serves(v, a) || !fv_kernel_runs_on(kernel, gpu)) continue;
@@ -198,15 +188,58 @@ typedef struct {
     uint32_t cached;     /* those that must not be copied */
 } request;
 
+/* The steps of all tiles, each weighed by its size. A call that cannot fill the GPU, and has too few keys to
+ * split, takes as long as its longest tile. */
+static float weigh_steps(const request *r, const fv_variant *v, const fv_tiling *tiling) {
+    fv_sequence s = r->typical;
+    fv_estimate estimate = estimate_steps(r->problem, tiling, s);
+    float steps = estimate.steps * (float)r->problem->batch / (float)r->multiprocessors;
+    if (s.kv.length <= SPLIT_KEYS_PER_ROW * min_i32(s.q.length, USUAL_TILE_ROWS))
+        steps = fmaxf(steps, (float)estimate.longest);
+    return steps * (float)(v->keys * (v->rows + STEP_OVERHEAD_ROWS));
+}
+
+/* Ranks kernels of one family. Only Hopper's 16-bit tiles have been timed against each other. */
+static float tile_cost(const request *r, const fv_choice *c) {
+    const fv_attention *a = r->problem;
+    const fv_variant *v = &fv_variants[c->kernel];
+    if (a->flags & FOVEA_BATCH_INVARIANT) return invariant_cost(v);
+    if (v->family == FAMILY_HOPPER && type_is_in(a->k.dtype, TYPES_16_BIT) && times_are_trusted(a))
+        return fv_choose_spread(a, r->gpu, v, &c->tiling, c->workers).time;
+    return weigh_steps(r, v, &c->tiling);
+}
+
+/* `chosen`, with bounds that also cover `other`, which other lengths may choose. */
+static fv_choice covering(fv_choice chosen, const fv_choice *other) {
+    chosen.most_rows = max_i32(chosen.most_rows, other->most_rows);
+    chosen.most_workers = max_i32(chosen.most_workers, other->most_workers);
+    chosen.fewest_keys = min_i32(chosen.fewest_keys, other->fewest_keys);
+    chosen.may_be_narrow |= other->may_be_narrow;
+    return chosen;
+}
+
+static fv_choice choice_of(const request *r, fv_kernel kernel, uint32_t repacked) {
+    const fv_variant *v = &fv_variants[kernel];
+    int32_t resident = fv_resident_blocks(v, r->gpu) * fv_block_workers(v);
+    int32_t most_workers = r->gpu->multiprocessors * resident;
+    return (fv_choice){.kernel = kernel,
+                       .tiling = fill_tiles(v, r->problem, r->typical.q.length),
+                       .workers = r->multiprocessors * resident,
+                       .repacked = repacked,
+                       .most_workers = most_workers,
+                       .most_rows = most_workers * v->rows,
+                       .fewest_keys = v->keys};
+}
+
 static fv_choice choose_in_family(const request *r, int32_t family) {
     const fv_attention *a = r->problem;
-    fv_choice choice = {.kernel = KERNEL_plain};
+    fv_choice best = {.kernel = KERNEL_plain};
     int32_t least_breadth = INT32_MAX;
-    float least_cost = INFINITY;
     const kernel_list *list = kernels_of(family, a);
     for (int32_t i = 0; i < list->count; i++) {
         fv_kernel kernel = list->kernels[i];
         const fv_variant *v = &fv_variants[kernel];
+        if (head_breadth(v) > least_breadth) break;
         if (!may_serve(v, a, PASS_FORWARD)) continue;
         int32_t offered = breadth(v, a);
         if (offered > least_breadth || !serves(v, a)) continue;
@@ -214,26 +247,15 @@ static fv_choice choose_in_family(const request *r, int32_t family) {
         if (repacked & FOVEA_OPERAND_V && fv_is_loadable_by_keys(a, v)) repacked ^= FOVEA_OPERAND_V;
         if (repacked & r->cached || !fv_kernel_runs_on(kernel, r->gpu)) continue;
 
-        if (offered < least_breadth) choice = (fv_choice){.kernel = KERNEL_plain, .fewest_keys = v->keys};
+        fv_choice other = choice_of(r, kernel, repacked);
+        if (offered < least_breadth)
+            best = other;
+        else
+            best =
+                tile_cost(r, &other) < tile_cost(r, &best) ? covering(other, &best) : covering(best, &other);
         least_breadth = offered;
-        int32_t resident = fv_resident_blocks(v, r->gpu) * fv_block_workers(v);
-        int32_t workers = r->gpu->multiprocessors * resident;
-        choice.most_workers = max_i32(choice.most_workers, workers);
-        choice.most_rows = max_i32(choice.most_rows, workers * v->rows);
-        choice.fewest_keys = min_i32(choice.fewest_keys, v->keys);
-
-        fv_tiling tiling = fill_tiles(v, a, r->typical.q.length);
-        float cost = a->flags & FOVEA_BATCH_INVARIANT
-                         ? invariant_cost(v)
-                         : tiling_cost(v, a, &tiling, r->typical, r->multiprocessors);
-        if (choice.kernel != KERNEL_plain && cost >= least_cost) continue;
-        least_cost = cost;
-        choice.kernel = kernel;
-        choice.tiling = tiling;
-        choice.workers = r->multiprocessors * resident;
-        choice.repacked = repacked;
     }
-    return choice;
+    return best;
 }
 
 /* With so little work, starting the Hopper kernel costs more than running a portable decode tile. On an 8-bit
@@ -247,15 +269,6 @@ static bool suits_decode_tile(const request *r, const fv_choice *portable, const
     return hopper->tiling.box_keys == GATHERED ||
            estimate_steps(a, &hopper->tiling, r->typical).steps * (float)a->batch <=
                (float)(SMALL_DECODE_STEPS * hopper->workers);
-}
-
-/* `chosen`, with bounds that also cover `other`, which other lengths may choose. */
-static fv_choice covering(fv_choice chosen, const fv_choice *other) {
-    chosen.most_rows = max_i32(chosen.most_rows, other->most_rows);
-    chosen.most_workers = max_i32(chosen.most_workers, other->most_workers);
-    chosen.fewest_keys = min_i32(chosen.fewest_keys, other->fewest_keys);
-    chosen.may_be_narrow |= other->may_be_narrow;
-    return chosen;
 }
 
 static fv_choice choose_beside_hopper(const request *r, fv_choice portable) {
@@ -299,7 +312,7 @@ fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_
     request r = {.problem = a,
                  .gpu = gpu,
                  .multiprocessors = max_i32(gpu->multiprocessors - sm_margin, 1),
-                 .typical = fv_typical_sequence(a),
+                 .typical = typical_sequence(a),
                  .unloadable = fv_unloadable_operands(a),
                  .cached = fv_keys_are_cached(a) ? FOVEA_OPERAND_K | FOVEA_OPERAND_V : 0};
     fv_choice portable = choose_in_family(&r, FAMILY_PORTABLE);

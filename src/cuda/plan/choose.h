@@ -2,8 +2,8 @@
 #ifndef FOVEA_CUDA_PLAN_CHOOSE_H
 #define FOVEA_CUDA_PLAN_CHOOSE_H
 
+#include "cuda/plan/lengths.h"
 #include "cuda/shared/gpu.h"
-#include "cuda/shared/tiling.h"
 
 typedef struct {
     fv_kernel kernel; /* KERNEL_plain when no matrix kernel serves */
@@ -16,10 +16,6 @@ typedef struct {
     bool may_be_narrow; /* one of those is a narrow kernel */
 } fv_choice;
 
-INLINE int64_t query_tokens(const fv_attention *a) {
-    return (int64_t)a->q_seqs.capacity * (a->q_seqs.offsets ? 1 : a->batch);
-}
-
 fv_choice fv_choose_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t sm_margin);
 
 /* Of a family's kernels for a pass, the one that offers least beyond the problem; KERNEL_COUNT if none
@@ -28,11 +24,5 @@ fv_kernel fv_leanest_kernel(const fv_attention *a, const fv_gpu *gpu, int32_t fa
 
 /* The most keys, dividing a block of `keys`, that are always together in one page. */
 int32_t fv_keys_per_box(const fv_sequences *seqs, int32_t keys);
-
-/* Thread blocks of a kernel that one multiprocessor runs at once. */
-int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu);
-
-/* The sequence that planning takes for typical: the real one when the host knows the lengths. */
-fv_sequence fv_typical_sequence(const fv_attention *a);
 
 #endif

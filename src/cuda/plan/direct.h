@@ -15,7 +15,8 @@ typedef struct {
     int64_t most_split_blocks;
 } fv_direct_plan;
 
-/* For a problem whose operands have been repacked, if they need that. */
-fv_direct_plan fv_plan_direct(const fv_attention *a, const fv_gpu *gpu);
+/* For a problem whose operands have been repacked, if they need that. `tiled_time` is that of the
+ * persistent kernel which would run it; see cost.h. */
+fv_direct_plan fv_plan_direct(const fv_attention *a, const fv_gpu *gpu, float tiled_time);
 
 #endif

@@ -9,36 +9,7 @@ int64_t fv_striding_grid(const fv_gpu *gpu, fv_kernel kernel, int64_t warps) {
                    (int64_t)BLOCKS_PER_SM * gpu->multiprocessors);
 }
 
-/* Whether a tile visits every block of its band, so that positions alone give its cost. */
-static bool visits_whole_band(const fv_attention *a) {
-    return hides_keys_only_by(a, BAND_FEATURES | FEATURE_TREE_MASK);
-}
-
 /* ---- When the host knows the lengths ---- */
-
-/* Pairs leave workers idle in their last wave; claims cost a kernel launch, and an uneven finish. A pair
- * costs the same as any other only if each tile visits a fixed number of blocks more than the last. */
-static bool pairs_beat_claims(const fv_tiled *t) {
-    const fv_attention *a = &t->problem;
-    fv_sequence s = t->uniform.sequence;
-    if (!hides_keys_only_by(a, FEATURE_WINDOW_RIGHT) || t->uniform.splits > 1 ||
-        query_tiles(&t->tiling, s.q.length) % 2)
-        return false;
-    int32_t pairs = t->uniform.end_item / 2, workers = t->distribution.workers;
-    int64_t idle = round_up(pairs, workers) - pairs;
-    return (float)idle * 2 * estimate_steps(a, &t->tiling, s).mean < (float)(CLAIMS_COST_STEPS * workers);
-}
-
-static fv_distribution_kind choose_uniform_kind(const fv_tiled *t) {
-    const fv_attention *a = &t->problem;
-    int32_t items = t->uniform.end_item, workers = t->distribution.workers;
-    if (items <= workers || hides_keys_only_by(a, 0)) return ROUND_ROBIN;
-    if (is_top_k(a)) return a->lists.counts ? CLAIMED : ROUND_ROBIN;
-    /* Where a sequence is a single tile, all tiles cost the same under any band. With fewer than two full
-     * waves, claims still pay: they give the last items to the workers that finish first. */
-    if (t->uniform.run_items == 1 && visits_whole_band(a) && items > 2 * workers) return ROUND_ROBIN;
-    return pairs_beat_claims(t) ? PAIRED : CLAIMED;
-}
 
 /* Whether all sequences read the same bias for each head, which would leave L2 between two of them. */
 static bool shares_large_bias(const fv_attention *a, const fv_gpu *gpu) {
@@ -48,16 +19,14 @@ static bool shares_large_bias(const fv_attention *a, const fv_gpu *gpu) {
     return !bias->stride[BATCH] && bias->stride[HEAD] && bytes * BIAS_L2_PARTS > (double)gpu->l2_bytes;
 }
 
-static void distribute_uniformly(const fv_gpu *gpu, fv_tiled *t, fv_grids *grids) {
+static void distribute_uniformly(const fv_gpu *gpu, fv_spread spread, fv_tiled *t, fv_grids *grids) {
     const fv_attention *a = &t->problem;
-    fv_estimate estimate = estimate_steps(a, &t->tiling, fv_typical_sequence(a));
-    float steps = estimate.steps * (float)a->batch;
-    t->uniform = make_sequence_work(t, estimate, 0, (fv_load){steps, steps});
+    t->uniform = make_sequence_work(t, typical_sequence(a), 0, spread.splits);
     t->uniform.end_item *= a->batch;
     t->uniform.end_row *= a->batch;
     t->partial_rows = t->uniform.end_row * t->uniform.splits;
 
-    t->distribution.kind = choose_uniform_kind(t);
+    t->distribution.kind = spread.kind;
     t->distribution.batch_fastest = shares_large_bias(a, gpu);
     bool paired = t->distribution.kind == PAIRED;
     if (paired) t->uniform.sorted_runs = 0;
@@ -78,7 +47,7 @@ static bool suits_stream_k(const fv_tiled *t) {
     const fv_attention *a = &t->problem;
     const fv_tiling *tiling = &t->tiling;
     bool decodes = a->q_seqs.longest <= tiling->queries || query_tokens(a) <= a->batch;
-    int32_t rows = filled_rows(tiling, fv_typical_sequence(a).q.length);
+    int32_t rows = filled_rows(tiling, typical_sequence(a).q.length);
     int32_t longest_segment = a->kv_seqs.capacity / tiling->keys + 1 + SEGMENT_OVERHEAD;
     double longest_line =
         (double)a->batch * query_tiles(tiling, a->q_seqs.capacity) * head_tiles(a, tiling) * longest_segment;
@@ -102,13 +71,14 @@ static void distribute_by_stream_k(fv_tiled *t, int32_t block_workers, fv_grids 
     int32_t workers = t->distribution.workers - spare_blocks * block_workers;
     int32_t tiles = head_tiles(a, tiling), range_workers = clamp_i32(workers / LEAST_RANGES, 1, tiles);
     while (tiles % range_workers) range_workers--;
-    int32_t queries = fv_typical_sequence(a).q.length, tile_segments = tiles / range_workers;
+    int32_t queries = typical_sequence(a).q.length, tile_segments = tiles / range_workers;
     t->distribution.kind = STREAM_K;
-    t->stream_k = (fv_stream_k){.range_workers = range_workers,
-                                .ranges = count_ranges(workers / range_workers, a->batch * tile_segments),
-                                .tile_segments = tile_segments,
-                                .least_range = max_i32(least_split_blocks(t, queries), SEGMENT_OVERHEAD + 1),
-                                .buffer_rows = filled_rows(tiling, a->q_seqs.capacity)};
+    t->stream_k =
+        (fv_stream_k){.range_workers = range_workers,
+                      .ranges = count_ranges(workers / range_workers, a->batch * tile_segments),
+                      .tile_segments = tile_segments,
+                      .least_range = max_i32(least_split_blocks(a, tiling, queries), SEGMENT_OVERHEAD + 1),
+                      .buffer_rows = filled_rows(tiling, a->q_seqs.capacity)};
     grids->attention = t->stream_k.ranges * range_workers;
     t->partial_rows = 2 * grids->attention * t->stream_k.buffer_rows;
 
@@ -182,12 +152,13 @@ static int32_t count_sorted_items(const fv_tiled *t, int32_t workers) {
     return hides_keys_only_by(a, FEATURE_BLOCK_LISTS) ? 0 : SORTED_WAVES * workers;
 }
 
-fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled *t, fv_grids *grids) {
+fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_spread spread, fv_tiled *t,
+                           fv_grids *grids) {
     const fv_attention *a = &t->problem;
     TRY(check_items(t));
     bool uniform = lengths_are_known(a);
     bool tiles_read_memory = !uniform || !hides_keys_only_by(a, BAND_FEATURES);
-    bool decodes = fv_typical_sequence(a).q.length <= t->tiling.queries;
+    bool decodes = typical_sequence(a).q.length <= t->tiling.queries;
     t->distribution =
         (fv_distribution){.workers = choice->workers,
                           .sorted_items = count_sorted_items(t, choice->workers),
@@ -198,7 +169,7 @@ fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled 
     if ((!uniform || block_workers > 1) && allows_stream_k(t) && suits_stream_k(t))
         distribute_by_stream_k(t, block_workers, grids);
     else if (uniform)
-        distribute_uniformly(gpu, t, grids);
+        distribute_uniformly(gpu, spread, t, grids);
     else
         distribute_by_schedule(t, choice, grids);
     grids->attention = ceil_div_i64(grids->attention, block_workers);

@@ -3,21 +3,16 @@
 #define FOVEA_CUDA_PLAN_DISTRIBUTE_H
 
 #include "cuda/plan/choose.h"
-#include "cuda/shared/params.h"
+#include "cuda/plan/spread.h"
 
 /* Thread blocks of each kernel, in the order of launch; 0 leaves a kernel out. */
 typedef struct {
     int64_t summarize, schedule, order_items, attention, combine;
 } fv_grids;
 
-/* Whether the host knows every length on which the work depends, and where its sequence lies. */
-INLINE bool lengths_are_known(const fv_attention *a) {
-    return lengths_are_static(&a->q_seqs) &&
-           (is_top_k(a) || (lengths_are_static(&a->kv_seqs) && !a->kv_seqs.slots));
-}
-
 /* Given t's problem, tiling and epilogue, fills in its distribution and all grids but `summarize`. */
-fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_tiled *t, fv_grids *grids);
+fovea_status fv_distribute(const fv_gpu *gpu, const fv_choice *choice, fv_spread spread, fv_tiled *t,
+                           fv_grids *grids);
 
 /* The most rows of partial results that the problem can need, with any hints or smaller shapes. */
 int64_t fv_most_partial_rows(const fv_tiled *t, const fv_choice *choice);

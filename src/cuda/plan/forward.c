@@ -91,7 +91,9 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     t->bias_is_aligned = fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT);
     t->bias_end = fv_end_address(&a->bias);
     t->bias_is_mapped = fv_variants[choice->kernel].streams_bias && fv_bias_is_mappable(t);
-    TRY(fv_distribute(gpu, choice, t, &plan->grids));
+    fv_spread spread = fv_choose_spread(a, gpu, &fv_variants[choice->kernel], &t->tiling, choice->workers);
+    plan->tiled_time = spread.time;
+    TRY(fv_distribute(gpu, choice, spread, t, &plan->grids));
     plan_workspace(choice, plan);
 
     const int32_t *summary = t->mask_summary.shape;
@@ -104,7 +106,6 @@ static fv_workspace with_split_blocks(const fv_attention_plan *plan, int64_t blo
     fv_workspace workspace = plan->workspace;
     int64_t rows = blocks * block_rows, row_bytes = plan->tiled.problem.dim_v * (int64_t)sizeof(float);
     workspace.bytes = workspace.operand_bytes;
-    workspace.arrivals = reserve(&workspace.bytes, blocks * (int64_t)sizeof(uint64_t));
     workspace.partial_statistics = reserve(&workspace.bytes, rows * (int64_t)sizeof(fv_statistics));
     workspace.partial_out = reserve(&workspace.bytes, rows * row_bytes);
     return workspace;
@@ -114,7 +115,7 @@ static fv_workspace with_split_blocks(const fv_attention_plan *plan, int64_t blo
 static void prefer_direct(const fv_gpu *gpu, fv_attention_plan *plan) {
     const fv_attention *a = &plan->tiled.problem;
     const fv_direct_plan *direct = &plan->direct;
-    plan->direct = fv_plan_direct(a, gpu);
+    plan->direct = fv_plan_direct(a, gpu, plan->tiled_time);
     int64_t most_rows = min_i64((int64_t)a->q_seqs.capacity * a->group, STRIP_ROWS);
     plan->workspace_bound =
         max_i64(plan->workspace_bound, with_split_blocks(plan, direct->most_split_blocks, most_rows).bytes);
@@ -127,8 +128,10 @@ static void prefer_direct(const fv_gpu *gpu, fv_attention_plan *plan) {
 
 fovea_status fv_plan_attention(const fv_attention *problem, const fv_gpu *gpu, int32_t sm_margin,
                                fv_attention_plan *plan) {
-    *plan =
-        (fv_attention_plan){.kernel = KERNEL_plain, .tiled.problem = *problem, .direct.kernel = KERNEL_COUNT};
+    *plan = (fv_attention_plan){.kernel = KERNEL_plain,
+                                .tiled.problem = *problem,
+                                .tiled_time = INFINITY,
+                                .direct.kernel = KERNEL_COUNT};
     fv_attention *a = &plan->tiled.problem;
     a->out_scale.value *= a->dropout.gain;
     fv_separate_latent(a);

@@ -9,14 +9,15 @@
 
 /* Offsets into the workspace; UNUSED for what the call does without. */
 typedef struct {
-    int64_t claims, schedule, item_order, arrivals, mask_summary, partial_statistics, partial_out;
+    int64_t claims, schedule, item_order, mask_summary, partial_statistics, partial_out;
     int64_t operands[OPERAND_COUNT], ordered_values;
     int64_t operand_bytes, bytes; /* of the copies, which come first, and of everything */
 } fv_workspace;
 
 typedef struct {
     fv_kernel kernel;
-    fv_tiled tiled; /* the parameters, short of pointers into the workspace */
+    fv_tiled tiled;   /* the parameters, short of pointers into the workspace */
+    float tiled_time; /* see cost.h */
     fv_grids grids;
     fv_direct_plan direct; /* if it has the kernel, only the problem in `tiled` counts */
     bool maps_single_rows; /* see fv_key_maps.rows */

@@ -57,33 +57,26 @@ enum {
     BLOCKS_PER_SM = 4
 };
 
-/* The direct kernels, from `short`, and from `decode` at 128 channels. */
+/* The direct kernels, from the random calls on an H200. The limits on a short kernel only spare the planner
+ * candidates that never won. */
 enum {
-    /* With more keys, or more bytes of K and V, too few thread blocks fit to hide each other's loads. */
-    SHORT_KEYS = 256,
-    SHORT_KEY_BYTES = 64 << 10,
-    /* Of a run with more than 96 channels. From the random calls on an H200. */
-    MOST_WIDE_SHORT_ROWS = 512,
-    /* The time of a row on mma.sync, where one on wgmma takes 100. */
-    WARP_COST_PERCENT = 150,
-    /* A thread block may take another round of tiles for every so many waves that the call has. It has the
-     * warps to finish in the usual number of rounds, or with a single round this many. */
-    SHORT_WAVES = 2,
-    USUAL_SHORT_ROUNDS = 2,
+    MOST_SHORT_KEYS = 2048,
+    MOST_LONE_STRIP_KEYS = 256,
     MOST_SHORT_ROUNDS = 4,
-    LONE_SHORT_WARPS = 4,
+    /* The room for keys that come in sections. */
+    LEAST_STREAMING_BYTES = 32 << 10,
+    MOST_STREAMING_BYTES = 64 << 10,
+    MOST_STREAMING_KEYS = 256,
 
-    /* Up to this many keys, one warp is done with them before several have merged their results. */
-    FEW_KEYS = 64,
-    /* In a step, each strip reads the keys anew. */
+    /* In a step, each strip reads the keys anew. With more strips than this, that pays only up to so many
+     * keys for each multiprocessor, where a strip counts for at least STEP_BLOCK_KEYS. */
     STEP_STRIPS = 2,
+    MOST_REREAD_KEYS = 4096,
     /* With more keys for each thread block, its start hardly counts. Reading them twice does, and so does the
      * balance between sequences. */
     STEP_BLOCK_KEYS = 1024,
-    MOST_RESIDENT_STEPS = 4,
-    /* Merging splits takes 2 us, in which a thread block reads this much. From the random calls on an H200.
-     */
-    SPLIT_COST_BYTES = 160 << 10
+    /* Combining splits takes 1.5 us, in which a thread block reads this much. */
+    SPLIT_COST_BYTES = 100 << 10
 };
 
 /* The backward pass, from `training`. */

@@ -25,7 +25,7 @@ static float count_blocks(const fv_attention *a, const fv_variant *v, fv_sequenc
 }
 
 static tile_costs estimate_tiles(const fv_attention *a, const fv_variant *v) {
-    fv_sequence s = fv_typical_sequence(a);
+    fv_sequence s = typical_sequence(a);
     int32_t heads = holds_keys(v) ? a->group : 1;
     int32_t tiles =
         max_i32(holds_keys(v) ? ceil_div(s.kv.length, v->keys) : ceil_div(s.q.length, v->rows), 1);

@@ -142,21 +142,6 @@ INLINE uint64_t atomic_add(uint64_t *counter, uint64_t amount) {
     return atomicAdd((unsigned long long *)counter, (unsigned long long)amount);
 }
 
-/* The same, and it orders memory: whoever adds later sees what this thread had written or seen. */
-INLINE uint64_t atomic_add_ordered(uint64_t *counter, uint64_t amount) {
-    uint64_t old;
-    __asm__ volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
-                     : "=l"(old)
-                     : "l"(counter), "l"(amount)
-                     : "memory");
-    return old;
-}
-
-/* Does nothing unless the word is `expected`. */
-INLINE void atomic_replace(uint64_t *word, uint64_t expected, uint64_t with) {
-    atomicCAS((unsigned long long *)word, (unsigned long long)expected, (unsigned long long)with);
-}
-
 /* On shared or global memory; returns the old value. */
 INLINE int32_t atomic_increment(int32_t *counter) {
     return atomicAdd(counter, 1);

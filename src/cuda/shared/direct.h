@@ -10,13 +10,18 @@
 
 enum {
     STRIP_ROWS = 16,
-    SHORT_MASK_BYTES = 256, /* of a short kernel's shared memory: a bit for each key */
-    LEAST_STEP_KEYS = 128,  /* in a split */
-    STEP_RING_SLABS = 2,    /* for each warp */
-    STEP_FLAG_BYTES = 128,  /* of a step kernel's shared memory, between Q and the rings */
+    SHORT_SHOWN_BYTES = 256, /* of a short kernel's shared memory: a bit for each key */
+    MOST_HELD_KEYS = 1024,   /* by a short kernel */
+    LEAST_STEP_KEYS = 128,   /* in a split */
+    STEP_RING_SLABS = 2,     /* for each warp */
     MOST_SHARING_SEQUENCES = 32,
     MOST_STEP_SPLITS = 64
 };
+
+/* Of a mask or a bias. */
+INLINE bool differs_within_run(const fv_attention *a, const fv_view *view) {
+    return view->stride[TOKEN] || (view->stride[HEAD] && a->group != 1);
+}
 
 /* A view's rows, in bytes. With strides of 32 bits, an address takes a third of the instructions. It is an
  * integer, because it may point nowhere. */
@@ -47,9 +52,13 @@ typedef struct {
     int32_t shares_splits;            /* `splits` are those of the whole batch; see share_splits */
     int32_t most_splits;              /* that one sequence then gets */
     int32_t mask_by_key, mask_by_row; /* there is a mask, and all rows of a run share it, or do not */
-    int32_t partial_rows;             /* of each block */
-    int32_t bias_is_aligned;          /* each of its rows starts on 16 bytes */
-    uintptr_t wide_bias_end;          /* past the last byte of a bias of 16 bits; else 0 */
+    int32_t bias_by_key, bias_by_row; /* likewise; a step kernel takes every bias by row */
+    /* A thread block reads memory to find its rows and keys. Otherwise it finds them before it waits for the
+     * kernel before, which saves a tenth of a small call. */
+    int32_t has_device_indices;
+    int32_t partial_rows;    /* of each block */
+    int32_t bias_is_aligned; /* each of its rows starts on 16 bytes */
+    uintptr_t wide_bias_end; /* past the last byte of a bias of 16 bits; else 0 */
 } fv_direct_work;
 
 typedef struct {
@@ -57,7 +66,6 @@ typedef struct {
     fv_direct_work work;
     fv_rows q, k, v, out, mask, bias;
     /* With several splits, each block has an entry of these. */
-    uint64_t *arrivals; /* see kernels/direct/arrivals.h */
     fv_statistics *partial_statistics;
     float *partial_out;
 } fv_direct;

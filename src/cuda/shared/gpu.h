@@ -27,9 +27,17 @@ static inline int32_t fv_most_shared_bytes(fv_kernel kernel, const fv_gpu *gpu) 
     return min_i32(fv_variants[kernel].shared_kb * 1024, gpu->shared_bytes);
 }
 
-/* In a multiprocessor's shared memory, of which the system takes 1 KiB for each thread block. */
+enum { RESERVED_SHARED_BYTES = 1024 }; /* by the system, for each thread block */
+
+/* In a multiprocessor's shared memory. */
 static inline int32_t fv_blocks_that_fit(const fv_gpu *gpu, int32_t shared_bytes) {
-    return gpu->shared_bytes_per_sm / (shared_bytes + 1024);
+    return gpu->shared_bytes_per_sm / (shared_bytes + RESERVED_SHARED_BYTES);
+}
+
+/* Thread blocks of a persistent kernel that one multiprocessor runs at once. Some GPUs lack the shared memory
+ * for a row's count. */
+static inline int32_t fv_resident_blocks(const fv_variant *v, const fv_gpu *gpu) {
+    return max_i32(min_i32(v->resident, fv_blocks_that_fit(gpu, v->shared_kb * 1024)), 1);
 }
 
 #endif

@@ -89,9 +89,9 @@ INLINE int32_t least_split_keys(const fv_attention *a) {
     return a->q.dtype == FOVEA_F32 ? LEAST_FP32_SPLIT_KEYS : LEAST_SPLIT_KEYS;
 }
 
-INLINE int32_t least_split_blocks(const fv_tiled *t, int32_t queries) {
-    int32_t rows = t->problem.q.dtype == FOVEA_F32 ? 0 : filled_rows(&t->tiling, queries);
-    return ceil_div(max_i32(least_split_keys(&t->problem), SPLIT_KEYS_PER_ROW * rows), t->tiling.keys);
+INLINE int32_t least_split_blocks(const fv_attention *a, const fv_tiling *tiling, int32_t queries) {
+    int32_t rows = a->q.dtype == FOVEA_F32 ? 0 : filled_rows(tiling, queries);
+    return ceil_div(max_i32(least_split_keys(a), SPLIT_KEYS_PER_ROW * rows), tiling->keys);
 }
 
 INLINE int32_t most_invariant_splits(const fv_attention *a) {
@@ -99,9 +99,8 @@ INLINE int32_t most_invariant_splits(const fv_attention *a) {
 }
 
 /* `blocks` are the sequence's live ones. */
-INLINE int32_t choose_splits(const fv_tiled *t, fv_estimate estimate, int32_t blocks, fv_load load) {
-    const fv_attention *a = &t->problem;
-    const fv_tiling *tiling = &t->tiling;
+INLINE int32_t wanted_splits(const fv_attention *a, const fv_tiling *tiling, int32_t workers,
+                             fv_estimate estimate, int32_t blocks, fv_load load) {
     fv_sequence s = estimate.sequence;
     if (a->splits) return a->splits;
     if (a->flags & FOVEA_BATCH_INVARIANT) {
@@ -112,27 +111,32 @@ INLINE int32_t choose_splits(const fv_tiled *t, fv_estimate estimate, int32_t bl
         return min_i32(most_invariant_splits(a), blocks / ceil_div(least_keys, tiling->keys));
     }
     /* The mean tile, so that all of the batch's items together fit the waves. */
-    float quotas = estimate.mean * (float)t->distribution.workers / load.steps;
+    float quotas = estimate.mean * (float)workers / load.steps;
     /* A tile of a whole quota or more needs at most 4 waves, so this keeps within MAX_SPLIT_WAVES. */
     if (quotas >= 1 && load.long_steps <= MIXED_LONG_FRACTION * load.steps) quotas *= MIXED_REFINEMENT;
     float fill = filled_rows(tiling, s.q.length) <= DECODE_ROWS ? DECODE_WAVE_FILL : WAVE_FILL;
     /* With a tile for every worker already, splitting only evens out the last wave, and has less to gain. */
-    int32_t least = least_split_blocks(t, s.q.length) * (quotas < 1 ? 2 : 1);
+    int32_t least = least_split_blocks(a, tiling, s.q.length) * (quotas < 1 ? 2 : 1);
     return min_i32(balanced_splits(quotas, fill), estimate.longest / least);
 }
 
+/* At least one, and no more than there are blocks. */
+INLINE int32_t choose_splits(const fv_attention *a, const fv_tiling *tiling, int32_t workers,
+                             fv_estimate estimate, fv_load load) {
+    fv_interval live = divided_blocks(a, estimate.sequence, tiling->keys);
+    int32_t blocks = live.end - live.begin;
+    return max_i32(min_i32(wanted_splits(a, tiling, workers, estimate, blocks, load), blocks), 1);
+}
+
 /* The work of a sequence as if it were the batch's first: its items and rows count from 0. */
-INLINE fv_sequence_work make_sequence_work(const fv_tiled *t, fv_estimate estimate, int32_t index,
-                                           fv_load load) {
+INLINE fv_sequence_work make_sequence_work(const fv_tiled *t, fv_sequence s, int32_t index, int32_t splits) {
     const fv_attention *a = &t->problem;
     const fv_tiling *tiling = &t->tiling;
-    fv_sequence s = estimate.sequence;
     fv_sequence_work work = {s, index, 1, 0, MAX_EXTENT, 0, 0, 0, 0, 0, 0};
     if (s.q.length == 0) return work;
 
     fv_interval live = divided_blocks(a, s, tiling->keys);
     int32_t blocks = live.end - live.begin;
-    int32_t splits = min_i32(choose_splits(t, estimate, blocks, load), blocks);
     if (splits > 1) {
         work.origin = live.begin;
         work.split_blocks = ceil_div(blocks, splits);

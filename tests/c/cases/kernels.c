@@ -23,13 +23,13 @@ static const int types[][3] = {{FOVEA_BF16, FOVEA_BF16, FOVEA_BF16}, {FOVEA_F16,
                                {FOVEA_I8, FOVEA_I8, FOVEA_E4M3},     {FOVEA_I8, FOVEA_I8, FOVEA_E5M2},
                                {FOVEA_BF16, FOVEA_E4M3, FOVEA_E5M2}};
 
-static const int dims[][2] = {{32, 32},   {64, 64},   {96, 96},   {128, 128}, {192, 128},
+static const int dims[][2] = {{32, 32},   {64, 64},   {96, 96},   {128, 128}, {160, 160}, {192, 128},
                               {192, 192}, {256, 256}, {512, 512}, {576, 512}, {64, 512}};
 
 /* Query heads for each KV head, queries, keys and KV heads; the cheapest first. */
-static const int shapes[][4] = {{1, 13, 45, 2},     {2, 50, 75, 2},     {4, 1, 531, 2},   {8, 3, 397, 1},
-                                {16, 4, 290, 1},    {1, 201, 333, 2},   {2, 403, 403, 1}, {1, 771, 771, 3},
-                                {1, 2100, 2100, 2}, {1, 4200, 4200, 32}};
+static const int shapes[][4] = {{1, 13, 45, 2},   {2, 50, 75, 2},     {4, 1, 531, 2},     {8, 3, 397, 1},
+                                {16, 4, 290, 1},  {1, 201, 333, 2},   {2, 403, 403, 1},   {1, 29, 45, 600},
+                                {1, 771, 771, 3}, {1, 2100, 2100, 2}, {1, 4200, 4200, 32}};
 
 enum {
     CAUSAL = 1,
@@ -165,7 +165,7 @@ static bool run_without_lists(const fv_variant *row, int runs) {
     const char *const *kernels = catalogue_kernels();
     int *served = new_scratch(CATALOGUE * sizeof(int)), count = 0;
     /* A larger shape is used only where the time allows it, or no smaller one will do. */
-    for (int i = 0; i < CATALOGUE && (!count || i % PER_SHAPE || i / PER_SHAPE < by_size(6, 6, 8)); i++)
+    for (int i = 0; i < CATALOGUE && (!count || i % PER_SHAPE || i / PER_SHAPE < by_size(6, 6, 9)); i++)
         if (!strcmp(kernels[i], row->name)) served[count++] = i;
     if (!count || (served[0] / PER_SHAPE == COUNT_OF(shapes) - 1 && !needs_sizes(GPU_SIZES))) return count;
     for (int run = 0; run < runs && !case_is_decided(); run++) {
@@ -181,7 +181,7 @@ static bool run_with_lists(const fv_variant *row, int runs) {
     enum { TRIES = 200000 };
     int found = 0;
     for (int i = 0; i < TRIES && found < runs && !case_is_decided(); i++) {
-        int shapes_in_use = i < TRIES / 2 ? by_size(6, 6, 8) : 9;
+        int shapes_in_use = i < TRIES / 2 ? by_size(6, 6, 9) : COUNT_OF(shapes) - 1;
         problem p = from_catalogue(draw(0, PER_SHAPE * shapes_in_use - 1) & ~draw(0, OPTION_SETS - 1));
         p = with_lists(p, draw(0, COUNT_OF(list_kinds) - 1));
         if (strcmp(planned_kernel(&p), row->name) != 0) continue;

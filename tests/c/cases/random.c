@@ -214,15 +214,18 @@ static void draw_direct_options(problem *p) {
     if (one_in(3)) p->mask = draw_pattern(FOVEA_BOOL);
     if (one_in(3)) p->mask.broadcast = OVER_QUERIES | OVER_HEADS;
     if (one_in(3)) p->bias = draw_pattern(ONE_OF(FOVEA_F32, p->q.dtype, p->q.dtype));
+    if (one_in(3)) p->bias.broadcast = OVER_QUERIES | OVER_HEADS;
     if (one_in(6)) p->out.scale = HEAD_SCALE;
     if (one_in(4)) p->dim_v = 8 * draw(1, p->dim / 8);
     p->sinks = one_in(4);
 }
 
 static void draw_short(problem *p) {
-    p->dim = ONE_OF(24, 32, 64, 64, 80, 128);
+    p->dim = ONE_OF(24, 32, 64, 64, 80, 128, 200);
     p->queries = draw_side(p->batch, 100, draw(FULL, PACKED_USED));
-    p->keys = one_in(2) ? p->queries : draw_side(p->batch, 120, draw(FULL, PACKED_USED));
+    p->keys = one_in(2) ? p->queries : draw_side(p->batch, ONE_OF(120, 120, 500), draw(FULL, PACKED_USED));
+    p->queries.hint = draw(NO_HINT, LOW_HINT);
+    p->keys.hint = draw(NO_HINT, LOW_HINT);
     if (one_in(4)) p->dropout = 0.2;
     draw_direct_options(p);
 }
@@ -248,6 +251,7 @@ static void draw_f32(problem *p) {
 static void draw_f32_inference(problem *p) {
     if (one_in(3)) draw_serving(p);
     draw_f32(p);
+    if (one_in(3)) draw_dims(p);
     p->dim = ONE_OF(p->dim, 128, 200);
     if (!is_cache(p) && one_in(4)) p->dropout = 0.2;
 }
@@ -484,7 +488,7 @@ void random_cases(void) {
         {"layouts", draw_layouts, 24},
         {"dims", draw_dims, 30},
         {"f32", draw_f32_inference, 16},
-        {"short", draw_short, 40},
+        {"short", draw_short, 80},
         {"step", draw_step, 40},
         {"dropout", draw_dropout, 12},
         {"serving", draw_serving, 48},

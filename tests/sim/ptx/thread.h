@@ -120,14 +120,6 @@ INLINE uint64_t atomic_add(uint64_t *counter, uint64_t amount) {
     return old;
 }
 
-INLINE uint64_t atomic_add_ordered(uint64_t *counter, uint64_t amount) {
-    return atomic_add(counter, amount);
-}
-
-INLINE void atomic_replace(uint64_t *word, uint64_t expected, uint64_t with) {
-    if (*(uint64_t *)sim_global(word, 8, 8) == expected) *word = with;
-}
-
 INLINE int32_t atomic_increment(int32_t *counter) {
     return (*counter)++;
 }

@@ -1,25 +1,20 @@
-/* Merging what the warps of a block, and then the blocks of a strip, have summed. Both go in a fixed order,
+/* The unit in which the warps of a step kernel, and then its splits, are merged. Both go in a fixed order,
  * which keeps the bits repeatable. */
 #ifndef FOVEA_CUDA_KERNELS_DIRECT_PIECES_H
 #define FOVEA_CUDA_KERNELS_DIRECT_PIECES_H
 
-#include "cuda/kernels/direct/strip.h"
+#include "cuda/kernels/direct/run.h"
 #include "cuda/tile/output.h"
 
 enum {
-    MOST_WARPS = V_THREADS / 32,
-    /* Where few threads have many channels, a piece has several chunks of four. They share the weights of a
-     * merge, which cost more than a chunk's products, and one wait for memory. */
-    PIECE_CHUNKS = V_DIM > V_THREADS ? 4 : 1,
+    /* Where a thread has several chunks of four channels, they are one piece. They then share the weights of
+     * a merge, which cost more than a chunk's products. */
+    PIECE_CHUNKS = V_DIM > V_THREADS       ? 4
+                   : V_DIM > V_THREADS / 4 ? 2
+                                           : 1,
     ROW_PIECES = V_DIM / 4 / PIECE_CHUNKS,
-    CHUNK_PITCH = 4 * ROW_PIECES,                /* in channels */
-    MERGED_TOGETHER = PIECE_CHUNKS == 1 ? 16 : 8 /* partial results whose loads are in flight at once */
+    CHUNK_PITCH = 4 * ROW_PIECES /* in channels */
 };
-
-typedef struct {
-    float out[STRIP_ROWS][V_DIM + 8]; /* the padding spreads rows over the banks */
-    fv_statistics statistics[STRIP_ROWS];
-} warp_result;
 
 /* Some channels of a row, summed over some of its keys. */
 typedef struct {
@@ -56,31 +51,6 @@ INLINE bool has_chunk(const fv_direct *p, int32_t channel, int j) {
     return j == 0 || channel + j * CHUNK_PITCH < p->problem.dim_v;
 }
 
-INLINE void publish_strip(const strip *s, const fv_direct *p, const run *own, warp_result *result) {
-    FOR_UNROLLED (r, 2) {
-        if (s->row + 8 * r >= own->rows) break;
-        fv_statistics statistics = strip_statistics(s, &p->problem, r);
-        if (lane_column() == 0) result->statistics[lane_row(0, r)] = statistics;
-        FOR_UNROLLED (i, V_DIM / 2)
-            if (row_of(i) == r) result->out[lane_row(0, r)][lane_column() + column_of(i)] = s->x.out[i];
-    }
-}
-
-INLINE piece merge_warps(const warp_result *results, int32_t row, int32_t channel) {
-    piece parts[MOST_WARPS];
-    FOR_UNROLLED (i, MOST_WARPS) {
-        parts[i] = empty_piece();
-        if (32 * i >= thread_count()) continue;
-        parts[i].statistics = results[i].statistics[row];
-        FOR_UNROLLED (j, PIECE_CHUNKS)
-            load_shared_128(parts[i].sums[j],
-                            shared_address(&results[i].out[row][channel + j * CHUNK_PITCH]));
-    }
-    piece whole = empty_piece();
-    add_pieces(&whole, parts, thread_count() / 32, MOST_WARPS);
-    return whole;
-}
-
 /* From the thread block of one split to that of the next. */
 INLINE int32_t split_pitch(const fv_direct *p) {
     return p->work.kv_heads.value * p->work.parts.value;
@@ -101,58 +71,22 @@ INLINE void store_partial(const fv_direct *p, int32_t row, int32_t channel, cons
                      part->sums[j][2], part->sums[j][3]);
 }
 
-INLINE piece merge_splits(const fv_direct *p, const run *own, int32_t row, int32_t channel, int32_t splits) {
-    int32_t rows = split_pitch(p) * p->work.partial_rows,
-            at = first_split_block(p, own) * p->work.partial_rows + row;
-    const fv_statistics *statistics = p->partial_statistics + at;
-    const float *sums = p->partial_out + at * p->problem.dim_v + channel;
-    piece whole = empty_piece();
-    NO_UNROLL for (int32_t first = 0; first < splits; first += MERGED_TOGETHER) {
-        piece parts[MERGED_TOGETHER];
-        FOR_UNROLLED (i, MERGED_TOGETHER) {
-            parts[i] = empty_piece();
-            if (i >= splits - first) continue;
-            int32_t down = (first + i) * rows;
-            parts[i].statistics = statistics[down];
-            FOR_UNROLLED (j, PIECE_CHUNKS)
-                if (has_chunk(p, channel, j))
-                    load_global_128(parts[i].sums[j], sums + down * p->problem.dim_v + j * CHUNK_PITCH);
-        }
-        add_pieces(&whole, parts, splits - first, MERGED_TOGETHER);
-    }
-    return whole;
-}
-
-INLINE void store_piece(const fv_direct *p, const run *own, tile_row row, int32_t channel,
-                        const piece *whole) {
-    float factor = finish_row(&p->problem, &own->tile, row, whole->statistics, channel == 0);
-    uint8_t *start = run_row_start(&p->out, own, row) + ELEMENT_BYTES * channel;
+INLINE void store_piece(const fv_direct *p, const run *own, tile_row row, int32_t channel, const piece *whole,
+                        int dtype) {
+    float factor = plain_factor(p, whole->statistics);
+    if (RARELY(p->problem.features & RESULT_FEATURES))
+        factor = finish_row(&p->problem, &own->tile, row, whole->statistics, channel == 0);
+    uint8_t *start = run_row_start(&p->out, own, row) + dtype_bytes(dtype) * channel;
     FOR_UNROLLED (j, PIECE_CHUNKS) {
         float x[4];
         FOR_UNROLLED (c, 4) x[c] = bits_float(whole->sums[j][c]) * factor;
-        uint8_t *to = start + ELEMENT_BYTES * j * CHUNK_PITCH;
+        uint8_t *to = start + dtype_bytes(dtype) * j * CHUNK_PITCH;
         bool exists = has_chunk(p, channel, j);
-        if (FLOATS)
+        if (dtype == FOVEA_F32)
             FOR_UNROLLED (i, 2)
                 store_if_64(exists, to + 8 * i, float_bits(x[2 * i]), float_bits(x[2 * i + 1]));
         else
-            store_if_64(exists, to, pack_pair(V_Q_TYPE, x[0], x[1]), pack_pair(V_Q_TYPE, x[2], x[3]));
-    }
-}
-
-/* Merges the block's warps, or with `of_splits` the strip's blocks. A thread takes one piece at a time. */
-INLINE void merge_rows(const fv_direct *p, const run *own, int32_t first_row, const warp_result *results,
-                       int32_t splits, bool of_splits) {
-    uint32_t end = (uint32_t)min_i32(own->rows - first_row, STRIP_ROWS) * ROW_PIECES;
-    NO_UNROLL for (uint32_t i = (uint32_t)thread_index(); i < end; i += (uint32_t)thread_count()) {
-        int32_t row = (int32_t)(i / ROW_PIECES), channel = (int32_t)(i % ROW_PIECES * 4);
-        if (channel >= p->problem.dim_v) continue;
-        piece whole =
-            of_splits ? merge_splits(p, own, row, channel, splits) : merge_warps(results, row, channel);
-        if (of_splits || splits == 1)
-            store_piece(p, own, find_run_row(p, own, first_row + row), channel, &whole);
-        else
-            store_partial(p, row, channel, &whole);
+            store_if_64(exists, to, pack_pair(dtype, x[0], x[1]), pack_pair(dtype, x[2], x[3]));
     }
 }
 

@@ -11,6 +11,7 @@
 typedef struct {
     uint32_t q[V_DIM / 16][4]; /* of 16 bits; fp32 is too large, and stays in shared memory */
     uint32_t q_address;
+    int32_t dim, dim_v; /* the problem's, past which fp32 is not multiplied */
     uint32_t weights[V_KEYS / (FLOATS ? 2 : 4)];
     float out[V_DIM / 2];
 } operands;
@@ -43,12 +44,24 @@ INLINE void issue_values(operands *x, uint32_t slab) {
                  slice_of_rows(slab_panels(), slab + VALUES_OFFSET, i), true, 1);
 }
 
-INLINE void multiply_keys(operands *x, float *scores, uint32_t slab) {
+INLINE void start_keys(operands *x, float *scores, uint32_t slab) {
     define_accumulator(scores, V_KEYS / 2);
     wgmma_fence();
     issue_keys(x, scores, slab);
     wgmma_commit();
+}
+
+/* A slab's values and the next one's keys, with one wait for both. */
+INLINE void start_both(operands *x, uint32_t slab, float *scores, uint32_t next) {
+    define_accumulator(scores, V_KEYS / 2);
+    issue_values(x, slab);
+    issue_keys(x, scores, next);
+    wgmma_commit();
+}
+
+INLINE void finish_products(operands *x, float *scores) {
     WGMMA_WAIT(0);
+    pin_floats(x->out, V_DIM / 2);
     pin_floats(scores, V_KEYS / 2);
 }
 
@@ -57,17 +70,6 @@ INLINE void multiply_values(operands *x, uint32_t slab) {
     wgmma_commit();
     WGMMA_WAIT(0);
     pin_floats(x->out, V_DIM / 2);
-}
-
-/* A slab's values and the next one's keys, with one wait for both. */
-INLINE void multiply_both(operands *x, uint32_t slab, float *scores, uint32_t next) {
-    define_accumulator(scores, V_KEYS / 2);
-    issue_values(x, slab);
-    issue_keys(x, scores, next);
-    wgmma_commit();
-    WGMMA_WAIT(0);
-    pin_floats(x->out, V_DIM / 2);
-    pin_floats(scores, V_KEYS / 2);
 }
 
 #else
@@ -104,7 +106,7 @@ INLINE void multiply_keys(operands *x, float *scores, uint32_t slab) {
     float_rows k = {slab + place_of_chunk(slab_panels(), lane % 8 + lane / 16 * 8, lane / 8 % 2), LINE,
                     V_KEYS * LINE};
     if (FLOATS)
-        multiply_float_keys(scores, 1, V_KEYS, V_DIM, q, k);
+        multiply_float_keys(scores, 1, V_KEYS, x->dim, q, k);
     else
         multiply_narrow_keys(x, scores, k.address);
 }
@@ -112,7 +114,7 @@ INLINE void multiply_keys(operands *x, float *scores, uint32_t slab) {
 INLINE void multiply_values(operands *x, uint32_t slab) {
     float_rows v = {slab + VALUES_OFFSET + first_float_value(LINE), LINE, V_KEYS * LINE};
     if (FLOATS)
-        multiply_float_values(x->out, 1, V_KEYS, V_DIM, x->weights, v);
+        multiply_float_values(x->out, 1, V_KEYS, V_DIM, x->dim_v, x->weights, v);
     else
         multiply_narrow_values(x, slab + VALUES_OFFSET);
 }

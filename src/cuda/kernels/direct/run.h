@@ -5,6 +5,7 @@
 #include "cuda/kernels/kernel.h"
 #include "cuda/shared/direct.h"
 #include "cuda/tile/masking.h"
+#include "ptx/math.h"
 
 typedef struct {
     fv_tile tile; /* only its sequence, queries and heads */
@@ -42,18 +43,20 @@ INLINE int32_t share_splits(const fv_direct *p, run *own, int32_t split) {
     return index;
 }
 
-INLINE run find_run(const fv_direct *p) {
+/* `may_split` is a constant. */
+INLINE run find_run(const fv_direct *p, bool may_split) {
     const fv_attention *a = &p->problem;
     run own;
     int32_t number = block_index();
-    own.part = take_digit(&number, &p->work.parts);
+    /* Under causality the last rows take the longest, so they go first. */
+    own.part = p->work.parts.value - 1 - take_digit(&number, &p->work.parts);
     own.tile.kv_head = take_digit(&number, &p->work.kv_heads);
     own.splits = p->work.splits.value;
-    if (V_FAMILY == FAMILY_STEP && p->work.shares_splits)
+    if (may_split && p->work.shares_splits)
         number = share_splits(p, &own, number);
     else
-        own.split = V_FAMILY == FAMILY_STEP ? take_digit(&number, &p->work.splits) : 0;
-    bool is_spare = V_FAMILY == FAMILY_STEP && number == a->batch;
+        own.split = may_split ? take_digit(&number, &p->work.splits) : 0;
+    bool is_spare = may_split && number == a->batch;
     number -= is_spare;
     own.tile.head = own.tile.kv_head * a->group;
     own.tile.index = number;
@@ -63,6 +66,9 @@ INLINE run find_run(const fv_direct *p) {
     own.tile.queries = own.tile.sequence.q.length;
     own.band = find_band(a, &own.tile);
     own.rows = is_spare ? 0 : own.tile.sequence.q.length * a->group;
+    /* A run of more rows than its hint said has several strips for each part, and leaves them to the first
+     * split. */
+    if (own.rows > p->work.parts.value * p->work.partial_rows) own.splits = 1;
     return own;
 }
 
@@ -90,9 +96,14 @@ INLINE uint8_t *run_row_start(const fv_rows *rows, const run *own, tile_row row)
     return (uint8_t *)row_address(rows, q.entry, q.first + row.query, row.head);
 }
 
-/* The one row of a mask that the whole run shares. */
-INLINE const uint8_t *shared_mask_row(const fv_direct *p, const run *own) {
-    return (const uint8_t *)row_address(&p->mask, own->tile.sequence.q.entry, 0, own->tile.head);
+/* What finish_row returns in a call without RESULT_FEATURES, in a few instructions. */
+INLINE float plain_factor(const fv_direct *p, fv_statistics s) {
+    return s.sum == 0 ? 0 : fast_reciprocal(s.sum) * p->problem.out_scale.value;
+}
+
+/* The one row of a mask or a bias that the whole run shares. */
+INLINE const uint8_t *shared_row(const fv_rows *rows, const run *own) {
+    return (const uint8_t *)row_address(rows, own->tile.sequence.q.entry, 0, own->tile.head);
 }
 
 #endif

@@ -11,8 +11,8 @@
 typedef struct {
     operands x;
     softmax_rows rows;
-    fv_interval seen[2];    /* by the lane's rows, as far as the band goes */
-    fv_interval hull, core; /* the keys that some row of its team sees, and that all of its own do */
+    int32_t query[2];       /* of the lane's rows */
+    fv_interval hull, core; /* the keys that some row of its team sees, and that all do */
     const uint8_t *bias[2]; /* the lane's first key in its rows */
     bool has_wide_bias;     /* a lane may load its keys' bias at once, whether they are visible or not */
     fv_dropout_row dropout[2];
@@ -35,27 +35,30 @@ INLINE bool has_bare_scores(const fv_direct *p) {
 INLINE void begin_strip(strip *s, const fv_direct *p, const run *own, int32_t row) {
     const fv_attention *a = &p->problem;
     s->row = row;
+    s->x.dim = a->dim, s->x.dim_v = a->dim_v;
     s->is_empty = true;
     s->rows = empty_rows();
     FOR_UNROLLED (i, V_DIM / 2) s->x.out[i] = 0;
     tile_row rows[2];
     FOR_UNROLLED (r, 2) {
         rows[r] = find_run_row(p, own, lane_row(row, r));
-        s->seen[r] = keys_between(own, rows[r].query, rows[r].query);
+        s->query[r] = rows[r].query;
     }
-    int32_t first = find_run_row(p, own, row).query, last = find_run_row(p, own, row + STRIP_ROWS - 1).query;
-    s->hull = keys_of_rows(p, own, row & -V_ROWS, min_i32((row & -V_ROWS) + V_ROWS, own->rows));
+    /* The warps of a team must run the same copy of each product, so these are the team's. */
+    int32_t first = find_run_row(p, own, row & -V_ROWS).query,
+            last = find_run_row(p, own, row | (V_ROWS - 1)).query;
+    s->hull = keys_between(own, first, last);
     s->core = keys_between(own, last, first);
     s->has_wide_bias = false;
-    if (uses(a, FEATURE_BIAS)) {
+    if (p->work.bias_by_row) {
         int bytes = a->bias.dtype == FOVEA_F32 ? 4 : 2;
         FOR_UNROLLED (r, 2) s->bias[r] = run_row_start(&p->bias, own, rows[r]) + lane_key() * bytes;
         /* Past the end of a row there is a gap or another row, unless it is one of the last. */
-        int32_t loaded = p->work.bias_is_aligned ? LANE_KEYS : 2 * LANE_KEYS;
+        tile_row furthest = {last, own->tile.head + a->group - 1, true};
+        int32_t loaded = p->work.bias_is_aligned ? V_KEYS : V_KEYS + LANE_KEYS;
         uintptr_t reach = 2 * (uintptr_t)(uint32_t)(((s->hull.end - 1) & -V_KEYS) + loaded);
         s->has_wide_bias = !FLOATS && (LANE_KEYS == 8 || p->work.bias_is_aligned) &&
-                           all_lanes((uintptr_t)s->bias[0] + reach <= p->work.wide_bias_end &&
-                                     (uintptr_t)s->bias[1] + reach <= p->work.wide_bias_end);
+                           (uintptr_t)run_row_start(&p->bias, own, furthest) + reach <= p->work.wide_bias_end;
     }
     if (RARELY(uses(a, FEATURE_DROPOUT))) {
         uint64_t stream = dropout_stream(&a->dropout);
@@ -98,28 +101,49 @@ typedef struct {
     uint32_t pairs[2][4];
 } wide_bias;
 
-/* Eight elements from any even address, out of the two aligned chunks that hold them. L1 takes as long for a
- * warp's load of single elements as for one of chunks, because each touches eight rows. */
-INLINE void load_unaligned_128(uint32_t *pairs, const uint8_t *from) {
-    uint32_t lead = (uint32_t)(uintptr_t)from % 16, words[8];
-    FOR_UNROLLED (i, 2) load_global_128(words + 4 * i, from - lead + 16 * i);
-    FOR_UNROLLED (j, 6) words[j] = lead & 8 ? words[j + 2] : words[j];
-    FOR_UNROLLED (j, 5) words[j] = lead & 4 ? words[j + 1] : words[j];
-    FOR_UNROLLED (j, 4) pairs[j] = byte_permute(words[j], words[j + 1], lead & 2 ? 0x5432 : 0x3210);
+/* The same for eight keys, as loaded: in the aligned chunks of 16 bytes that hold them. L1 takes as long for
+ * a warp's load of single elements as for one of chunks, because each touches eight rows. */
+typedef struct {
+    uint32_t words[2][8];
+} bias_chunks;
+
+INLINE void load_bias_chunks(bias_chunks *chunks, const strip *s, const fv_direct *p, int32_t first_key) {
+    FOR_UNROLLED (r, 2) {
+        const uint8_t *from =
+            (const uint8_t *)((uintptr_t)s->bias[r] & ~(uintptr_t)15) + 2 * (int64_t)first_key;
+        load_global_128(chunks->words[r], from);
+        FOR_UNROLLED (j, 4) chunks->words[r][4 + j] = 0;
+        if (!p->work.bias_is_aligned) load_global_128(chunks->words[r] + 4, from + 16);
+    }
+}
+
+INLINE wide_bias align_bias(bias_chunks chunks, const strip *s, const fv_direct *p) {
+    wide_bias bias;
+    FOR_UNROLLED (r, 2) {
+        if (p->work.bias_is_aligned) break;
+        uint32_t lead = (uint32_t)(uintptr_t)s->bias[r], *words = chunks.words[r];
+        FOR_UNROLLED (j, 6) words[j] = lead & 8 ? words[j + 2] : words[j];
+        FOR_UNROLLED (j, 5) words[j] = lead & 4 ? words[j + 1] : words[j];
+        FOR_UNROLLED (j, 4) words[j] = byte_permute(words[j], words[j + 1], lead & 2 ? 0x5432 : 0x3210);
+    }
+    FOR_UNROLLED (r, 2)
+        FOR_UNROLLED (j, 4) bias.pairs[r][j] = chunks.words[r][j];
+    return bias;
 }
 
 INLINE void load_wide_bias(wide_bias *bias, const strip *s, const fv_direct *p, int32_t first_key) {
     FOR_UNROLLED (r, 2)
         FOR_UNROLLED (j, 4) bias->pairs[r][j] = 0;
     if (!s->has_wide_bias) return;
-    const uint8_t *from[2] = {s->bias[0] + 2 * (int64_t)first_key, s->bias[1] + 2 * (int64_t)first_key};
-    if (LANE_KEYS < 8)
+    if (LANE_KEYS < 8) {
         FOR_UNROLLED (r, 2)
-            FOR_UNROLLED (j, LANE_KEYS / 2) bias->pairs[r][j] = ((const uint32_t *)from[r])[j];
-    else if (p->work.bias_is_aligned)
-        FOR_UNROLLED (r, 2) load_global_128(bias->pairs[r], from[r]);
-    else
-        FOR_UNROLLED (r, 2) load_unaligned_128(bias->pairs[r], from[r]);
+            FOR_UNROLLED (j, LANE_KEYS / 2)
+                bias->pairs[r][j] = ((const uint32_t *)(s->bias[r] + 2 * (int64_t)first_key))[j];
+        return;
+    }
+    bias_chunks chunks;
+    load_bias_chunks(&chunks, s, p, first_key);
+    *bias = align_bias(chunks, s, p);
 }
 
 INLINE void add_wide_bias(float *scores, const wide_bias *bias, float scale) {
@@ -145,32 +169,75 @@ INLINE void add_visible_bias(const strip *s, float *scores, int32_t first_key, f
     scale_and_add(scores, scale, terms);
 }
 
-/* `is_bare` is a constant; see has_bare_scores. */
-INLINE void hide_and_bias(const strip *s, const fv_direct *p, const run *own, float *scores,
-                          int32_t first_key, uint32_t shown, bool is_bare) {
-    const fv_attention *a = &p->problem;
-    bool is_masked = !is_bare && p->work.mask_by_row;
-    bool lacks_bias = !is_bare && uses(a, FEATURE_BIAS) && !s->has_wide_bias;
-    bool is_open =
-        first_key >= s->core.begin && first_key + V_KEYS <= s->core.end && shown == low_bits(V_KEYS);
-    if (is_open && !is_masked && !lacks_bias) return;
-
-    uint32_t visible[2];
-    FOR_UNROLLED (r, 2)
-        visible[r] =
-            (shown & bit_range(s->seen[r].begin - first_key, s->seen[r].end - first_key)) >> lane_key();
-    if (is_masked) apply_mask(s, p, own, visible, first_key);
-    if (!lacks_bias) {
-        FOR_UNROLLED (i, V_KEYS / 2)
-            if (!is_visible(visible, i)) scores[i] = -INFINITY;
-    } else if (FLOATS || a->bias.dtype == FOVEA_F32) {
-        add_visible_bias(s, scores, first_key, a->scale, FOVEA_F32, visible);
-    } else {
-        add_visible_bias(s, scores, first_key, a->scale, V_Q_TYPE, visible);
-    }
+/* Keys with a bias of -inf are not shown, so no NaN comes of it. */
+INLINE void add_key_bias(float *scores, uint32_t address, float scale) {
+    uint32_t bias[LANE_KEYS];
+    FOR_UNROLLED (i, LANE_KEYS / 4)
+        load_shared_128(bias + 4 * i, address + 4 * (uint32_t)lane_key() + 16 * i);
+    FOR_UNROLLED (i, V_KEYS / 2) scores[i] = fmaf(scores[i], scale, bits_float(bias[key_of(i)]));
 }
 
 /* ---- One step ---- */
+
+/* A slab in shared memory. */
+typedef struct {
+    uint32_t address;
+    int32_t first_key;
+    uint32_t shown; /* of an edge: a bit for each key, which is clear if no row of the run sees it */
+    bool is_edge;   /* its keys must be tested */
+    uint32_t bias;  /* with work.bias_by_key, the address of a float for each key */
+} held_slab;
+
+/* What turns a slab's products into scores. It does not depend on them, so it is loaded while they run. */
+typedef struct {
+    wide_bias bias;
+    uint32_t visible[2]; /* of an edge; see is_visible */
+} slab_rules;
+
+INLINE bool has_narrow_bias(const strip *s, const fv_direct *p) {
+    return p->work.bias_by_row && !s->has_wide_bias;
+}
+
+INLINE bool is_edge(const strip *s, int32_t first_key, uint32_t shown) {
+    return (first_key < s->core.begin) | (first_key + V_KEYS > s->core.end) | (shown != low_bits(V_KEYS));
+}
+
+/* Whether all slabs count as edges. */
+INLINE bool tests_every_key(const strip *s, const fv_direct *p) {
+    return p->work.mask_by_row || has_narrow_bias(s, p) || uses(&p->problem, FEATURE_DROPOUT);
+}
+
+/* Here and below, `is_bare` is a constant; see has_bare_scores. */
+INLINE slab_rules find_slab_rules(const strip *s, const fv_direct *p, const run *own, held_slab slab,
+                                  bool is_bare) {
+    int32_t key = slab.first_key;
+    slab_rules rules;
+    if (!is_bare) load_wide_bias(&rules.bias, s, p, key);
+    rules.visible[0] = rules.visible[1] = 0;
+    if (!slab.is_edge) return rules;
+    FOR_UNROLLED (r, 2) {
+        fv_interval seen = keys_between(own, s->query[r], s->query[r]);
+        rules.visible[r] = (slab.shown & bit_range(seen.begin - key, seen.end - key)) >> lane_key();
+    }
+    if (!is_bare && p->work.mask_by_row) apply_mask(s, p, own, rules.visible, key);
+    return rules;
+}
+
+INLINE void apply_slab_rules(const strip *s, const fv_direct *p, held_slab slab, const slab_rules *rules,
+                             float *scores, bool is_bare) {
+    const fv_attention *a = &p->problem;
+    if (!is_bare && V_FAMILY != FAMILY_STEP && p->work.bias_by_key) add_key_bias(scores, slab.bias, a->scale);
+    if (!is_bare && s->has_wide_bias) add_wide_bias(scores, &rules->bias, a->scale);
+    if (!slab.is_edge) return;
+    if (is_bare || !has_narrow_bias(s, p)) {
+        FOR_UNROLLED (i, V_KEYS / 2)
+            if (!is_visible(rules->visible, i)) scores[i] = -INFINITY;
+    } else if (FLOATS || a->bias.dtype == FOVEA_F32) {
+        add_visible_bias(s, scores, slab.first_key, a->scale, FOVEA_F32, rules->visible);
+    } else {
+        add_visible_bias(s, scores, slab.first_key, a->scale, V_Q_TYPE, rules->visible);
+    }
+}
 
 INLINE void drop_shuffled_weights(const strip *s, const fv_attention *a, uint32_t *weights,
                                   int32_t first_key) {
@@ -194,20 +261,25 @@ INLINE void weigh_scores(strip *s, float *scores, float rate) {
     }
 }
 
-/* `shown` has a bit for each key, which is clear if no row of the run sees it. */
-INLINE void take_step(strip *s, const fv_direct *p, const run *own, uint32_t slab, int32_t first_key,
-                      uint32_t shown, bool is_bare) {
+/* All that lies between a step's two products. */
+INLINE void make_weights(strip *s, const fv_direct *p, held_slab slab, const slab_rules *rules, float *scores,
+                         bool is_bare) {
     const fv_attention *a = &p->problem;
-    float scores[V_KEYS / 2];
-    wide_bias bias;
-    if (!is_bare) load_wide_bias(&bias, s, p, first_key);
-    multiply_keys(&s->x, scores, slab);
-    if (!is_bare && s->has_wide_bias) add_wide_bias(scores, &bias, a->scale);
-    hide_and_bias(s, p, own, scores, first_key, shown, is_bare);
+    apply_slab_rules(s, p, slab, rules, scores, is_bare);
     weigh_scores(s, scores, (is_bare ? a->scale : score_unit(a)) * LOG2_E);
-    if (!is_bare && RARELY(uses(a, FEATURE_DROPOUT))) drop_shuffled_weights(s, a, s->x.weights, first_key);
-    multiply_values(&s->x, slab);
+    if (!is_bare && RARELY(uses(a, FEATURE_DROPOUT)))
+        drop_shuffled_weights(s, a, s->x.weights, slab.first_key);
 }
+
+#if V_ROWS == 16
+INLINE void take_step(strip *s, const fv_direct *p, const run *own, held_slab slab, bool is_bare) {
+    float scores[V_KEYS / 2];
+    slab_rules rules = find_slab_rules(s, p, own, slab, is_bare);
+    multiply_keys(&s->x, scores, slab.address);
+    make_weights(s, p, slab, &rules, scores, is_bare);
+    multiply_values(&s->x, slab.address);
+}
+#endif
 
 /* Comes before a strip's next `keys` keys; see tile/long_sums.h. */
 INLINE void bound_sums(strip *s, const fv_attention *a, sum_length *summed, float *aside, int32_t keys,

@@ -129,7 +129,10 @@ INLINE demand accumulate(shared_state *s, demand own, int32_t rank, demand *sum)
 INLINE void write_schedule(const fv_tiled *t, shared_state *s, int32_t first, fv_estimate estimate,
                            fv_load load, demand *sum) {
     int32_t count = min_i32(t->problem.batch - first, V_THREADS);
-    fv_sequence_work work = make_sequence_work(t, estimate, first + thread_index(), load);
+    int32_t splits = estimate.sequence.q.length
+                         ? choose_splits(&t->problem, &t->tiling, t->distribution.workers, estimate, load)
+                         : 1;
+    fv_sequence_work work = make_sequence_work(t, estimate.sequence, first + thread_index(), splits);
     demand own = {work.end_item, (int32_t)work.end_row, (int32_t)work.end_row * work.splits};
     int32_t rank = find_rank(s, own.items ? min_i32(estimate.longest, work.split_blocks) : 0, count);
     demand end = accumulate(s, own, rank, sum);
