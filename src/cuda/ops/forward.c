@@ -66,6 +66,7 @@ static fovea_status map_operands(const fv_driver *driver, const fv_attention_pla
     if (plan->tiled.epilogue.staged)
         TRY(fv_map_view(driver, &p->out, &a->out, tiling->pack, 16 / tiling->pack));
     if (plan->tiled.bias_is_mapped) TRY(fv_map_bias(driver, &p->bias, &plan->tiled));
+    p->output_floods_l2 = plan->output_floods_l2;
     if (tiling->box_keys == GATHERED) {
         p->page_size = make_divisor(a->kv_seqs.page_size ? a->kv_seqs.page_size : MAX_EXTENT);
         p->key_block = make_divisor(a->lists.key_block);

@@ -59,13 +59,15 @@ static const tile_rates hopper_rates = {0.63f, 0.32f, 0.84f, 0.22f},
                         portable_f32_rates = {0.43f, 4.5f, 0.49f, 1.1f};
 
 /* Added to such a step. Dropout's is an estimate. */
-#define TILED_BIAS 0.74f
-#define TILED_UNALIGNED_BIAS 1.1f
+#define TILED_BIAS 0.49f
+#define TILED_UNALIGNED_BIAS 0.49f
+#define TILED_UNALIGNED_ROWS 0.2f /* as well, unless the bias is one row */
 #define TILED_MASK 0.36f
 #define TILED_DROPOUT 0.7f
 /* A factor of the change, for rows that end within a sector of 32 bytes. */
 #define RAGGED_CHANGE 1.4f
-#define CUT_BLOCK 0.22f /* added to it, where the keys end within a block */
+#define CUT_BLOCK 0.22f   /* added to it, where the keys end within a block */
+#define BIAS_CHANGE 0.56f /* likewise, with a bias */
 
 #define TILED_LAUNCH 2.9f
 #define SUMMARIZE_LAUNCH 5.4f
@@ -82,8 +84,8 @@ static const tile_rates *rates_of_tiles(const fv_variant *v) {
 }
 
 static float tiled_options(const fv_attention *a) {
-    float bias =
-        fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT) ? TILED_BIAS : TILED_BIAS + TILED_UNALIGNED_BIAS;
+    float unaligned = TILED_UNALIGNED_BIAS + (differs_within_run(a, &a->bias) ? TILED_UNALIGNED_ROWS : 0);
+    float bias = TILED_BIAS + (fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT) ? 0 : unaligned);
     return (a->bias.dtype ? bias : 0) + (a->features & FEATURE_MASK ? TILED_MASK : 0) +
            (a->features & FEATURE_DROPOUT ? TILED_DROPOUT : 0);
 }
@@ -99,6 +101,7 @@ fv_tiles fv_measure_tiles(const fv_attention *a, const fv_gpu *gpu, const fv_var
     float ragged = a->dim * dtype_bytes(a->q.dtype) % 32 ? RAGGED_CHANGE : 1;
     float change = (rates->change + rates->change_per_width * width) * ragged * (float)v->rows / 128;
     if (a->kv_seqs.offsets || a->kv_seqs.longest % v->keys) change += CUT_BLOCK;
+    if (a->bias.dtype) change += BIAS_CHANGE;
     bool is_masked = a->features & FEATURE_MASK;
     return (fv_tiles){
         .count = (int64_t)a->batch * head_tiles(a, tiling) * query_tiles(tiling, busy.sequence.q.length),
@@ -150,9 +153,10 @@ static const direct_rates step_rates[] = {{0.54f, 2.0f, 0.45f, 0.1f, 0.067f, 0.0
                                           {0.55f, 2.3f, 0.52f, 0.85f, 0.19f, 0.033f, 0.059f, 0.063f}};
 
 /* Added to the wait for a step. Dropout's is an estimate. */
-#define DIRECT_KEY_BIAS 0.21f
-#define DIRECT_ROW_BIAS 0.37f
+#define DIRECT_KEY_BIAS 0.19f
+#define DIRECT_ROW_BIAS 0.35f
 #define DIRECT_UNALIGNED_BIAS 0.13f
+#define DIRECT_UNSHARED_BIAS 0.19f /* which comes from memory, and not from L2 */
 #define DIRECT_ROW_MASK 0.69f
 #define DIRECT_DROPOUT 0.5f
 #define OPTION_WORK 0.037f /* for each unit of that wait */
@@ -167,8 +171,9 @@ static const direct_rates *rates_of_direct(const fv_variant *v) {
 }
 
 static float direct_options(const fv_attention *a) {
-    float row_bias =
-        DIRECT_ROW_BIAS + (fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT) ? 0 : DIRECT_UNALIGNED_BIAS);
+    bool is_shared = (a->batch > 1 && !a->bias.stride[BATCH]) || (a->heads > 1 && !a->bias.stride[HEAD]);
+    float row_bias = DIRECT_ROW_BIAS + (is_shared ? 0 : DIRECT_UNSHARED_BIAS) +
+                     (fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT) ? 0 : DIRECT_UNALIGNED_BIAS);
     float bias = differs_within_run(a, &a->bias) ? row_bias : DIRECT_KEY_BIAS;
     return (a->bias.dtype ? bias : 0) + (differs_within_run(a, &a->mask) ? DIRECT_ROW_MASK : 0) +
            (a->features & FEATURE_DROPOUT ? DIRECT_DROPOUT : 0);

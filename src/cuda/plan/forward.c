@@ -76,6 +76,15 @@ static fv_epilogue choose_epilogue(const fv_attention *a, const fv_choice *choic
                          .simple = staged && uses_only(a, ~RESULT_FEATURES)};
 }
 
+/* Whether every operand is read once, and the output is a large share of the traffic and of L2. */
+static bool output_floods_l2(const fv_tiled *t, const fv_gpu *gpu) {
+    const fv_attention *a = &t->problem;
+    double bytes = (double)query_tokens(a) * a->heads * a->dim_v * t->out_bytes;
+    return a->q_seqs.longest <= t->tiling.queries &&
+           a->kv_seqs.longest <= 4 * (int64_t)a->q_seqs.longest * a->group &&
+           2 * bytes > (double)gpu->l2_bytes;
+}
+
 static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_attention_plan *plan) {
     fv_tiled *t = &plan->tiled;
     const fv_attention *a = &t->problem;
@@ -88,6 +97,7 @@ static fovea_status plan_tiled(const fv_gpu *gpu, const fv_choice *choice, fv_at
     t->epilogue = choose_epilogue(a, choice);
     t->partial_dim = (int32_t)round_up(a->dim_v, 4);
     t->out_bytes = dtype_bytes(a->out.dtype);
+    plan->output_floods_l2 = output_floods_l2(t, gpu);
     t->bias_is_aligned = fv_rows_are_aligned(&a->bias, ROW_ALIGNMENT);
     t->bias_end = fv_end_address(&a->bias);
     t->bias_is_mapped = fv_variants[choice->kernel].streams_bias && fv_bias_is_mappable(t);

@@ -21,6 +21,7 @@ typedef struct {
     fv_grids grids;
     fv_direct_plan direct; /* if it has the kernel, only the problem in `tiled` counts */
     bool maps_single_rows; /* see fv_key_maps.rows */
+    bool output_floods_l2; /* see fv_hopper */
     uint32_t repacked;     /* fovea_operands; in `tiled` they have the layout of their copies */
     fv_workspace workspace;
     int64_t workspace_bound; /* see fovea_plan.workspace_bytes */

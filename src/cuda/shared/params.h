@@ -148,6 +148,7 @@ typedef struct {
     fv_tiled tiled;
     tensor_map bias;                 /* only encoded if tiled.bias_is_mapped */
     fv_divisor page_size, key_block; /* for gathering; without pages, a batch entry is one */
+    int32_t output_floods_l2;        /* see single_use_policy */
 } fv_hopper;
 
 #endif

@@ -20,12 +20,15 @@ void bias_cases(void) {
     const struct {
         const char *name;
         int heads, queries, keys, broadcast;
-    } kinds[] = {{"aligned", 1, 200, 520, OVER_BATCH},
-                 {"misaligned", 1, 200, 517, OVER_BATCH},
-                 {"four-heads", 4, 40, 520, 0},
-                 {"three-heads", 3, 50, 520, 0},
-                 {"per-key", 2, 70, 520, OVER_QUERIES | OVER_HEADS},
-                 {"per-key-and-head", 2, 70, 520, OVER_QUERIES}};
+        int sm_margin; /* which rules out the direct kernels */
+    } kinds[] = {{"aligned", 1, 200, 520, OVER_BATCH, 0},
+                 {"misaligned", 1, 200, 517, OVER_BATCH, 0},
+                 {"four-heads", 4, 40, 520, 0, 0},
+                 {"three-heads", 3, 50, 520, 0, 0},
+                 {"one-row-past-64", 5, 13, 517, 0, 1},
+                 {"misaligned-per-key", 1, 70, 517, OVER_QUERIES, 1},
+                 {"per-key", 2, 70, 520, OVER_QUERIES | OVER_HEADS, 0},
+                 {"per-key-and-head", 2, 70, 520, OVER_QUERIES, 0}};
     for (int i = 0; i < COUNT_OF(kinds); i++) {
         for (int dim = 32; dim <= 256; dim *= 2) {
             int dtype = (i + dim / 64) % 2 ? FOVEA_F16 : FOVEA_BF16;
@@ -33,6 +36,7 @@ void bias_cases(void) {
                          .heads = kinds[i].heads,
                          .kv_heads = 1,
                          .dim = dim,
+                         .sm_margin = kinds[i].sm_margin,
                          .q = {dtype},
                          .queries = {kinds[i].queries},
                          .keys = {kinds[i].keys},

@@ -82,7 +82,7 @@ INLINE void load_operands(const fv_hopper *p, shared_state *s, operand_rings rin
     key_source v = {&p->v, a->kv_seqs.v_pages, make_layout(0, V_KEYS, V_DIM_V, 1)};
     job_reader reader = read_jobs(&s->control.board);
     for (; open_job(&reader); close_job(&reader)) {
-        job_loads loads = begin_loads(&p->tiled, &reader, true);
+        job_loads loads = begin_loads(p, &reader, true);
         const fv_tile *tile = &loads.job->tile;
         gather_factors(&s->factors[ring_stage(&reader.ring)], &p->tiled, loads.job, loads.live);
         box_window k_window = no_boxes(), v_window = no_boxes();

@@ -52,18 +52,20 @@ INLINE void copy_whole_rows(uint32_t to, const uint8_t *from, int32_t offset) {
     }
 }
 
-/* The same for up to 32 `rows`, of which only `bytes` exist. It copies nothing from offset `limit` on.
- * The other lanes' offsets repeat the last row, and copying that again would crowd one slice of L2. */
-INLINE void copy_cut_rows(uint32_t to, const uint8_t *from, int32_t offset, int32_t rows, int32_t bytes,
-                          int32_t limit) {
+/* The same for one row, of which only `bytes` exist. Copying it 32 times would crowd one slice of L2. */
+INLINE void copy_one_row(uint32_t to, const uint8_t *from, int32_t offset, int32_t bytes) {
+    int32_t at = 16 * lane_index();
+    copy_async_up_to_16(to + (uint32_t)at, from + (offset & -16) + at, (offset & 15) + bytes - at);
+}
+
+/* The same for 32 such rows, with nothing from offset `limit` on. */
+INLINE void copy_cut_rows(uint32_t to, const uint8_t *from, int32_t offset, int32_t bytes, int32_t limit) {
     int32_t first_row = lane_index() / ROW_LANES, first_byte = lane_index() % ROW_LANES * 16;
     to += (uint32_t)(first_row * BIAS_PITCH + first_byte);
     from += first_byte;
     FOR_UNROLLED (i, 32 / COPIED_ROWS) {
-        if (COPIED_ROWS * i >= rows) break;
         int32_t start = shuffle(offset, first_row + COPIED_ROWS * i),
                 left = min_i32(start + bytes, limit) - (start & -16) - first_byte;
-        if (first_row + COPIED_ROWS * i >= rows) left = 0;
         FOR_UNROLLED (j, BIAS_ROW_BYTES / 128 + 1)
             copy_async_up_to_16(to + i * COPIED_ROWS * BIAS_PITCH + 128 * j, from + (start & -16) + 128 * j,
                                 left - 128 * j);
@@ -94,12 +96,15 @@ INLINE void copy_bias(const fv_tiled *t, const fv_tile *tile, int32_t group, con
     NO_UNROLL for (int32_t done = 0; done < rows; done += 32) {
         uint32_t buffer = ring_buffer(to) + (uint32_t)done * BIAS_PITCH;
         int32_t offset = done ? offsets[1] : offsets[0];
-        bool ends_bias = any_lane(offset + 2 * columns > last_chunk);
-        if (columns == V_KEYS && rows - done >= 32 && !ends_bias)
+        /* Past the end of a row there is a gap or another row, unless it is one of the last. */
+        if (RARELY(any_lane(offset + (rows == 1 ? 2 * columns : BIAS_ROW_BYTES) > last_chunk))) {
+            copy_cut_rows(buffer, origin, offset, 2 * columns, last_chunk);
+            copy_last_chunk(buffer, origin, offset, 2 * columns, last_chunk);
+        } else if (rows == 1) {
+            copy_one_row(buffer, origin, shuffle(offset, 0), 2 * columns);
+        } else {
             copy_whole_rows(buffer, origin, offset);
-        else
-            copy_cut_rows(buffer, origin, offset, rows - done, 2 * columns, last_chunk);
-        if (RARELY(ends_bias)) copy_last_chunk(buffer, origin, offset, 2 * columns, last_chunk);
+        }
     }
     barrier_arrive_after_copies(full_barrier(to));
 }

@@ -214,7 +214,7 @@ INLINE void run_gatherer(const gathered_source *from, int panels, bool unpacks, 
     bool has_scales = unpacks && from->row_scales->dtype;
     job_reader reader = read_jobs(board);
     for (float unit = 0; open_job(&reader); close_job(&reader)) {
-        job_loads loads = begin_loads(&from->p->tiled, &reader, from->has_keys);
+        job_loads loads = begin_loads(from->p, &reader, from->has_keys);
         lookups ahead = begin_lookups(from, &loads, reader.visit);
         found_rows found = {{0}, {0}};
         key_scales scales[LANE_KEYS] = {{{0}}};

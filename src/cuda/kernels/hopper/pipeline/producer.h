@@ -8,19 +8,26 @@
 #include "cuda/kernels/kernel.h"
 #include "cuda/tile/next_tile.h"
 
+/* What no later tile reads need not stay in L2, where it would displace even the kernels' code. But beside an
+ * output that fills L2, loads that ask to leave first make a call up to 14% slower on an H200. */
+INLINE uint64_t single_use_policy(const fv_hopper *p) {
+    return p->output_floods_l2 ? EVICT_NORMAL : EVICT_FIRST;
+}
+
 /* `latent` has no panels in a kernel without q_v. */
 INLINE void load_queries(const fv_hopper *p, const fv_tile *tile, ring *q, panel_layout layout,
                          panel_layout latent) {
     const fv_tiling *tiling = &p->tiled.tiling;
     fv_interval wanted = {0, tile->queries};
     fv_place place = {tile->sequence.q.entry, tile->sequence.q.first + tile->query};
+    uint64_t policy = single_use_policy(p);
     await_empty(q);
     if (elect_one()) {
         uint32_t to = ring_buffer(q), full = full_barrier(q);
         int32_t panels = layout.panels + latent.panels;
         barrier_expect(full, (uint32_t)(tiling->queries * tiling->pack * panels * PANEL_BYTES));
-        load_box(to, full, &p->q, layout, find_corner(&p->q, place, tile->head, wanted), EVICT_FIRST);
-        load_box(to, full, &p->q_v, latent, find_corner(&p->q_v, place, tile->head, wanted), EVICT_FIRST);
+        load_box(to, full, &p->q, layout, find_corner(&p->q, place, tile->head, wanted), policy);
+        load_box(to, full, &p->q_v, latent, find_corner(&p->q_v, place, tile->head, wanted), policy);
     }
     advance(q);
 }
@@ -194,9 +201,8 @@ INLINE void load_keys(const fv_hopper *p, const fv_tile *tile, ring *to, key_sou
         load_in_boxes(p, tile, to, source, first_key, live, policy);
 }
 
-/* Keys that no later tile reads need not stay in L2, where they would displace even the kernels' code. */
-INLINE uint64_t eviction_policy(const fv_tiling *tiling, const fv_tile *tile) {
-    return tile->sequence.q.length <= tiling->queries ? EVICT_FIRST : EVICT_NORMAL;
+INLINE uint64_t eviction_policy(const fv_hopper *p, const fv_tile *tile) {
+    return tile->sequence.q.length <= p->tiled.tiling.queries ? single_use_policy(p) : EVICT_NORMAL;
 }
 
 /* The scheduler warp is asked for the next tile while this many blocks of the current one are still to be
@@ -217,11 +223,11 @@ typedef struct {
 } block_load;
 
 /* Exactly one of a kernel's loaders `asks`. */
-INLINE job_loads begin_loads(const fv_tiled *t, const job_reader *reader, bool asks) {
+INLINE job_loads begin_loads(const fv_hopper *p, const job_reader *reader, bool asks) {
     const job *current = current_job(reader);
     fv_sequence s = current->tile.sequence;
-    job_loads loads = {current, band_union(&t->problem, s, 0, s.q.length - 1),
-                       eviction_policy(&t->tiling, &current->tile),
+    job_loads loads = {current, band_union(&p->tiled.problem, s, 0, s.q.length - 1),
+                       eviction_policy(p, &current->tile),
                        asks && current->ends_tile ? min_i32(count_bits(reader->visit), SCHEDULING_LEAD) : 0};
     return loads;
 }
@@ -237,7 +243,7 @@ INLINE block_load next_load(job_reader *reader, const job_loads *loads) {
 INLINE void run_loader(const fv_hopper *p, const job_board *board, ring to, key_source source, bool asks) {
     job_reader reader = read_jobs(board);
     for (; open_job(&reader); close_job(&reader)) {
-        job_loads loads = begin_loads(&p->tiled, &reader, asks);
+        job_loads loads = begin_loads(p, &reader, asks);
         box_window window = no_boxes();
         while (reader.visit) {
             block_load block = next_load(&reader, &loads);

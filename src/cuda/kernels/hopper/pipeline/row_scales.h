@@ -69,7 +69,7 @@ INLINE void run_scaled_loader(const fv_hopper *p, const job_board *board, ring t
     const float *stored_scales = (const float *)from.row_scales->data;
     job_reader reader = read_jobs(board);
     for (; open_job(&reader); close_job(&reader)) {
-        job_loads loads = begin_loads(&p->tiled, &reader, keys);
+        job_loads loads = begin_loads(p, &reader, keys);
         lookups ahead = begin_lookups(&from, &loads, reader.visit);
         found_rows found = {{0}, {0}};
         float scales[LANE_KEYS] = {0};
