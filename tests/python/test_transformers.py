@@ -43,11 +43,11 @@ def without_gradients():
         yield
 
 
-def small_model(kind, device, **settings):
+def small_model(kind, device, experts="eager", **settings):
     config = transformers.AutoConfig.for_model(kind, **SMALL, **CONFIGS[kind], **settings)
     family = transformers.AutoModelForCausalLM if kind in DECODERS else transformers.AutoModel
     return (
-        family.from_config(config, attn_implementation="fovea", experts_implementation="eager")
+        family.from_config(config, attn_implementation="fovea", experts_implementation=experts)
         .to(device)
         .eval()
     )
@@ -358,7 +358,8 @@ def test_what_is_missing_is_refused_by_name(option):
 @pytest.mark.parametrize("kind", DECODERS)
 def test_continuous_batching_matches_eager(kind, device, monkeypatch):
     """Prompts are cut into chunks, share a prefix, and join requests that are decoding."""
-    model, ids = small_model(kind, device), tokens("cpu").tolist()
+    # On a GPU the steps are CUDA graphs, which cannot capture eager experts.
+    model, ids = small_model(kind, device, experts="batched_mm"), tokens("cpu").tolist()
     prompts = [ids[0], ids[1][:3], ids[0][:17] + ids[2], ids[2][:9]]
     settings = transformers.GenerationConfig(max_new_tokens=9, do_sample=False, eos_token_id=-1)
     batching = transformers.ContinuousBatchingConfig(
