@@ -21,7 +21,9 @@ static bool shares_large_bias(const fv_attention *a, const fv_gpu *gpu) {
 
 static void distribute_uniformly(const fv_gpu *gpu, fv_spread spread, fv_tiled *t, fv_grids *grids) {
     const fv_attention *a = &t->problem;
-    t->uniform = make_sequence_work(t, typical_sequence(a), 0, spread.splits);
+    fv_sequence s = typical_sequence(a);
+    fv_interval live = divided_blocks(a, s, t->tiling.keys);
+    t->uniform = make_sequence_work(t, s, 0, min_i32(spread.splits, live.end - live.begin));
     t->uniform.end_item *= a->batch;
     t->uniform.end_row *= a->batch;
     t->partial_rows = t->uniform.end_row * t->uniform.splits;
